@@ -1,0 +1,38 @@
+import contextlib
+import json
+import shutil
+
+import pytest
+
+from rbstorage.cli.main import main
+from tests.released.rows import FIXTURES
+
+
+@pytest.fixture
+def unpacked(tmp_path):
+    """Gives a copy of a zipped fixture, which the test may change."""
+
+    def unpack(name):
+        shutil.unpack_archive(FIXTURES / f"{name}.zip", tmp_path / name)
+        return tmp_path / name
+
+    return unpack
+
+
+@pytest.fixture
+def closing():
+    """A storage left to the garbage collector would close during some later test."""
+    with contextlib.ExitStack() as stack:
+        yield stack.enter_context
+
+
+@pytest.fixture
+def cli_json(capfd):
+    """Runs a command with --json, checks its exit status, and gives what it printed."""
+
+    def run(*arguments, status=0):
+        capfd.readouterr()
+        assert main([*map(str, arguments), "--json"]) == status
+        return json.loads(capfd.readouterr().out)
+
+    return run
