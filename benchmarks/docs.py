@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.contenders import OURS, STOCK
 from benchmarks.report import Report, number
 from benchmarks.suites.speed import EXTEND_250, SAMPLE_256
-from rbstorage.space.sizes import format_size
+from rbstorage.units import format_size
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 _CHARTED_RECORDINGS = ("pong", "cartpole")

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from rbstorage.space.sizes import format_size
+from rbstorage.units import format_size
 
 _BLOCK_BYTES = 512
 _POLL_SECONDS = 0.005

@@ -29,7 +29,7 @@ from benchmarks.replay import BATCH_ROWS, Replay
 from benchmarks.report import Report, Table, Target, number
 from benchmarks.scale import FULL
 from benchmarks.timing import Timing, Turns
-from rbstorage.space.sizes import format_size, parse_count
+from rbstorage.units import format_size, parse_count
 
 STEP_UNIT = 10 * BATCH_ROWS
 _SAMPLE_ROWS = 256

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from rbstorage.adapter.envs import make_env
+from rbstorage.demo.envs import make_env
 
 ENV_NAMES = {
     "pong": "ALE/Pong-v5",

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any
 from rbstorage.errors import CorruptStoreError, SchemaError, StorageFullError, StorageWarning
 
 if TYPE_CHECKING:
-    from rbstorage.adapter.buffers import resume, save
-    from rbstorage.adapter.storage import SafeMemmapStorage
+    from rbstorage.adapter import SafeMemmapStorage, resume, save
+    from rbstorage.options import FrameStack
     from rbstorage.planner.api import plan
-    from rbstorage.store.options import FrameStack
 
 __all__ = [
     "CorruptStoreError",
@@ -26,11 +25,11 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
-    "FrameStack": "rbstorage.store.options",
-    "SafeMemmapStorage": "rbstorage.adapter.storage",
+    "FrameStack": "rbstorage.options",
+    "SafeMemmapStorage": "rbstorage.adapter",
     "plan": "rbstorage.planner.api",
-    "resume": "rbstorage.adapter.buffers",
-    "save": "rbstorage.adapter.buffers",
+    "resume": "rbstorage.adapter",
+    "save": "rbstorage.adapter",
 }
 
 

@@ -1,5 +1,11 @@
 """Every error and warning that rbstorage raises under its own name."""
 
+import sys
+import warnings
+from types import FrameType
+
+_LIBRARIES = ("rbstorage", "torchrl", "tensordict", "torch", "pyvers", "contextlib")
+
 
 class StorageFullError(OSError):
     """The data does not fit, or will not fit, in the disk and RAM at hand."""
@@ -15,3 +21,12 @@ class CorruptStoreError(RuntimeError):
 
 class StorageWarning(UserWarning):
     """The storage carries on, but not in the way that was probably intended."""
+
+
+def warn(message: str) -> None:
+    """Give a StorageWarning that points at the user's own line."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, StorageWarning, stacklevel=level)

@@ -1,6 +1,12 @@
+import contextlib
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from rbstorage import SafeMemmapStorage
+from rbstorage.store import Store
+from tests.oracle import CONFIGS
 
 settings.register_profile(
     "seeded",
@@ -21,3 +27,34 @@ def seeded():
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run property tests for much longer")
+
+
+@pytest.fixture(params=CONFIGS)
+def make_storage(request):
+    """Makes storages of each backend, codec and tier in turn, and closes them afterwards."""
+    with contextlib.ExitStack() as held:
+        yield lambda max_size, **options: held.enter_context(
+            SafeMemmapStorage(max_size, **CONFIGS[request.param], **options)
+        )
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "make_storage" in item.fixturenames:
+            item.add_marker(pytest.mark.filterwarnings("ignore:.*to RAM:rbstorage.StorageWarning"))
+
+
+@pytest.fixture
+def cleaned_up(monkeypatch):
+    """A storage left to the garbage collector would close during some later test."""
+    stores, create = [], Store.create
+
+    def create_and_note(options):
+        stores.append(create(options))
+        return stores[-1]
+
+    monkeypatch.setattr(Store, "create", create_and_note)
+    yield
+    for store in stores:
+        if not store.is_closed:
+            store.close(remove=True)

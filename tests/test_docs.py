@@ -1,5 +1,6 @@
 """The manual's code runs, and its links lead somewhere."""
 
+import doctest
 import gc
 import re
 import sys
@@ -7,6 +8,8 @@ import types
 from pathlib import Path
 
 import pytest
+
+import rbstorage
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,3 +49,10 @@ def test_the_links_lead_somewhere(page):
         target = page.parent / name if name else page
         assert target.exists(), name
         assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+@pytest.mark.parametrize("name", ["FrameStack", "SafeMemmapStorage", "plan", "resume", "save"])
+def test_the_examples_in_docstrings_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    failed, attempted = doctest.testmod(sys.modules[getattr(rbstorage, name).__module__])
+    assert attempted and not failed

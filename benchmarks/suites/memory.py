@@ -14,7 +14,7 @@ from benchmarks.recordings import Recording, record
 from benchmarks.replay import batches
 from benchmarks.report import Report, Table
 from benchmarks.scale import MAIN_RECORDINGS, Scale
-from rbstorage.space.sizes import format_size
+from rbstorage.units import format_size
 
 _SAMPLES = 3
 

@@ -14,8 +14,8 @@ from benchmarks.recordings import ENV_NAMES, SEED, Recording, record
 from benchmarks.replay import BATCH_ROWS
 from benchmarks.report import Report, Table, Target
 from benchmarks.scale import MAIN_RECORDINGS, Scale
-from rbstorage.adapter.envs import make_env
-from rbstorage.space.sizes import format_size
+from rbstorage.demo.envs import make_env
+from rbstorage.units import format_size
 
 _LAPS = 3
 _LARGEST_ERROR_PERCENT = {"raw": 5, "zstd": 25}

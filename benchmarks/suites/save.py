@@ -13,7 +13,7 @@ from benchmarks.replay import batches
 from benchmarks.report import Report, Table, Target, number
 from benchmarks.scale import Scale
 from benchmarks.timing import Call, Turns, speedup
-from rbstorage.space.sizes import format_size
+from rbstorage.units import format_size
 
 _OURS = ("default", "zstd", "zarr")
 _MOST_ROUNDS = 3

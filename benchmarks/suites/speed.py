@@ -31,7 +31,7 @@ from benchmarks.replay import BATCH_ROWS, Replay
 from benchmarks.report import ABSENT, Report, Table, Target, number
 from benchmarks.scale import MAIN_RECORDINGS, Scale
 from benchmarks.timing import Call, Timing, Turns, busy_cores, speedup, take_turns
-from rbstorage.space.sizes import format_size
+from rbstorage.units import format_size
 
 COPY = "one plain copy"
 EXTEND_1, EXTEND_250 = "`extend` 1", "`extend` 250"

@@ -1,1 +1,19 @@
-"""Everything that touches torch, tensordict or torchrl."""
+"""The storage that torchrl sees, on top of a store, which knows only numpy arrays.
+
+From the bottom, where each part imports only those before it:
+
+- `indexing`: torch's indices as row numbers.
+- `compat`: every private name of torchrl and tensordict. Start here for a new version of either.
+- `tree`: nested data to flat columns and back.
+- `view`: what reads return, including the lazy tensors that stand for frames.
+- `writing`: what `set` hands to the store.
+- `stock`, `checkpointer`, `state_dicts`: saving and loading.
+- `storage`, `api`: `SafeMemmapStorage`, `save` and `resume`.
+"""
+
+from rbstorage.adapter.api import resume, save
+from rbstorage.adapter.indexing import lead_shape
+from rbstorage.adapter.storage import SafeMemmapStorage
+from rbstorage.adapter.tree import Flattener
+
+__all__ = ["Flattener", "SafeMemmapStorage", "lead_shape", "resume", "save"]

@@ -1,4 +1,8 @@
-"""What `storage.dumps` and `storage.loads` do."""
+"""What `storage.dumps` and `storage.loads` do. Pickled storages name this module.
+
+A checkpoint is one subdirectory of the path, which is written aside and swapped in, so a kill or a
+full disk leaves the earlier one. Under `rbstorage.save` the whole path is swapped instead.
+"""
 
 import contextvars
 from dataclasses import dataclass, field
@@ -7,91 +11,90 @@ from typing import Any
 
 from torchrl.data.replay_buffers.checkpointers import TensorStorageCheckpointer
 
-from rbstorage.adapter.base import StoreBacked
-from rbstorage.adapter.importing import STOCK_METADATA, import_dense, read_stock
-from rbstorage.adapter.restoring import load_checkpoint
-from rbstorage.adapter.writers import buffers_of
+from rbstorage.adapter.compat import buffers
+from rbstorage.adapter.compat.caller import LoadMethod
+from rbstorage.adapter.compat.restore import replace_rows
+from rbstorage.adapter.compat.storage_attrs import StoreBacked
+from rbstorage.adapter.stock import STOCK_METADATA, load_dense, read_stock
+from rbstorage.adapter.tree import check_containers
 from rbstorage.errors import CorruptStoreError
-from rbstorage.store import snapshot, swap
-from rbstorage.store.files import SNAPSHOT_DIR
-from rbstorage.store.reader import Reader
-from rbstorage.store.sources import Folder
-from rbstorage.store.store import Store
-
-_FIXED_BYTES = 2**16
+from rbstorage.format.paths import SNAPSHOT_DIR
+from rbstorage.snapshot import Snapshot
+from rbstorage.store import Store
+from rbstorage.system import atomic_dir, io, paths
 
 
 @dataclass
-class Saving:
+class BufferSave:
     """A whole buffer is being written to `staging`, which will then take the place of `final`."""
 
     staging: Path
     final: Path
     other_bytes: int
+    # Each store that was saved, and where its checkpoint will be.
     saved: list[tuple[Store, Path]] = field(default_factory=list)
 
 
-SAVING: contextvars.ContextVar[Saving | None] = contextvars.ContextVar("saving", default=None)
-
-
-def bytes_beside(rb: Any) -> int:
-    """torchrl saves samplers and writers through mappings, where a full disk is a signal."""
-    size = 0
-    for buffer in getattr(rb, "_rbs", None) or (rb,):
-        sampler, writer, rows = buffer._sampler, buffer._writer, len(buffer._storage)
-        # Two trees of float64, a list of rows, pairs of a rank and a row, and generations.
-        size += _FIXED_BYTES + 16 * getattr(sampler, "_max_capacity", 0)
-        size += 8 * rows * hasattr(sampler, "_sample_list")
-        size += 16 * rows * hasattr(writer, "_current_top_values")
-        size += getattr(getattr(writer, "_generation", None), "nbytes", 0)
-    return size
+# Set by `rbstorage.save`, since `rb.dumps` passes nothing but a path on to the checkpointer.
+CURRENT_SAVE: contextvars.ContextVar[BufferSave | None] = contextvars.ContextVar(
+    "current_save", default=None
+)
 
 
 def note_checkpoint(store: Store, path: Path) -> None:
-    store.checkpoints.add(path)
-    store.look(lambda parts: snapshot.warn_if_ring_cannot_turn(parts, path))
+    """Tell the store of a checkpoint that is now in its final place."""
+    store.track_checkpoint(path)
+    store.warn_if_ring_cannot_turn(path)
+
+
+def load_snapshot(storage: StoreBacked, snapshot: Snapshot, method: LoadMethod) -> None:
+    check_containers(snapshot)
+    try:
+        replace_rows(storage, lambda keep: storage._store.load(snapshot, keep_order=keep), method)
+    except CorruptStoreError:
+        snapshot.check_unchanged()  # What looks like damage may be a save to the same path.
+        raise
 
 
 class Checkpointer(TensorStorageCheckpointer):
     """Writes one subdirectory of the path and no more. Hooks get the stock format."""
 
     def dumps(self, storage: StoreBacked, path: Any) -> None:
-        if self._save_hooks:
+        if buffers.save_hooks(self):
             super().dumps(storage, path)
             return
-        saving, store = SAVING.get(), storage._store
-        target = Path(path).absolute() / SNAPSHOT_DIR
-        if saving is not None and target.is_relative_to(saving.staging):
-            final = saving.final / target.relative_to(saving.staging)
-            target.mkdir(parents=True)
-            store.look(
-                lambda parts: snapshot.to_directory(parts, target, final, saving.other_bytes)
-            )
-            saving.saved.append((store, final))
+        save, store = CURRENT_SAVE.get(), storage._store
+        target = paths.absolute(path) / SNAPSHOT_DIR
+        if save is not None and target.is_relative_to(save.staging):
+            final = save.final / target.relative_to(save.staging)
+            paths.make_directories(target)
+            store.save(target, final, save.other_bytes)
+            save.saved.append((store, final))
             return
         if not storage.initialized:
             raise RuntimeError("Cannot save a non-initialized storage.")
-        other_bytes = max(map(bytes_beside, buffers_of(storage)), default=0)
-        with swap.replacing(target) as staging:
-            store.look(lambda parts: snapshot.to_directory(parts, staging, target, other_bytes))
+        sizes = map(buffers.sampler_and_writer_bytes, buffers.buffers_of(storage))
+        other_bytes = max(sizes, default=0)
+        with atomic_dir.replacing(target) as staging:
+            store.save(staging, target, other_bytes)
         # A stock checkpoint that was here is out of date, and `loads` would prefer it.
-        target.with_name(STOCK_METADATA).unlink(missing_ok=True)
+        io.remove(target.with_name(STOCK_METADATA))
         note_checkpoint(store, target)
 
     def loads(self, storage: StoreBacked, path: Any) -> None:
-        path = Path(path).absolute()
+        path = paths.absolute(path)
         ours, stock = path / SNAPSHOT_DIR, path / STOCK_METADATA
         for directory in (path.parent, ours):
-            swap.put_back(directory)
-        if ours.exists() and not stock.exists():
-            load_checkpoint(storage, Reader(Folder(ours)), "loads")
-            storage._store.checkpoints.add(ours)
-        elif stock.exists():
+            atomic_dir.put_back(directory)
+        if paths.is_present(stock):
             data, length, position = read_stock(path, storage)
-            for hook in self._load_hooks if length else ():
+            for hook in buffers.load_hooks(self) if length else ():
                 data = hook(data, out=None)
-            import_dense(storage, data, length, position, "loads")
-        elif path.exists():
+            load_dense(storage, data, length, position, "loads")
+        elif paths.is_present(ours):
+            load_snapshot(storage, Snapshot.open(ours), "loads")
+            storage._store.track_checkpoint(ours)
+        elif paths.is_present(path):
             raise CorruptStoreError(f"{ours} is missing, so {path} holds no saved storage.")
         else:
             raise FileNotFoundError(f"There is no checkpoint at {path}.")

@@ -1,11 +1,28 @@
-"""From torchrl's indices to flat row numbers."""
+"""From torch's indices and batch shapes to the store's row numbers.
 
+The store numbers rows in C order over the storage's `ndim` axes, of which time is the first.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from tensordict import is_tensor_collection
+
+from rbstorage.store import flat_rows
 
 Shape = tuple[int, ...]
+
+
+def lead_shape(data: Any, ndim: int) -> Shape:
+    """The first `ndim` axes of data, which may have fewer."""
+    if isinstance(data, torch.Tensor | np.ndarray) or is_tensor_collection(data):
+        return tuple(data.shape[:ndim])
+    if isinstance(data, Mapping | list | tuple):
+        parts = data.values() if isinstance(data, Mapping) else data
+        return max((lead_shape(part, ndim) for part in parts), key=len, default=())
+    return ()
 
 
 def _integers(index: Any) -> np.ndarray | None:
@@ -22,40 +39,25 @@ def _integers(index: Any) -> np.ndarray | None:
     return array if array.dtype.kind == "i" else None
 
 
-def _in_bounds(array: np.ndarray, size: int, axis: int) -> np.ndarray:
-    array = array.astype(np.int64, copy=False)
-    if not array.size:
-        return array
-    low, high = (array.item(),) * 2 if array.size == 1 else (array.min(), array.max())
-    if low < -size or high >= size:
-        wrong = high if high >= size else low
-        raise IndexError(f"index {wrong} is out of bounds for dimension {axis} with size {size}")
-    return array % size if low < 0 else array
-
-
-def direct_rows(index: Any, shape: Shape) -> np.ndarray | None:
-    """Rows for integers, arrays of them, and tuples of those; None for any other index."""
+def as_coordinates(index: Any, ndim: int) -> list[np.ndarray] | None:
+    """An array for each indexed axis, if all are indexed by integers or arrays of them."""
     parts = index if isinstance(index, tuple) else (index,)
-    if not 0 < len(parts) <= len(shape):
+    if not 0 < len(parts) <= ndim:
         return None
-    rows: Any = None
-    for axis, part in enumerate(parts):
+    coordinates = []
+    for part in parts:
         array = _integers(part)
         if array is None:
             return None
-        array = _in_bounds(array, shape[axis], axis)
-        rows = array if rows is None else rows * shape[axis] + array
-    rows = np.asarray(rows)
-    for size in shape[len(parts) :]:
-        rows = rows[..., None] * size + np.arange(size)
-    return rows
+        coordinates.append(array)
+    return coordinates
 
 
 def any_rows(index: Any, shape: Shape) -> np.ndarray:
     """Rows for any index of the storage's own axes, by torch's rules."""
-    rows = direct_rows(index, shape)
-    if rows is not None:
-        return rows
+    coordinates = as_coordinates(index, len(shape))
+    if coordinates is not None:
+        return flat_rows(coordinates, shape)
     parts = index if isinstance(index, tuple) else (index,)
     parts = tuple(_as_torch_index(part) for part in parts)
     total = torch.zeros((), dtype=torch.int64, device="cpu")

@@ -1,4 +1,9 @@
-"""State dicts: the files of a checkpoint as tensors, or the stock layout if there are no frames."""
+"""State dicts, in one of two layouts.
+
+A tensor or a TensorDict with no frames and no text has the stock layout, so that any other storage
+can load it. Everything else has the files of a checkpoint as tensors of bytes, in which frames
+stay shared and compressed. Either is a copy taken between two writes.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,37 +11,45 @@ from typing import Any
 import torch
 from tensordict import TensorDict, is_tensor_collection
 
-from rbstorage.adapter.base import StoreBacked
-from rbstorage.adapter.importing import Position, import_dense
-from rbstorage.adapter.restoring import calling_buffer, load_checkpoint
-from rbstorage.store import snapshot
-from rbstorage.store.parts import Parts
-from rbstorage.store.reader import Reader
-from rbstorage.store.sources import Bundle
+from rbstorage.adapter.checkpointer import load_snapshot
+from rbstorage.adapter.compat.caller import calling_buffer
+from rbstorage.adapter.compat.storage_attrs import StoreBacked
+from rbstorage.adapter.stock import Position, load_dense
+from rbstorage.adapter.view import RowReader
+from rbstorage.snapshot import Snapshot
+from rbstorage.store import View, closed_error
 
 _FILES = "rbstorage_files"
 # Trainers turn a state dict into a TensorDict and save each entry under its name.
 _SLASH, _DOT = "--", "-_"
 
 
-def state_dict(storage: StoreBacked) -> dict[str, Any]:
-    def copy(parts: Parts) -> dict[str, Any]:
-        common = {"initialized": storage.initialized, "_len": len(storage)}
-        if not storage.initialized:
-            return {"_storage": {}, **common}
-        data: Any = None if parts.ledger.kinds else storage._storage
-        # As the stock storage has it, so that any other storage can load it.
-        if isinstance(data, torch.Tensor):
-            return {"_storage": data.clone(), **common}
-        if type(data) is TensorDict:
-            return {"_storage": data.clone().state_dict(), **common}
-        contents = {
-            name.replace("/", _SLASH).replace(".", _DOT): torch.frombuffer(data, dtype=torch.uint8)
-            for name, data in snapshot.to_memory(parts).items()
-        }
-        return {_FILES: contents, **common}
+def state_dict(storage: StoreBacked, reader: RowReader) -> dict[str, Any]:
+    store = storage._store
+    if store.is_closed:
+        raise closed_error()
+    if not storage.initialized:
+        return {"_storage": {}, "initialized": False, "_len": 0}
+    # Asked of the rows in place first, which copies nothing if the answer is no.
+    if _as_stock(store.view(), reader) is not None:
+        copy = store.view(copy=True)
+        if (data := _as_stock(copy, reader)) is not None:
+            saved = data if isinstance(data, torch.Tensor) else data.state_dict()
+            length = copy.length - copy.length % copy.schema.width
+            return {"_storage": saved, "initialized": True, "_len": length}
+    contents = {
+        name.replace("/", _SLASH).replace(".", _DOT): torch.frombuffer(data, dtype=torch.uint8)
+        for name, data in store.save_to_memory().items()
+    }
+    return {_FILES: contents, "initialized": True, "_len": len(storage)}
 
-    return storage._store.look(copy)
+
+def _as_stock(view: View, reader: RowReader) -> Any:
+    """The whole ring as a stock storage would hold it; None if its state dict could not."""
+    if any(column.kind is not None for column in view.schema.columns):
+        return None
+    data = reader.build_view(view, whole_ring=True)
+    return data if isinstance(data, torch.Tensor) or type(data) is TensorDict else None
 
 
 def load_state_dict(storage: StoreBacked, state: Mapping[str, Any]) -> None:
@@ -45,7 +58,7 @@ def load_state_dict(storage: StoreBacked, state: Mapping[str, Any]) -> None:
             name.replace(_DOT, ".").replace(_SLASH, "/"): data.cpu().numpy()
             for name, data in state[_FILES].items()
         }
-        load_checkpoint(storage, Reader(Bundle(contents)), "load_state_dict")
+        load_snapshot(storage, Snapshot.from_memory(contents), "load_state_dict")
         return
     data = state["_storage"]
     if not state["initialized"]:
@@ -57,7 +70,7 @@ def load_state_dict(storage: StoreBacked, state: Mapping[str, Any]) -> None:
             data.auto_batch_size_(storage.ndim)
     elif not isinstance(data, torch.Tensor) and not is_tensor_collection(data):
         raise TypeError(f"A state dict whose storage is a {type(data).__name__} cannot be loaded.")
-    whole = calling_buffer(storage, "load_state_dict")[1].get("state_dict", {})
-    writer = whole.get("_writer", {})
+    call = calling_buffer(storage, "load_state_dict")
+    writer = {} if call is None else call.writer_state
     position = Position(int(writer.get("_cursor", 0)), int(writer.get("_write_count", 0)))
-    import_dense(storage, data, int(state["_len"]), position, "load_state_dict")
+    load_dense(storage, data, int(state["_len"]), position, "load_state_dict")

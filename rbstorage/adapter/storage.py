@@ -1,8 +1,11 @@
-"""SafeMemmapStorage."""
+"""`SafeMemmapStorage`: torchrl's storage interface on a store. Pickled storages name this module.
+
+The storage has no rows of its own. They are all in the store, which child processes share, and
+which stays open for as long as the storage or a lazy view of its frames is in use.
+"""
 
 import multiprocessing.context
 import multiprocessing.util
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from types import TracebackType
@@ -10,51 +13,63 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import torch
-from tensordict import TensorDict, is_tensor_collection
+from tensordict import is_tensor_collection
 from torch.utils._pytree import tree_map
 
-from rbstorage.adapter import state_dicts, writers
-from rbstorage.adapter.assemble import Lease
-from rbstorage.adapter.base import StoreBacked
+from rbstorage.adapter import state_dicts
 from rbstorage.adapter.checkpointer import Checkpointer
-from rbstorage.adapter.flatten import Flattener, lead_shape
-from rbstorage.adapter.indexing import any_rows, direct_rows, is_integer
-from rbstorage.errors import SchemaError
-from rbstorage.space.sizes import format_size
-from rbstorage.store import loading, snapshot
-from rbstorage.store.options import FrameStack, parse_options
-from rbstorage.store.outline import ring_shape
-from rbstorage.store.parts import Parts
-from rbstorage.store.reader import Reader
-from rbstorage.store.sources import Bundle
-from rbstorage.store.stats import Stats
-from rbstorage.store.store import Store
-from rbstorage.store.writing import Write
+from rbstorage.adapter.compat import buffers, writers
+from rbstorage.adapter.compat.caller import calling_writer
+from rbstorage.adapter.compat.storage_attrs import StoreBacked
+from rbstorage.adapter.indexing import as_coordinates
+from rbstorage.adapter.view import RowReader, StoreHandle
+from rbstorage.adapter.writing import prepare_schema_write, prepare_write
+from rbstorage.options import FrameStack, parse_options
+from rbstorage.snapshot import Snapshot, Stats
+from rbstorage.store import Store, Write
+from rbstorage.system.paths import StrPath
+from rbstorage.units import format_size
 
 Size = int | float | str | None
 # Below zero, multiprocessing runs a finalizer at exit only after it has ended the workers.
 _AFTER_WORKERS = -10
-_THIS_PROCESS_ONLY = ("_lease", "_store", "_assembler", "_init_lock", "_init_event")
+_THIS_PROCESS_ONLY = ("_store", "_reader")
 
 
 class SafeMemmapStorage(StoreBacked):
     """A `LazyMemmapStorage` that stores each frame once, and never dies of a full disk.
 
     Args:
-        max_size: the capacity in rows.
+        max_size: the capacity in rows. With `ndim` above 1, it is rounded up to whole time steps.
         scratch_dir: where the files go. None is a new temporary directory, removed on close.
         device, ndim, compilable, shared_init: as for `LazyMemmapStorage`.
         existsok: let the first write replace a store that an earlier run left in `scratch_dir`.
         auto_cleanup: remove our files on close. By default, only those of a temporary directory.
         backend: "memmap", or "zarr" for a directory that other tools can read.
         compression: "none", "zstd", or "auto", which compresses when raw frames would not fit.
-        frames: "auto" finds images by their shape, and None shares nothing. A dict such as
-            `{"state": FrameStack(n=4, dim=-1)}` adds to "auto", and covers `("next", key)`.
+        frames: which keys hold frames. "auto" finds images by their shape, and None stores every
+            tensor in full. A dict such as `{"state": FrameStack(n=4, dim=-1)}` declares more
+            keys than "auto" finds, each together with its `("next", key)`.
         disk_budget: the most disk to use, in bytes or as text such as "200GB".
         ram_budget: the most RAM to fall back on. None is half the memory limit; 0 is no fallback.
         min_free: the disk to leave for others. None is 2% of the volume, and at most 2 GB.
-        preflight: "raise", "warn" or "off", when the first steps show that the ring will not fit.
+        preflight: "raise", "warn" or "off", if the first steps show that max_size will not fit.
         preallocate: take the planned disk space at the start, so that no other run can.
+
+    Raises:
+        ValueError: if an argument has a wrong type or value, or `device` is not the CPU.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl.data import TensorDictReplayBuffer
+        >>> from rbstorage import SafeMemmapStorage
+        >>> pixels = torch.zeros(10, 4, 84, 84, dtype=torch.uint8)
+        >>> with SafeMemmapStorage(100) as storage:
+        ...     rb = TensorDictReplayBuffer(storage=storage, batch_size=2)
+        ...     _ = rb.extend(TensorDict(pixels=pixels, batch_size=[10]))
+        ...     rb.sample()["pixels"].shape
+        torch.Size([2, 4, 84, 84])
     """
 
     _default_checkpointer = Checkpointer
@@ -63,7 +78,7 @@ class SafeMemmapStorage(StoreBacked):
         self,
         max_size: int,
         *,
-        scratch_dir: str | os.PathLike[str] | None = None,
+        scratch_dir: StrPath | None = None,
         device: torch.device | str = "cpu",
         ndim: int = 1,
         existsok: bool = False,
@@ -79,7 +94,7 @@ class SafeMemmapStorage(StoreBacked):
         preflight: Literal["raise", "warn", "off"] = "raise",
         preallocate: bool = False,
     ) -> None:
-        self._options = parse_options(
+        options = parse_options(
             max_size,
             scratch_dir=scratch_dir,
             ndim=ndim,
@@ -99,104 +114,122 @@ class SafeMemmapStorage(StoreBacked):
                 f"Memory map device other than CPU isn't supported, and device is {device}. Move "
                 "samples instead, with rb.append_transform(lambda batch: batch.to(device))."
             )
-        self.device, self.ndim = torch.device("cpu"), self._options.ndim
-        self.shared_init, self._compilable = shared_init, compilable
-        self.consolidated = self.cleanup_memmap = False
-        self.checkpointer = None
-        self._attached_entities_list: list[Any] = []
-        self._hold(Store.create(self._options))
+        super().__init__(options, compilable=compilable, shared_init=shared_init)
+        self._use_store(Store.create(options))
 
-    def _hold(self, store: Store) -> None:
-        self._store, self._lease = store, Lease(store, self._has_transforms)
-        if store.maker_pid == os.getpid():
-            multiprocessing.util.Finalize(self._lease, store.close, exitpriority=_AFTER_WORKERS)
+    def _use_store(self, store: Store) -> None:
+        handle = StoreHandle(store, self._has_transforms)
+        self._store, self._reader = store, RowReader(handle)
+        if store.is_maker:
+            multiprocessing.util.Finalize(handle, store.close, exitpriority=_AFTER_WORKERS)
+
+    def _has_transforms(self) -> bool:
+        return any(map(buffers.has_transforms, buffers.buffers_of(self)))
+
+    def _view_of_ring(self) -> Any:
+        return self._reader.whole_ring()
+
+    def _set_schema(self, data: Any) -> None:
+        self._store.write(prepare_schema_write(self._store.schema, self.ndim, data))
 
     @property
     def existsok(self) -> bool:
+        """Whether the first write may replace a store that an earlier run left."""
         return self._options.existsok
 
     @property
     def scratch_dir(self) -> str | None:
-        """The directory of the files. A temporary one shows from the first write on."""
-        is_known = self._options.scratch_dir is not None or self._store.header.claimed
+        """The directory of the files. A temporary one is None until the first write."""
+        is_known = self._options.scratch_dir is not None or self._store.has_files
         return f"{self._store.root}/" if is_known else None
 
     @torch.compiler.disable
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
-        """Write rows, all or none. With `set_cursor=False`, keys that `data` lacks are kept."""
-        write = None
+        """Write rows, all or none. If it fails, the torchrl writer that called it is moved back.
+
+        Args:
+            cursor: which rows, as any index of the storage's axes.
+            data: a tensordict, tensorclass, tensor or pytree, or a list with one for each row.
+            set_cursor: False changes only the keys that `data` has, as `storage[index] = data`.
+
+        Raises:
+            SchemaError: if `data` does not match the earlier rows, or cannot be stored.
+            StorageFullError: if the rows fit neither on the disk nor in the RAM fallback.
+
+        Examples:
+            >>> with SafeMemmapStorage(10) as storage:
+            ...     storage.set(torch.arange(3), torch.ones(3, 2))
+            ...     len(storage)
+            3
+        """
+        store, write = self._store, None
         try:
-            is_whole = set_cursor or writers.calling_writer(self)[1] == "write_at"
-            write = self._prepare(cursor, data, is_whole)
+            # A writer's `write_at` passes `set_cursor=False` too, but it writes whole rows.
+            is_whole = set_cursor or calling_writer(self)[1]
+            write = prepare_write(store.schema, self._options, cursor, data, is_whole=is_whole)
             if set_cursor and self._starts_past_the_end(write):
                 cursor = writers.close_gap(self, cursor)
-                write = self._prepare(cursor, data, is_whole)
+                write = prepare_write(store.schema, self._options, cursor, data, is_whole=is_whole)
             write.moves_cursor, write.is_revision = set_cursor, True
-            self._store.write(write)
+            store.write(write)
         except BaseException:
             if write is None or not write.landed:
                 writers.roll_back(self, cursor)
             raise
         if set_cursor:
-            self._last_cursor = cursor
+            self._note_cursor(cursor)
 
     def _starts_past_the_end(self, write: Write) -> bool:
-        tally = self._store.tally
-        return bool(tally.columns and len(write.rows) and write.rows[0] > tally.length)
-
-    def _prepare(self, cursor: Any, data: Any, is_whole: bool) -> Write:
-        columns, ndim = self._store.columns, self.ndim
-        shape = columns.shape
-        is_one_step = is_integer(cursor)
-        if ndim > 1 and (is_whole or not columns.all) and not isinstance(cursor, tuple):
-            is_list = isinstance(data, list) and not is_one_step
-            count = ndim - 1 if is_one_step or is_list else ndim
-            step_shape = lead_shape(data[0] if is_list else data, count)[count - ndim + 1 :]
-            if len(step_shape) != ndim - 1 or 0 in step_shape:
-                raise SchemaError(
-                    f"With ndim={ndim}, each time step must have {ndim - 1} more batch "
-                    f"dimensions, but the data has the batch shape {lead_shape(data, ndim)}."
-                )
-            shape = (
-                (shape[0], *step_shape) if columns.all else ring_shape(self.max_size, step_shape)
-            )
-        elif not columns.all:
-            shape = (self.max_size, *[1] * (ndim - 1))
-        rows = any_rows(cursor, shape)
-        flattener = Flattener(columns.by_key, ndim, is_patch=not is_whole)
-        batch = flattener.flatten(data, rows.shape, as_items=not is_one_step and rows.ndim > 0)
-        return Write(rows.reshape(-1), batch, shape[1:], whole=is_whole)
+        store = self._store
+        return bool(len(write.rows) and write.rows[0] > store.length and store.has_schema)
 
     @torch.compiler.disable
     def get(self, index: Any) -> Any:
-        """Integer and tensor indices give new tensors. Slices give views, whose frames are lazy."""
+        """Read rows.
+
+        Args:
+            index: any index of the storage's axes.
+
+        Returns:
+            The structure that was written. Integers and tensors of them give new tensors. A slice
+            gives a view, whose frames are decoded only when they are used.
+
+        Raises:
+            IndexError: if a row has not been written.
+            MemoryError: if the decoded rows would not fit in the memory that is available.
+
+        Examples:
+            >>> with SafeMemmapStorage(10) as storage:
+            ...     storage.set(torch.arange(3), torch.tensor([5, 6, 7]))
+            ...     storage.get(torch.tensor([2, 0]))
+            tensor([7, 5])
+        """
         if not self.initialized:
             if not self.shared_init:
                 raise RuntimeError("Cannot get elements out of a non-initialized storage.")
             self._wait_for_init()
-        return self._store.look(lambda parts: self._get(parts, index))
-
-    def _get(self, parts: Parts, index: Any) -> Any:
-        assembler, columns = self._assemble(), parts.columns
-        steps = parts.tally.length // columns.width
-        rows = direct_rows(index, (steps, *columns.shape[1:]))
-        if rows is not None:
-            return assembler.rows(rows, self.ndim - (len(index) if isinstance(index, tuple) else 1))
-        view = assembler.view(steps)
-        # tensordict 0.13 cannot take a numpy mask.
-        index = (
-            torch.tensor(index) if isinstance(index, np.ndarray) and index.dtype == bool else index
-        )
+        coordinates = as_coordinates(index, self.ndim)
+        if coordinates is not None:
+            return self._reader.take(coordinates)
+        view = self._reader.written_rows()
+        if isinstance(index, np.ndarray) and index.dtype == bool:
+            index = torch.tensor(index)  # tensordict 0.13 cannot take a numpy mask.
         if is_tensor_collection(view):
             return view[index]
         return tree_map(lambda leaf: leaf if leaf is None else leaf[index], view)
 
-    def _apply_conditional_patch(self, index: torch.Tensor, patch: dict[Any, Any]) -> None:
-        cursor = tuple(index.unbind(-1)) if index.ndim > 1 else index
-        self.set(cursor, TensorDict(patch, [len(index)]), set_cursor=False)
-
     def stats(self) -> Stats:
-        """Rows, bytes and shards, now."""
+        """Count the rows, bytes and files.
+
+        Returns:
+            A read-only record of the figures now, or at closing if the storage is closed.
+
+        Examples:
+            >>> with SafeMemmapStorage(10) as storage:
+            ...     storage.set(torch.arange(3), torch.ones(3, 2))
+            ...     storage.stats().rows, storage.stats().logical_bytes
+            (3, 24)
+        """
         return self._store.stats()
 
     def __repr__(self) -> str:
@@ -212,13 +245,32 @@ class SafeMemmapStorage(StoreBacked):
         )
 
     def close(self) -> None:
-        """Sync the files and let go of them; with `auto_cleanup`, remove them."""
-        self._assembler = None
+        """Sync the files and close them; with `auto_cleanup`, remove them.
+
+        In a worker process, it closes only that worker's access. A second call does nothing.
+
+        Examples:
+            >>> storage = SafeMemmapStorage(10)
+            >>> storage.close()
+            >>> storage
+            SafeMemmapStorage(closed, max_size=10)
+        """
+        self._reader.clear_caches()
         self._store.close()
 
     def cleanup(self) -> bool:
-        """Close, and remove our files and no others. Returns whether there were any to remove."""
-        self._assembler = None
+        """Close the storage, and remove its own files and no others.
+
+        Returns:
+            Whether there were any to remove.
+
+        Examples:
+            >>> storage = SafeMemmapStorage(10)
+            >>> storage.set(0, torch.ones(2))
+            >>> storage.cleanup()
+            True
+        """
+        self._reader.clear_caches()
         return self._store.close(remove=True)
 
     def __enter__(self) -> Self:
@@ -232,7 +284,28 @@ class SafeMemmapStorage(StoreBacked):
     ) -> None:
         self.close()
 
-    def loads(self, path: str | os.PathLike[str]) -> None:
+    def loads(self, path: StrPath) -> None:
+        """Replace the rows with those that `dumps` saved, of this storage or of a stock one.
+
+        Args:
+            path: the directory that was given to `dumps`.
+
+        Raises:
+            FileNotFoundError: if there is nothing at `path`.
+            CorruptStoreError: if a file is missing, truncated or altered.
+            ValueError: if the checkpoint has another `ndim`, or more rows than `max_size`.
+            StorageFullError: if its rows do not fit.
+
+        Examples:
+            >>> from tempfile import TemporaryDirectory
+            >>> with TemporaryDirectory() as path, SafeMemmapStorage(10) as storage:
+            ...     storage.set(0, torch.tensor(1))
+            ...     storage.dumps(path)
+            ...     storage.set(0, torch.tensor(2))
+            ...     storage.loads(path)
+            ...     storage[0]
+            tensor(1)
+        """
         self._is_being_filled = not isinstance(self.checkpointer, Checkpointer)
         try:
             super().loads(path)
@@ -240,19 +313,36 @@ class SafeMemmapStorage(StoreBacked):
             self._is_being_filled = False
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the rows, with frames still encoded."""
-        return state_dicts.state_dict(self)
+        """Copy the rows into memory, with frames still shared and compressed.
+
+        Returns:
+            A dict for `load_state_dict`, which has an example.
+        """
+        return state_dicts.state_dict(self, self._reader)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Replace the rows with those of a state dict.
+
+        Args:
+            state_dict: what `state_dict` returned, on this storage or on a stock one.
+
+        Raises:
+            CorruptStoreError, ValueError, StorageFullError: as for `loads`.
+
+        Examples:
+            >>> with SafeMemmapStorage(10) as storage, SafeMemmapStorage(20) as larger:
+            ...     storage.set(0, torch.tensor(1))
+            ...     larger.load_state_dict(storage.state_dict())
+            ...     larger[0]
+            tensor(1)
+        """
         state_dicts.load_state_dict(self, state_dict)
-        self._bump_mutation_revision()
+        self._store.bump_revision()
 
     def __getstate__(self) -> dict[str, Any]:
         """A child that is being started shares the store. Anything else gets a copy."""
-        state = {
-            name: value for name, value in vars(self).items() if name not in _THIS_PROCESS_ONLY
-        }
-        state["_rng"] = None
+        attributes = super().__getstate__().items()
+        state = {name: value for name, value in attributes if name not in _THIS_PROCESS_ONLY}
         if multiprocessing.context.get_spawning_popen() is not None:
             if not self.initialized and not self.shared_init:
                 raise RuntimeError(
@@ -261,15 +351,15 @@ class SafeMemmapStorage(StoreBacked):
                 )
             state["_store"] = self._store
         elif self.initialized:
-            state["_files"] = self._store.look(snapshot.to_memory)
-            state["_revision"] = self._mutation_revision
+            state["_files"] = self._store.save_to_memory()
+            state["_revision"] = self._store.revision
             state["_options"] = replace(self._options, scratch_dir=None, auto_cleanup=True)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         store, contents, revision = (state.pop(n, None) for n in ("_store", "_files", "_revision"))
         self.__dict__.update(state)
-        self._hold(store or Store.create(self._options))
+        self._use_store(store or Store.create(self._options))
         if contents is not None:
-            self._store.change(lambda parts: loading.load(parts, Reader(Bundle(contents))))
-            self._store.header.revision = revision
+            self._store.load(Snapshot.from_memory(contents))
+            self._store.set_revision(revision)

@@ -4,11 +4,12 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from rbstorage.cli.output import UsageError
-from rbstorage.shards.records import SLOT_BITS
-from rbstorage.store.layout import Layout
-from rbstorage.store.manifest import Column
-from rbstorage.store.reader import Reader
-from rbstorage.store.schema import show_key
+from rbstorage.format.ids import serial_of
+from rbstorage.format.manifest import Column
+from rbstorage.format.planes import Layout
+from rbstorage.format.schema import show_key
+from rbstorage.geometry import planes_per_frame
+from rbstorage.snapshot import Snapshot
 
 _GAP, _LABEL_HEIGHT = 4, 14
 _NARROWEST = 220
@@ -36,20 +37,19 @@ def _as_bytes(values: np.ndarray, dtype: str) -> np.ndarray:
 
 def _tiles(row: np.ndarray, layout: Layout) -> list[Image.Image]:
     planes = row.reshape(layout.view).transpose(layout.order)
-    is_colour = planes.ndim > 2 and planes.shape[-3] % 3 == 0
-    if is_colour:
+    if planes_per_frame(layout) == 3:
         frames = planes.reshape(-1, 3, *layout.plane_shape).transpose(0, 2, 3, 1)
     else:
         frames = planes.reshape(-1, *layout.plane_shape)
     return [Image.fromarray(np.ascontiguousarray(each)) for each in frames[:_MOST_TILES_IN_A_LINE]]
 
 
-def _check_on_disk(reader: Reader, columns: list[Column], rows: np.ndarray) -> None:
-    in_ram = [record.serial for record in reader.manifest.shards if record.in_ram]
+def _check_on_disk(snapshot: Snapshot, columns: list[Column], rows: np.ndarray) -> None:
+    in_ram = [record.serial for record in snapshot.manifest.shards if record.in_ram]
     for column in columns:
         away = rows
-        if column.ram_offset is None:
-            away = rows[np.isin(reader.column_rows(column, rows) >> SLOT_BITS, in_ram).any(axis=1)]
+        if not column.in_ram:
+            away = rows[np.isin(serial_of(snapshot.stored_rows(column, rows)), in_ram).any(axis=1)]
         if len(away):
             raise UsageError(
                 f"Row {away[0]:,} is in the RAM fallback, which only its run can read. Choose "
@@ -57,12 +57,12 @@ def _check_on_disk(reader: Reader, columns: list[Column], rows: np.ndarray) -> N
             )
 
 
-def draw(reader: Reader, rows: list[int]) -> Image.Image:
-    columns = list(filter(_is_drawable, reader.manifest.columns))
+def draw(snapshot: Snapshot, rows: list[int]) -> Image.Image:
+    columns = list(filter(_is_drawable, snapshot.manifest.columns))
     if not columns:
         raise UsageError("--png has nothing to draw: no key of this store is kept as images.")
-    _check_on_disk(reader, columns, np.array(rows))
-    batch = reader.batch(np.array(rows), columns)
+    _check_on_disk(snapshot, columns, np.array(rows))
+    batch = snapshot.read(np.array(rows), columns)
     images = {key: _as_bytes(leaf.values, leaf.field.dtype) for key, leaf in batch.items()}
     lines = [
         (f"row {row}  {show_key(c.field.key)}", _tiles(images[c.field.key][place], c.layout))

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from rbstorage.cli import output, values
 from rbstorage.cli.output import BAD_NEWS, FINE, UsageError
 from rbstorage.errors import StorageFullError
-from rbstorage.planner.report import table
-from rbstorage.space.sizes import format_size
+from rbstorage.terminal import table
+from rbstorage.units import format_size
 
 _PROJECTED_STEPS = 1_000_000
 
@@ -15,7 +15,7 @@ def run(steps_text: str, as_json: bool) -> int:
     steps = values.count(steps_text, "--steps")
     try:
         with output.stdout_to_stderr(), output.progress(f"Playing {steps:,} steps") as report:
-            from rbstorage.adapter import demo
+            from rbstorage.demo import compare as demo
 
             results = demo.compare(steps, report)
     except ImportError as error:

@@ -1,4 +1,7 @@
-"""The commands and their options. Each imports its work late, so that the others start quickly."""
+"""The commands and their options. A command's work is the `run` of the module of its name.
+
+Each imports that module late, so that the others start quickly.
+"""
 
 import os
 import sys
@@ -55,35 +58,35 @@ def commands() -> None:
     )
 )
 @click.option("--steps", metavar="N", required=True, help="The max_size: 1000000, 1M or 1e6.")
-@click.option("--shape", metavar="SHAPE", help="Of one observation, such as 4,3,84,84.")
-@click.option("--dtype", metavar="TYPE", help="Of --shape (uint8).")
+@click.option("--shape", metavar="SHAPE", help="The shape of one observation, such as 4,3,84,84.")
+@click.option("--dtype", metavar="TYPE", help="The dtype of --shape (default: uint8).")
 @click.option(
     "--env", metavar="NAME", help="A Gymnasium id, dm_control:DOMAIN-TASK or MODULE:NAME."
 )
-@click.option("--size", metavar="N", help="The side of --env's frames (84).")
-@click.option("--stack", metavar="N", help="Frames in a stack (4, or as --shape suggests).")
-@click.option("--rollout-steps", metavar="N", help="Steps of --env to measure (500 to 8,000).")
-@click.option("--frames-per-batch", metavar="N", help="Rows in the largest write (1,000).")
+@click.option("--size", metavar="N", help="The side of --env's frames (default: 84).")
+@click.option("--stack", metavar="N", help="Frames in a stack (default: 4, or from --shape).")
+@click.option("--rollout-steps", metavar="N", help="Steps to measure (default: 500 to 8,000).")
+@click.option("--frames-per-batch", metavar="N", help="Rows in the largest write (default: 1,000).")
 @click.option(
     "--dir",
     "directory",
     metavar="DIR",
     callback=_path,
-    help="The scratch_dir (a temporary directory).",
+    help="The scratch_dir (default: a temporary directory).",
 )
 @click.option("--backend", metavar="NAME", default="memmap", help="memmap (the default) or zarr.")
 @click.option(
     "--compression", metavar="NAME", default="auto", help="auto (the default), none or zstd."
 )
-@click.option("--runs", metavar="N", help="Runs or ranks that share the machine (1).")
+@click.option("--runs", metavar="N", help="Runs or ranks that share the machine (default: 1).")
 @click.option("--disk", metavar="SIZE", help="Free disk of another machine, such as 100GB.")
 @click.option("--ram", metavar="SIZE", help="Memory of another machine, such as 48GB.")
 @_json_option
 def plan(**typed: Any) -> int:
     """Say whether a buffer will fit, and what would."""
-    from rbstorage.cli import planning
+    from rbstorage.cli import plan
 
-    return planning.run(planning.Request(**typed))
+    return plan.run(plan.Request(**typed))
 
 
 @commands.command(
@@ -94,13 +97,13 @@ def plan(**typed: Any) -> int:
 @click.option(
     "--png", metavar="FILE", callback=_path, help="Draw some rows' stacks as a contact sheet."
 )
-@click.option("--rows", metavar="ROWS", help="Which: 0,500 or 10-15 or -1 (eight, spread evenly).")
+@click.option("--rows", metavar="ROWS", help="The rows to draw: 0,500 or 10-15 (default: eight).")
 @_json_option
 def inspect(directory: str, rows: str | None, png: str | None, as_json: bool) -> int:
     """Show what DIR, a scratch_dir or a checkpoint, holds. A run may be writing."""
-    from rbstorage.cli import inspecting
+    from rbstorage.cli import inspect
 
-    return inspecting.run(directory, rows, png, as_json)
+    return inspect.run(directory, rows, png, as_json)
 
 
 @commands.command(
@@ -111,9 +114,9 @@ def inspect(directory: str, rows: str | None, png: str | None, as_json: bool) ->
 @_json_option
 def verify(directory: str, as_json: bool) -> int:
     """Check every digest and id in DIR, a scratch_dir or a checkpoint. A run may be writing."""
-    from rbstorage.cli import verifying
+    from rbstorage.cli import verify
 
-    return verifying.run(directory, as_json)
+    return verify.run(directory, as_json)
 
 
 @commands.command(
@@ -125,13 +128,13 @@ def verify(directory: str, as_json: bool) -> int:
 @_json_option
 def clean(directory: str | None, yes: bool, as_json: bool) -> int:
     """List the temporary stores that dead runs left in DIR, or in the usual directories."""
-    from rbstorage.cli import cleaning
+    from rbstorage.cli import clean
 
-    return cleaning.run(directory, yes, as_json)
+    return clean.run(directory, yes, as_json)
 
 
 @commands.command(epilog=_examples("demo", "demo --steps 20k"))
-@click.option("--steps", metavar="N", default="5000", help="Steps to collect (5,000).")
+@click.option("--steps", metavar="N", default="5000", help="Steps to collect (default: 5,000).")
 @_json_option
 def demo(steps: str, as_json: bool) -> int:
     """Compare with LazyMemmapStorage on Atari Pong."""

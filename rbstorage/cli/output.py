@@ -10,6 +10,8 @@ from typing import Any
 
 from rich.console import Console
 
+from rbstorage.terminal import progress_bar
+
 FINE, BAD_NEWS, WRONG_USAGE = 0, 1, 2
 _WIDTH_IN_A_PIPE = 88
 
@@ -59,16 +61,12 @@ def stdout_to_stderr() -> Iterator[None]:
 @contextlib.contextmanager
 def progress(description: str) -> Iterator[Callable[[float], None]]:
     """Yield a function that takes the share that is done. Only a terminal shows the bar."""
-    from rich import progress as bars
+    done = 0.0
 
-    console = make_console(stderr=True)
-    columns = (bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeRemainingColumn())
-    with bars.Progress(
-        bars.TextColumn("{task.description}", markup=False),
-        *columns,
-        console=console,
-        transient=True,
-        disable=not sys.stderr.isatty(),
-    ) as bar:
-        task = bar.add_task(description, total=1)
-        yield lambda share: bar.update(task, completed=share)
+    def report(share: float) -> None:
+        nonlocal done
+        advance(share - done)
+        done = share
+
+    with progress_bar(description, console=make_console(stderr=True)) as advance:
+        yield report

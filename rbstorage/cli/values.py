@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rbstorage.cli.output import UsageError
-from rbstorage.shards.records import CARRIERS
-from rbstorage.space.sizes import parse_count, parse_size
-from rbstorage.store.options import MAX_ROWS
+from rbstorage.format.paths import PRIVATE_DIR
+from rbstorage.format.schema import CARRIERS, MAX_ROWS
+from rbstorage.snapshot import stores_below
+from rbstorage.units import parse_count, parse_size
 
 _DTYPE_ALIASES = {"byte": "uint8", "half": "float16", "double": "float64", "long": "int64"}
 _SMALLEST_BARE_SIZE = 10**6
@@ -69,6 +70,28 @@ def directory(text: str) -> Path:
     if not path.is_dir():
         raise UsageError(f"{path} is a file. Give a directory.")
     return path
+
+
+def stores(text: str) -> list[Path]:
+    """The stores in a scratch_dir or a checkpoint."""
+    folder = directory(text)
+    roots = list(stores_below(folder))
+    if not roots and folder.resolve().name == PRIVATE_DIR:
+        return [folder.resolve().parent]
+    if not roots:
+        inside = [str(child) for child in sorted(folder.iterdir()) if _holds_a_store(child)]
+        hint = (
+            f"Try {' or '.join(inside[:3])}." if inside else "Give a scratch_dir or a checkpoint."
+        )
+        raise UsageError(f"{folder} holds no store. {hint}")
+    return roots
+
+
+def _holds_a_store(path: Path) -> bool:
+    try:
+        return any(stores_below(path))
+    except OSError:
+        return False
 
 
 def rows(text: str, length: int) -> list[int]:

@@ -2,15 +2,15 @@
 
 import inspect
 import numbers
-import os
 from typing import Any
 
+from rbstorage.options import parse_options
 from rbstorage.planner.machine import find_machine
 from rbstorage.planner.profile import from_shape
 from rbstorage.planner.result import Plan
 from rbstorage.planner.sizing import make_plan
-from rbstorage.space.sizes import parse_size
-from rbstorage.store.options import parse_options
+from rbstorage.system.paths import StrPath
+from rbstorage.units import parse_size
 
 _OPTIONS_THAT_TAKE_NO_SPACE = ("device", "compilable", "shared_init")
 
@@ -30,7 +30,7 @@ def _count(name: str, value: Any) -> int | None:
 def plan(
     source: Any,
     max_size: int,
-    scratch_dir: str | os.PathLike[str] | None = None,
+    scratch_dir: StrPath | None = None,
     *,
     policy: Any = None,
     rollout_steps: int | None = None,
@@ -51,6 +51,20 @@ def plan(
         frames_per_batch: the rows of the largest write. None is 1,000, or a quarter of the ring.
         runs: how many such storages share the machine. None is torchrun's ranks on this node, or 1.
         disk, ram: the free disk and the memory of another machine, in bytes or as "100GB".
+
+    Returns:
+        A frozen plan, which prints as a table. `fits` is the answer, and docs/planner.md describes
+        the other fields.
+
+    Raises:
+        TypeError: for a source of another type, or an option that the storage does not have.
+        ValueError: for an option's value that the storage would refuse.
+
+    Examples:
+        >>> import rbstorage
+        >>> plan = rbstorage.plan((4, 3, 84, 84), 1_000_000, disk="100GB", ram="48GB")
+        >>> plan.fits, plan.verdict
+        (True, 'disk')
     """
     known = [*inspect.signature(parse_options).parameters, *_OPTIONS_THAT_TAKE_NO_SPACE]
     for name in options.keys() - known:

@@ -1,17 +1,16 @@
 """The disk and memory that a plan is for: this machine's, or another's."""
 
-import os
 from dataclasses import dataclass, replace
 
-from rbstorage.shards import osio
-from rbstorage.shards.mapping import PAGE_BYTES
-from rbstorage.space import disk, memory
-from rbstorage.space.disk import Disk
-from rbstorage.space.memory import Memory
-from rbstorage.space.ranks import current_rank
+from rbstorage.format import files
+from rbstorage.options import Options
 from rbstorage.space.room import Limits, Room, room_for
-from rbstorage.store import files
-from rbstorage.store.options import Options
+from rbstorage.system import disk, io, memory, paths
+from rbstorage.system.directory import Directory
+from rbstorage.system.disk import Disk
+from rbstorage.system.memory import Memory
+from rbstorage.system.mmap import PAGE_BYTES
+from rbstorage.system.ranks import current_rank
 
 
 @dataclass(frozen=True)
@@ -45,19 +44,20 @@ def find_machine(
     """Sizes that are given stand for an empty disk and idle memory."""
     rank = current_rank()
     limits = replace(options.limits, runs=runs or (rank.on_node if rank else 1))
-    if ram_bytes is None and not osio.HAS_MEMFD:
+    if ram_bytes is None and not io.HAS_MEMFD:
         limits = replace(limits, ram_budget=0)
     ram = memory.probe_memory() if ram_bytes is None else Memory(ram_bytes, ram_bytes)
     if disk_bytes is not None:
         return Machine(None, Disk(disk_bytes, disk_bytes, None, PAGE_BYTES, None), ram, limits)
 
     directory, held_bytes = options.scratch_dir or disk.temporary_root(), 0
-    nearest = next(path for path in (directory, *directory.parents) if os.path.exists(path))
-    if not nearest.is_dir():
+    nearest = next(path for path in (directory, *directory.parents) if paths.exists(path))
+    if not paths.is_directory(nearest):
         raise NotADirectoryError(f"{nearest} is a file, so {directory} cannot hold a store.")
-    if not os.access(nearest, os.W_OK | os.X_OK):
+    if not paths.can_write_in(nearest):
         raise PermissionError(f"{nearest} cannot be written. Choose another directory.")
     if options.scratch_dir is not None:
-        held_bytes = files.occupied_bytes(directory / f"rank-{rank.index}" if rank else directory)
+        own = rank.directory_in(directory) if rank else directory
+        held_bytes = files.occupied_bytes(Directory(own))
     in_ram = disk.file_system(directory).in_ram
     return Machine(str(directory), disk.probe_disk(directory), ram, limits, in_ram, held_bytes)

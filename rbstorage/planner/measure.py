@@ -1,19 +1,20 @@
 """Measuring how much example rows share, and how well their frames compress."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from rbstorage.adapter.examples import RolloutLength, examples_of
+from rbstorage.format.manifest import Column
+from rbstorage.format.planes import PlaneKind
+from rbstorage.format.schema import Batch, show_keys
+from rbstorage.format.shards.codecs import trial_ratio
+from rbstorage.geometry import planes_per_frame, planes_per_row
+from rbstorage.kernel import find_distinct
+from rbstorage.options import Options
 from rbstorage.planner.profile import KindProfile, Profile, assume_kind, columns_of, outline
-from rbstorage.shards import codec
-from rbstorage.shards.records import PlaneKind
-from rbstorage.shards.shard import digests_of
-from rbstorage.store.manifest import Column
-from rbstorage.store.options import Options
-from rbstorage.store.schema import Batch, show_keys
+from rbstorage.planner.sources import RolloutLength, examples_of
 
 _USUAL_ROLLOUT = RolloutLength(fewest_rows=500, most_rows=8000, seconds=15)
 _FEWEST_ROWS_WANTED = 64
@@ -24,12 +25,11 @@ _MOST_KEPT_BYTES = 2**27
 _MOST_TRIALS = 32
 
 
-class _Census:
+class _PlaneCounter:
     """The distinct planes of one kind, and the first and last time step that has each."""
 
     def __init__(self, kind: PlaneKind, columns: list[Column]) -> None:
         self._kind, self._columns = kind, columns
-        self._zero = digests_of([bytes(kind.plane_bytes)])[0]
         self._first: dict[bytes, int] = {}
         self._last: dict[bytes, int] = {}
         self._seen_in: dict[int, set[bytes]] = {column.number: set() for column in columns}
@@ -40,12 +40,9 @@ class _Census:
         for column in self._columns:
             field, values = batch[column.field.key]
             values = values[place : place + 1]
-            planes = (
-                column.layout.cut(values, len(field.shape)) if column.layout else [*values.flat]
-            )
-            for digest, plane in zip(digests_of(planes), planes, strict=True):
-                if digest == self._zero:
-                    continue
+            values = column.layout.arrange(values, len(field.shape)) if column.layout else values
+            distinct = find_distinct([values], len(self._kind.shape), self._kind.plane_bytes)
+            for digest, plane in distinct.planes.items():
                 self._seen_in[column.number].add(digest)
                 self._last[digest] = step
                 if digest not in self._first:
@@ -75,7 +72,12 @@ class _Census:
         )
 
     def _share_after_doubling(self, steps: int) -> float:
-        """The whole's planes over those of its halves, taken to hold for each further doubling."""
+        """Frames recur more in a longer run. This says how much, to scale up to a full ring.
+
+        It is the planes of the whole rollout over those of its two halves taken apart: what is
+        left of the new planes a step when the length doubles. Each further doubling is taken to
+        leave the same share.
+        """
         first = np.fromiter(self._first.values(), np.int64)
         last = np.fromiter(self._last.values(), np.int64)
         at_start, middle = np.count_nonzero(first == 0), steps // 2
@@ -83,14 +85,12 @@ class _Census:
         return float(np.clip((len(first) - at_start) / max(int(halves), 1), 0.5, 1))
 
 
-def _ratio(planes: Sequence[bytes], kind: PlaneKind) -> float:
+def _ratio(planes: list[bytes], kind: PlaneKind) -> float:
     """Each trial is two shards' worth, as a shard takes its reference from the one before."""
     span = min(2 * kind.slots, len(planes))
     trials = min(-(-len(planes) // span), _MOST_TRIALS)
     starts = np.linspace(0, len(planes) - span, trials).astype(int)
-    return min(
-        float(np.mean([codec.trial_ratio(planes[at : at + span], kind) for at in starts])), 1
-    )
+    return min(float(np.mean([trial_ratio(planes[at : at + span], kind) for at in starts])), 1)
 
 
 def _length(source: Any, max_size: int, rollout_steps: int | None) -> RolloutLength:
@@ -111,35 +111,41 @@ def measure(
     rollout_steps: int | None = None,
     report: Callable[[float], None] = lambda share: None,
 ) -> Profile:
+    """`report` is told what share of a rollout is done."""
     length = _length(source, options.max_size, rollout_steps)
     examples = examples_of(source, options.ndim, length, policy, report)
     manifest = outline(examples.fields, examples.env_shape, options)
-    censuses = [_Census(kind, columns_of(manifest, at)) for at, kind in enumerate(manifest.kinds)]
+    counters = [
+        _PlaneCounter(kind, columns_of(manifest, at)) for at, kind in enumerate(manifest.kinds)
+    ]
     steps, width = 0, math.prod(examples.env_shape)
-    for piece in examples.pieces if censuses else ():
+    for piece in examples.pieces if counters else ():
         for place in range(len(next(iter(piece.values())).values)):
-            for census in censuses:
-                census.add(piece, place, steps)
+            for counter in counters:
+                counter.add(piece, place, steps)
             steps += 1
 
     kinds, assumed = [], []
     measured = [f"keys and shapes, from {examples.origin}"]
-    for number, census in enumerate(censuses):
-        kind = census.profile(steps, width, manifest.max_rows)
+    for number, counter in enumerate(counters):
+        kind = counter.profile(steps, width, manifest.max_rows)
         if kind is None:
             kind, notes = assume_kind(manifest, number, options)
             assumed += notes
         elif manifest.kinds[number].plane_bytes:
             columns = columns_of(manifest, number)
             names = show_keys([column.field.key for column in columns], 2)
+            per_frame = planes_per_frame(columns[0].layout)
+            new, held = sum(kind.new_planes.values()), planes_per_row(columns, number)
             measured.append(
-                f"in {steps * width:,} steps, {sum(kind.new_planes.values()):.2f} of the "
-                f"{sum(column.row_shape[0] for column in columns)} planes of {names} were new"
+                f"in {steps * width:,} steps, each added {new / per_frame:.2f} new frames to the "
+                f"{held / per_frame:g} that a row holds in {names}"
             )
             if kind.distinct_share < 0.995:
                 assumed.append(
-                    f"frames go on recurring, which saves {1 - kind.distinct_share:.0%} more of a "
-                    "full ring (the peak and the verdict do not count on it)"
+                    "frames recur more in a longer run, which makes the full buffer "
+                    f"{1 - kind.distinct_share:.0%} smaller (the peak and the verdict do not rely "
+                    "on this)"
                 )
         kinds.append(kind)
     if any(kind.ratio is not None for kind in kinds):

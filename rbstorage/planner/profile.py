@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-from rbstorage.store.layout import stack_for
-from rbstorage.store.manifest import Column, Manifest
-from rbstorage.store.options import Key, Options
-from rbstorage.store.outline import ring_shape, with_fields
-from rbstorage.store.schema import Field, show_key
+from rbstorage.format.manifest import Column, Manifest
+from rbstorage.format.schema import Field, Key, show_key
+from rbstorage.geometry import ring_shape, stack_for, with_fields
+from rbstorage.options import Options
 
 _CHANNELS = 3
 _FLAGS = ("done", "terminated", "truncated")

@@ -6,19 +6,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rbstorage.format.manifest import Column
+from rbstorage.format.schema import MAX_ROWS
+from rbstorage.format.shards.codecs import WORTHWHILE_RATIO
+from rbstorage.format.shards.record import ENTRY
+from rbstorage.options import Options
 from rbstorage.planner.machine import Machine
 from rbstorage.planner.profile import Profile
 from rbstorage.planner.result import KeyPlan, Plan
-from rbstorage.pool.index import index_bytes
-from rbstorage.shards.records import ENTRY
+from rbstorage.pool import index_bytes
 from rbstorage.space import forecast
-from rbstorage.space.forecast import WORTHWHILE_RATIO, Need, Verdict
+from rbstorage.space.forecast import Need, Verdict, need_for, tiers_for
 from rbstorage.space.room import Room
-from rbstorage.space.sizes import format_size
-from rbstorage.store.columns import tiers_for
-from rbstorage.store.estimate import need_for
-from rbstorage.store.manifest import Column
-from rbstorage.store.options import MAX_ROWS, Options
+from rbstorage.units import format_size
 
 _USUAL_BATCH_ROWS = 1000
 _FEWEST_BATCHES_PER_LAP = 4
@@ -163,7 +163,7 @@ def _notes(sizer: _Sizer, outcome: _Outcome) -> tuple[list[str], list[str]]:
         if planes.plane_bytes
     ]
     ratios = [f"{1 / kind.ratio:.1f}x" for kind in images if kind.ratio is not None]
-    if ratios and (sizer.options.backend != "zarr" or sizer.options.always_compresses):
+    if ratios and sizer.options.may_compress:
         measured.append(f"zstd made their frames {' and '.join(ratios)} smaller")
     if len(ratios) < len(images) and sizer.options.compression != "none":
         assumed.append("no compression: only an environment or real frames can show it")
@@ -207,12 +207,11 @@ def make_plan(
     size = options.max_size if fits else forecast.round_steps(max_steps)
     measured, assumed = _notes(sizer, outcome)
     was_tried = any(kind.ratio is not None for kind in profile.kinds)
-    can_compress = options.backend != "zarr" or options.always_compresses
     return Plan(
         max_size=manifest.max_rows,
         stock_bytes=sum(key.stock_bytes for key in keys),
         deduplicated_bytes=raw_bytes,
-        compressed_bytes=compressed_bytes if was_tried and can_compress else None,
+        compressed_bytes=compressed_bytes if was_tried and options.may_compress else None,
         stored_bytes=compressed_bytes if outcome.compressed else raw_bytes,
         peak_bytes=outcome.need.peak_bytes,
         compressed=outcome.compressed,

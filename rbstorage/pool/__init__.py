@@ -1,1 +1,24 @@
-"""Planes in, ids out: each distinct plane is stored once."""
+"""From planes to ids and back: each distinct plane is stored once, in some shard."""
+
+from rbstorage.pool.compaction import Usage, compact, finalize, sweep
+from rbstorage.pool.decode import check_memory, read_rows
+from rbstorage.pool.index import index_bytes
+from rbstorage.pool.pool import Placement, Pool
+from rbstorage.pool.reader import PlaneReader
+from rbstorage.pool.tiers import NoRoom, Tiers, no_space_as_no_room
+
+__all__ = [
+    "NoRoom",
+    "Placement",
+    "PlaneReader",
+    "Pool",
+    "Tiers",
+    "Usage",
+    "check_memory",
+    "compact",
+    "finalize",
+    "index_bytes",
+    "no_space_as_no_room",
+    "read_rows",
+    "sweep",
+]

@@ -1,12 +1,15 @@
-"""Digest to plane id, in shared memory. It may forget, and its answers must be checked."""
+"""Digest to plane id, in memory that all the processes share.
 
-import os
+The index may forget, and each of its answers is checked against the digest in the shard. So a
+fault in it, or a kill half way through a change, costs space and never correctness.
+"""
+
 import struct
 
 import numpy as np
 
-from rbstorage.shards import mapping, osio
-from rbstorage.shards.shard import as_pairs
+from rbstorage.kernel import digest_pairs
+from rbstorage.system import io, mmap
 
 _WAYS = 8
 _BUCKET = np.dtype([("ids", "<i8", _WAYS), ("tags", "<u4", _WAYS)])
@@ -36,11 +39,11 @@ class DigestIndex:
         self._fd = fd
         self._ids = self._tags = np.zeros((0, _WAYS), np.int64)
 
-    def follow(self) -> None:
+    def refresh(self) -> None:
         """Map the index again if another process has grown it."""
-        size = os.fstat(self._fd).st_size
+        size = io.size_of(self._fd)
         if size != len(self._ids) * _BUCKET.itemsize:
-            data = mapping.map_range(self._fd, 0, size, writable=True)
+            data = mmap.map_range(self._fd, 0, size, writable=True)
             self._bytes, buckets = data.data, data.view(_BUCKET)
             self._tags, self._ids = buckets["tags"], buckets["ids"]
 
@@ -49,8 +52,8 @@ class DigestIndex:
 
     def reset(self, planes: int) -> None:
         """Forget everything, and make room for `planes`. It never shrinks: others map it."""
-        osio.grow(self._fd, index_bytes(planes))
-        self.follow()
+        io.grow(self._fd, index_bytes(planes))
+        self.refresh()
         self._ids[...] = 0
 
     def _place(self, pairs: np.ndarray, kind: int) -> tuple[np.ndarray, np.ndarray]:
@@ -82,7 +85,7 @@ class DigestIndex:
     def add(self, digests: list[bytes], kind: int, ids: range) -> None:
         """`insert`, for planes that were just appended."""
         if len(ids) > FEW_PLANES or not len(self._ids):
-            self.insert(as_pairs(digests), kind, np.arange(ids.start, ids.stop))
+            self.insert(digest_pairs(digests), kind, np.arange(ids.start, ids.stop))
             return
         for (bucket, tag), id_ in zip(map(_BUCKET_AND_TAG.unpack, digests), ids, strict=True):
             offset = (bucket & len(self._ids) - 1) * _BUCKET.itemsize

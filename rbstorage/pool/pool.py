@@ -1,107 +1,73 @@
-"""Storing planes: find the ones that are known, append the others to the open shard."""
+"""Storing planes: find the ones that are known, and append the others to the open shard.
 
-import bisect
+The pool alone changes the shards and the digest index, and its callers hold the store's lock.
+Bytes are written before the catalog counts them, and a shard is unlisted before it is removed.
+So a failure or a kill at any point leaves nothing worse than bytes that no row uses.
+"""
+
 import contextlib
-import functools
-import itertools
-import struct
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rbstorage.pool.books import Allowance, Catalogue
+from rbstorage.format.ids import ZERO_ID, by_serial, first_id, serial_of, slot_of
+from rbstorage.format.placement import DISK, RAM, Tier
+from rbstorage.format.shards import writing
+from rbstorage.format.shards.codecs import CODECS
+from rbstorage.format.shards.record import ENTRY, MAX_SHARD_BYTES, NO_CODEC, ShardRecord
+from rbstorage.format.shards.shard import PIECE_BYTES, Shard, header_bytes
+from rbstorage.kernel import digest_pairs
 from rbstorage.pool.index import FEW_PLANES, DigestIndex
-from rbstorage.pool.shelf import ZERO_ID, Shelf, by_serial
-from rbstorage.shards import codec, osio
-from rbstorage.shards.mapping import round_up
-from rbstorage.shards.osio import Bytes, Piece
-from rbstorage.shards.records import (
-    ENTRY,
-    HEADER_BYTES,
-    MAX_SHARD_BYTES,
-    SLOT_BITS,
-    SLOT_MASK,
-    ShardRecord,
-)
-from rbstorage.shards.shard import (
-    ENCODING_SHIFT,
-    PIECE_BYTES,
-    Shard,
-    as_pairs,
-    digests_of,
-    header_bytes,
-)
-from rbstorage.shards.tiers import NoRoom, Tiers
+from rbstorage.pool.protocols import ShardCatalog, SpaceBudget
+from rbstorage.pool.reader import PlaneReader
+from rbstorage.pool.tiers import NoRoom, Tiers, no_space_as_no_room
+from rbstorage.system import io, mmap
+from rbstorage.system.directory import Directory
+from rbstorage.system.io import Bytes
 
 # A shard whose reference is a few planes of the first write soon makes way for a better one.
 _SLOTS_WITH_POOR_REFERENCE = 256
 _FEWEST_GOOD_CANDIDATES = 32
 _FEWEST_BYTES_TO_WRITE_BACK = 2**22
 _TYPICAL_JSON_BYTES = 4096
-_ENTRY = struct.Struct("<16sII")
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Where and how new planes are stored."""
+    """Where and how new planes are stored. The reserve is the room that is kept for compaction."""
 
-    in_ram: bool
-    compressed: bool
+    tier: Tier
+    codec: str
     use_reserve: bool = False
 
 
-@functools.cache
-def _zero_digest(plane_bytes: int) -> bytes:
-    return digests_of([bytes(plane_bytes)])[0]
-
-
-class Distinct:
-    """The distinct planes of a batch, other than the all-zero one. Hashing needs no lock."""
-
-    def __init__(self, planes: list[Bytes], plane_bytes: int) -> None:
-        self._zero, self._each = _zero_digest(plane_bytes), digests_of(planes)
-        self.planes = dict(zip(self._each, planes, strict=True))
-        self.planes.pop(self._zero, None)
-
-    def spread(self, ids: dict[bytes, int]) -> np.ndarray:
-        """From the id of each distinct plane to that of every plane of the batch."""
-        ids[self._zero] = ZERO_ID
-        return np.fromiter(map(ids.__getitem__, self._each), np.int64, len(self._each))
-
-
-@contextlib.contextmanager
-def no_space_as_no_room(in_ram: bool, size: int) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if not osio.is_no_space(error):
-            raise
-        raise NoRoom(in_ram, size, f"a write failed: {error.strerror}") from error
-
-
 class Pool:
-    """Callers hold the store's lock. A failure leaves nothing worse than garbage."""
-
     def __init__(
-        self, catalogue: Catalogue, allowance: Allowance, tiers: Tiers, index_fd: int
+        self, catalog: ShardCatalog, budget: SpaceBudget, tiers: Tiers, index_fd: int
     ) -> None:
-        self.catalogue, self.allowance, self.tiers = catalogue, allowance, tiers
-        self.shelf = Shelf(catalogue, tiers)
+        self.catalog, self.budget, self.tiers = catalog, budget, tiers
+        self.reader = PlaneReader(lambda: catalog.manifest, self._map, str(tiers.directory.path))
         self._index_fd = index_fd
-        self.forget()
+        self.unmap()
 
-    def forget(self) -> None:
-        """Drop every mapping."""
-        self.shelf.forget()
+    def unmap(self) -> None:
+        """Drop every mapping. They are made again when needed."""
+        self.reader.unmap()
         self._index = DigestIndex(self._index_fd)
         self._open_among: tuple[object, dict[int, Shard]] = (None, {})
         self._recent: dict[int, dict[bytes, int]] = {}
 
+    def _map(self, record: ShardRecord) -> tuple[np.ndarray, str]:
+        mapped = self.tiers.map(record, writable=False)
+        mmap.expect_random_reads(mapped)
+        return mapped, self.tiers.label(record)
+
     def _open_shards(self) -> dict[int, Shard]:
-        shards = self.shelf.shards
+        """By kind."""
+        shards = self.reader.shards
         if self._open_among[0] is not shards:
-            self._index.follow()  # It grows only just before a new shard is published.
+            self._index.refresh()  # It grows only just before a new shard is published.
             opened = {each.record.kind: each for each in shards.values() if not each.record.sealed}
             self._open_among, self._recent = (shards, opened), {}
         return self._open_among[1]
@@ -109,9 +75,9 @@ class Pool:
     def find(self, kind: int, digests: Collection[bytes]) -> dict[bytes, int]:
         """The id of each digest, or 0 where it is not stored."""
         self._open_shards()
-        shards = self.shelf.shards
+        shards = self.reader.shards
         if len(digests) > FEW_PLANES:
-            ids = self._find_many(kind, as_pairs(digests), shards)
+            ids = self._find_many(kind, digest_pairs(digests), shards)
             return dict(zip(digests, ids.tolist(), strict=True))
         recent = self._recent.get(kind, {})
         return {each: recent.get(each) or self._find_one(kind, each, shards) for each in digests}
@@ -121,6 +87,10 @@ class Pool:
         if len(ids) <= FEW_PLANES:
             self._recent[kind] = ids
 
+    def _holds(self, shard: Shard, kind: int, slot: int) -> bool:
+        record = shard.record
+        return record.kind == kind and slot < (record.planes or self.catalog.fill(kind)[0])
+
     def _find_many(self, kind: int, pairs: np.ndarray, shards: dict[int, Shard]) -> np.ndarray:
         ids = self._index.candidates(pairs, kind)
         order = ids.argsort()
@@ -128,186 +98,167 @@ class Pool:
             if serial == 0:
                 continue
             shard, chosen = shards.get(serial), order[part]
-            if shard is None or shard.record.kind != kind:
+            slots = slot_of(ids[chosen])
+            if shard is None or not self._holds(shard, kind, slots[-1]):
                 ids[chosen] = ZERO_ID
-                continue
-            slots = ids[chosen] & SLOT_MASK
-            if slots[-1] >= (shard.record.planes or self.catalogue.fill(kind)[0]):
-                ids[chosen] = ZERO_ID
-            elif (stored := shard.table["digest"][slots]).tobytes() != pairs[chosen].tobytes():
+            elif (stored := shard.digests(slots)).tobytes() != pairs[chosen].tobytes():
                 ids[chosen[(stored != pairs[chosen]).any(axis=1)]] = ZERO_ID
         return ids
 
     def _find_one(self, kind: int, digest: bytes, shards: dict[int, Shard]) -> int:
         id_ = self._index.candidate(digest, kind)
-        shard, slot = shards.get(id_ >> SLOT_BITS), id_ & SLOT_MASK
-        if shard is None:
+        shard, slot = shards.get(serial_of(id_)), slot_of(id_)
+        if shard is None or not self._holds(shard, kind, slot):
             return ZERO_ID
-        record = shard.record
-        if record.kind != kind or slot >= (record.planes or self.catalogue.fill(kind)[0]):
-            return ZERO_ID
-        offset = record.table_offset + slot * _ENTRY.size
-        return id_ if shard.view[offset : offset + len(digest)] == digest else ZERO_ID
+        return id_ if shard.has_digest(slot, digest) else ZERO_ID
 
     def append(
         self, kind: int, planes: list[Bytes], digests: list[bytes], placement: Placement
     ) -> Iterator[range]:
         """Store planes, yielding the ids of each piece once it is in."""
-        plane_bytes = self.catalogue.kinds[kind].plane_bytes
-        compressed = placement.compressed and plane_bytes > 0
+        plane_bytes = self.catalog.manifest.kinds[kind].plane_bytes
+        if not plane_bytes:
+            placement = replace(placement, codec=NO_CODEC)
         piece_planes = max(PIECE_BYTES // (plane_bytes or _TYPICAL_JSON_BYTES), 1)
         done = 0
         while done < len(planes):
-            piece = planes[done : done + piece_planes]
+            piece = slice(done, done + piece_planes)
             shard = self._open_shards().get(kind)
             if shard is None:
-                self._open(kind, piece, replace(placement, compressed=compressed))
-                continue
-            suits = (shard.record.in_ram, shard.record.compressed) == (placement.in_ram, compressed)
-            ids = (
-                self._append_some(shard, piece, digests[done : done + len(piece)], placement)
-                if suits
-                else None
-            )
-            if ids is None:
-                self.seal(shard.record)
-            else:
+                self._open(kind, planes[piece], placement)
+            elif ids := self._append_some(shard, planes[piece], digests[piece], placement):
                 done += len(ids)
                 yield ids
+            else:
+                self.seal(shard.record)
 
     def _append_some(
         self, shard: Shard, planes: list[Bytes], digests: list[bytes], placement: Placement
     ) -> range | None:
-        """Append as many planes as fit; None if the shard is full."""
+        """Append as many planes as fit; None if the shard is full or does not suit `placement`."""
         record = shard.record
-        count, data_bytes = self.catalogue.fill(record.kind)
-        start = record.data_offset + data_bytes
-        blobs = planes[: record.slots - count]
-        encodings = None
-        if record.compressed:
-            blobs, encodings = shard.encoder.encode_until(blobs, record.size - start)
-        sizes = list(map(len, blobs))
-        offsets = list(itertools.accumulate(sizes, initial=start))
-        fitting = bisect.bisect_right(offsets, record.size) - 1
-        if not fitting:
+        if (record.tier, record.codec) != (placement.tier, placement.codec):
             return None
-        if encodings is not None:
-            sizes = [
-                size | code << ENCODING_SHIFT for size, code in zip(sizes, encodings, strict=True)
-            ]
-        blobs, end = blobs[:fitting], offsets[fitting]
-        entries = b"".join(map(_ENTRY.pack, digests[:fitting], offsets, sizes))
-        size = end - start + len(entries)
-        self.allowance.claim(record.in_ram, size, use_reserve=placement.use_reserve)
-        entries_offset = record.table_offset + count * ENTRY.itemsize
-        with no_space_as_no_room(record.in_ram, size):
-            self.tiers.write(record, [(start, blobs), (entries_offset, [entries])])
-        self.catalogue.set_fill(record.kind, count + len(blobs), end - record.data_offset)
-        first_id = record.serial << SLOT_BITS | count
-        ids = range(first_id, first_id + fitting)
-        self._index.add(digests[:fitting], record.kind, ids)
+        count, data_bytes = fill = self.catalog.fill(record.kind)
+        added = writing.addition(shard, fill, planes, digests)
+        if added is None:
+            return None
+        size = added.data_bytes + added.planes * ENTRY.itemsize
+        self.budget.claim(placement.tier, size, use_reserve=placement.use_reserve)
+        with no_space_as_no_room(placement.tier, size):
+            self.tiers.write(record, added.pieces)
+        self.catalog.set_fill(record.kind, count + added.planes, data_bytes + added.data_bytes)
+        first = first_id(record.serial) + count
+        ids = range(first, first + added.planes)
+        self._index.add(digests[: added.planes], record.kind, ids)
         return ids
 
-    def _open(self, kind_number: int, planes: list[Bytes], placement: Placement) -> None:
-        kind = self.catalogue.kinds[kind_number]
+    def _open(self, number: int, planes: list[Bytes], placement: Placement) -> None:
+        """Start a shard of kind `number` that takes at least the first of `planes`."""
+        manifest, tier, codec = self.catalog.manifest, placement.tier, placement.codec
+        kind = manifest.kinds[number]
         slots, reference = kind.slots, b""
-        most_bytes = min(self.allowance.shard_bytes(placement.in_ram), MAX_SHARD_BYTES)
-        if placement.compressed:
-            candidates, reference = self._reference(kind_number, planes)
+        most_bytes = min(self.budget.shard_bytes(tier), MAX_SHARD_BYTES)
+        if codec != NO_CODEC:
+            candidates, reference = self._reference(number, planes, codec)
             if candidates < _FEWEST_GOOD_CANDIDATES:
                 slots = min(slots, _SLOTS_WITH_POOR_REFERENCE)
         data_bytes = min(slots * (kind.plane_bytes or _TYPICAL_JSON_BYTES), most_bytes)
         data_bytes = max(data_bytes, len(planes[0]))
-        if not placement.compressed and kind.plane_bytes:
+        if codec == NO_CODEC and kind.plane_bytes:
             slots = data_bytes // kind.plane_bytes
         slots = min(slots, data_bytes // ENTRY.itemsize + 1)
-        table_offset = round_up(HEADER_BYTES + len(reference), 8)
-        size = table_offset + slots * ENTRY.itemsize + data_bytes
-        record = ShardRecord(
-            serial=self.catalogue.next_serial,
-            kind=kind_number,
-            slots=slots,
-            compressed=placement.compressed,
-            table_offset=table_offset,
-            planes=0,
-            size=size,
-            ram_offset=self.catalogue.arena_offset(size) if placement.in_ram else None,
+        record = writing.new_record(
+            manifest.next_serial, number, codec, reference, slots, data_bytes
         )
-        needed = table_offset + 3 * self.allowance.block_bytes
-        self.allowance.claim(placement.in_ram, needed, use_reserve=placement.use_reserve)
-        with no_space_as_no_room(placement.in_ram, needed):
+        if tier is RAM:
+            record = replace(record, ram_offset=manifest.arena_offset(record.size))
+        needed = record.table_offset + 3 * self.budget.block_bytes
+        self.budget.claim(tier, needed, use_reserve=placement.use_reserve)
+        with no_space_as_no_room(tier, needed):
             self.tiers.create(record, [(0, [header_bytes(record, kind, reference)])], sparse=True)
-        self.catalogue.set_fill(kind_number, 0, 0)
+        self.catalog.set_fill(number, 0, 0)
         if self._index.is_too_small_for(self._stored_planes() + slots):
             self.rebuild_index(slots)
-        self.catalogue.publish_shards([*self.catalogue.shards, record])
+        self._list(record)
 
-    def _reference(self, kind_number: int, planes: list[Bytes]) -> tuple[int, bytes]:
-        """Reference planes from the latest shard, or from the batch if that offers more."""
-        kind = self.catalogue.kinds[kind_number]
-        earlier = [record for record in self.catalogue.shards if record.kind == kind_number]
+    def _reference(self, number: int, planes: list[Bytes], name: str) -> tuple[int, bytes]:
+        """A reference from the latest shard, or from the batch if that offers more candidates."""
+        manifest, codec = self.catalog.manifest, CODECS[name]
+        kind = manifest.kinds[number]
+        earlier = [record for record in manifest.shards if record.kind == number]
         latest = max(earlier[-2:], key=lambda record: record.planes, default=None)
         if latest is None or latest.planes < min(len(planes), _FEWEST_GOOD_CANDIDATES):
             count = len(planes)
             chosen = [planes[at] for at in codec.reference_positions(kind, count)]
         else:
-            count = latest.planes
-            chosen = self.shelf.shards[latest.serial].planes(codec.reference_positions(kind, count))
+            count, shard = latest.planes, self.reader.shards[latest.serial]
+            chosen = shard.planes(codec.reference_positions(kind, count))
         return count, codec.pack_reference(chosen, kind)
 
     def _stored_planes(self) -> int:
-        return sum(self.catalogue.filled(record).planes for record in self.catalogue.shards)
+        return sum(self.catalog.as_sealed(each).planes for each in self.catalog.manifest.shards)
 
     def rebuild_index(self, more_planes: int = 0) -> None:
         try:
             self._index.reset(self._stored_planes() + more_planes)
         except OSError as error:
-            if not osio.is_no_space(error):
+            if not io.is_no_space(error):
                 raise
             return  # A small index shares less, and is still right.
-        for serial, shard in self.shelf.shards.items():
-            slots = np.arange(self.catalogue.filled(shard.record).planes)
-            pairs = shard.table["digest"][slots]
-            self._index.insert(pairs, shard.record.kind, serial << SLOT_BITS | slots)
+        for serial, shard in self.reader.shards.items():
+            slots = np.arange(self.catalog.as_sealed(shard.record).planes)
+            self._index.insert(shard.digests(slots), shard.record.kind, first_id(serial) + slots)
 
     def seal(self, record: ShardRecord) -> None:
-        sealed = self.catalogue.filled(record)
+        sealed = self.catalog.as_sealed(record)
         if not sealed.planes:
             self.retire([record])
             return
-        self.replace(record, sealed)
+        self.relist(sealed)
         if not sealed.in_ram:
-            path = self.tiers.root / sealed.name
             # A sealed shard is whole even if it keeps its tail.
             with contextlib.suppress(OSError):
-                osio.truncate(path, sealed.size)
+                self.tiers.directory.truncate(sealed.name, sealed.size)
                 if sealed.size >= _FEWEST_BYTES_TO_WRITE_BACK:
-                    osio.start_writeback(path)
+                    self.tiers.directory.start_writeback(sealed.name)
 
     def seal_all(self) -> None:
         for shard in self._open_shards().values():
             self.seal(shard.record)
 
-    def replace(self, old: ShardRecord, new: ShardRecord) -> None:
-        self.catalogue.publish_shards(
-            new if record.serial == old.serial else record for record in self.catalogue.shards
-        )
+    def adopt(self, shard: Shard, link_from: Directory | None) -> None:
+        """Take another store's sealed shard, with its ids: by a link if it can, else as a copy."""
+        record = shard.record
+        if link_from is not None and self.tiers.directory.link(record.name, link_from):
+            self._list(record)
+            return
+        try:
+            self._copy_in(shard, record, DISK)
+        except NoRoom:
+            offset = self.catalog.manifest.arena_offset(record.size)
+            self._copy_in(shard, replace(record, ram_offset=offset), RAM)
+
+    def _copy_in(self, shard: Shard, record: ShardRecord, tier: Tier) -> None:
+        size = record.occupied_bytes(self.budget.block_bytes)
+        self.budget.claim(tier, size)
+        with no_space_as_no_room(tier, size):
+            self.tiers.create(record, writing.Copy(shard, record).pieces())
+        self._list(record)
+
+    def _list(self, record: ShardRecord) -> None:
+        self.catalog.publish_shards([*self.catalog.manifest.shards, record])
+
+    def relist(self, new: ShardRecord) -> None:
+        """Put `new` in the place of the record with its serial."""
+        shards = self.catalog.manifest.shards
+        self.catalog.publish_shards(new if each.serial == new.serial else each for each in shards)
 
     def retire(self, records: Iterable[ShardRecord]) -> None:
+        """Free shards that no row uses."""
         gone = {record.serial: record for record in records}
         if gone:
-            self.catalogue.publish_shards(
-                record for record in self.catalogue.shards if record.serial not in gone
-            )
+            shards = self.catalog.manifest.shards
+            self.catalog.publish_shards(each for each in shards if each.serial not in gone)
             for record in gone.values():
                 self.tiers.remove(record)
-
-    def claimed(self, pieces: Iterable[Piece], *, use_reserve: bool) -> Iterator[Piece]:
-        """`pieces` of a new file, each let through only if the disk has room for it."""
-        written = 3 * self.allowance.block_bytes
-        self.allowance.claim(False, written, use_reserve=use_reserve)
-        for offset, buffers in pieces:
-            size = sum(map(len, buffers))
-            self.allowance.claim(False, size, use_reserve=use_reserve, unlisted_bytes=written)
-            written += size
-            yield offset, buffers

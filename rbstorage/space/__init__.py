@@ -1,1 +1,5 @@
-"""What the machine has to spare (disk, memory, the ranks that share them), and how it is spent."""
+"""Arithmetic about space, shared by the live storage and the planner. It does no I/O.
+
+`room` says how much a storage may occupy, `footprint` how much it does, and `forecast` how much a
+full ring will need. A new limit on space is a term in `room.room_for`.
+"""

@@ -1,12 +1,18 @@
 """What a buffer needs and whether it fits: the arithmetic of the planner and of preflight."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from rbstorage.space.memory import Memory
+from rbstorage.format.manifest import Column, Manifest
+from rbstorage.format.placement import DISK, RAM, Tier
+from rbstorage.format.shards.record import ENTRY
+from rbstorage.space.footprint import bookkeeping_bytes
 from rbstorage.space.room import Room
-from rbstorage.space.sizes import format_size
+from rbstorage.system.memory import Memory
+from rbstorage.system.mmap import PAGE_BYTES
+from rbstorage.units import format_size, round_up
 
 SHARDS_PER_BUFFER = 64
 # A sweep follows each such share of growth, and compacts until this share is garbage.
@@ -14,8 +20,6 @@ SWEEP_GROWTH = 0.05
 GARBAGE_SHARE = 0.08
 # Garbage, growth until the next sweep, the open shard and the one being compacted.
 _TURNOVER_SHARE = (1 + SWEEP_GROWTH) / (1 - GARBAGE_SHARE) - 1 + 3 / SHARDS_PER_BUFFER
-# Compression that saves less than a tenth is not worth slower sampling.
-WORTHWHILE_RATIO = 0.9
 
 Verdict = Literal["disk", "ram", "no"]
 
@@ -77,6 +81,33 @@ class Need:
         return int((room_bytes - self.dense_bytes) / self.frame_bytes_per_step)
 
 
+def need_for(
+    manifest: Manifest,
+    new_planes: Sequence[float],
+    plane_bytes: Sequence[float],
+    batch_rows: int = 1,
+) -> Need:
+    """The need of a ring whose rows each add `new_planes[kind]`, of `plane_bytes[kind]` stored."""
+    row_bytes = sum(column.row_bytes for column in manifest.columns)
+    pairs = zip(new_planes, plane_bytes, strict=True)
+    frame_bytes = sum(planes * (size + ENTRY.itemsize) for planes, size in pairs)
+    # Each file wastes half a block, and the redo record holds one batch.
+    files = len(manifest.columns) + SHARDS_PER_BUFFER * sum(map(bool, new_planes))
+    fixed_bytes = bookkeeping_bytes(manifest, PAGE_BYTES) + files * PAGE_BYTES // 2
+    fixed_bytes += min(batch_rows, manifest.max_rows // 8) * (row_bytes + 8)
+    return Need(manifest.max_rows, row_bytes, frame_bytes, fixed_bytes, batch_rows)
+
+
+def tiers_for(columns: Sequence[Column], spare: Room, block_bytes: int) -> list[Tier] | None:
+    """Where each column goes, the largest on disk first; None if some column fits nowhere."""
+    left, tiers = [spare.disk_bytes, spare.ram_bytes], {}
+    for column in sorted(columns, key=lambda column: -column.size):
+        size = round_up(column.size, max(block_bytes, PAGE_BYTES))
+        tier = tiers[column.number] = RAM if size > max(left[DISK], 0) else DISK
+        left[tier] -= size
+    return [tiers[column.number] for column in columns] if left[RAM] >= 0 else None
+
+
 def judge(need: Need, room: Room) -> Verdict:
     if need.peak_bytes <= room.disk_bytes:
         return "disk"
@@ -107,7 +138,7 @@ def describe(need: Need, room: Room, directory: str, frame_keys: str) -> str:
     fits = judge(need, room) != "no"
     step = need.full_at_step(room.disk_bytes if fits else room.total_bytes)
     if step is None:
-        when = "as the ring starts to turn"
+        when = "when it starts to overwrite its oldest rows"
     else:
         when = f"at about step {round_steps(step):,}" if step else "at the first write"
     outcome = "the buffer will move to RAM" if fits else "the buffer would be full"

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from rbstorage.space.disk import Disk, default_min_free
-from rbstorage.space.memory import Memory
+from rbstorage.format.placement import Tier
+from rbstorage.system.disk import Disk, default_min_free
+from rbstorage.system.memory import Memory
 
-# A new shard, its zarr twin and the bookkeeping files each take an inode.
+# A new shard, its rewritten copy and the bookkeeping files each take an inode.
 _FEWEST_INODES = 4
 _LEAST_MEMORY_MARGIN_BYTES = 500 * 10**6
 
@@ -31,8 +32,13 @@ class Room:
     def total_bytes(self) -> int:
         return self.disk_bytes + self.ram_bytes
 
-    def of(self, in_ram: bool) -> int:
-        return self.ram_bytes if in_ram else self.disk_bytes
+    def of(self, tier: Tier) -> int:
+        return (self.disk_bytes, self.ram_bytes)[tier]
+
+    def plus(self, tier: Tier, size: int) -> "Room":
+        sizes = [self.disk_bytes, self.ram_bytes]
+        sizes[tier] += size
+        return Room(*sizes)
 
 
 NOTHING = Room()

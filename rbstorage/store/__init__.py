@@ -1,1 +1,28 @@
-"""Rows: the schema, dense columns, frame ids, the lock and the all-or-nothing write."""
+"""A live store: the rows of one storage, shared by all its processes.
+
+`Store` is the only way in. docs/architecture.md shows who owns what behind it.
+"""
+
+from rbstorage.store.leftovers import find_leftovers
+from rbstorage.store.lifecycle.load import DenseRows
+from rbstorage.store.lifecycle.resume import Resumed
+from rbstorage.store.lock import closed_error
+from rbstorage.store.rows.columns import Origin, Rows, Schema, StaleViewError, View
+from rbstorage.store.rows.indexing import flat_rows
+from rbstorage.store.rows.write import Write
+from rbstorage.store.store import Store
+
+__all__ = [
+    "DenseRows",
+    "Origin",
+    "Resumed",
+    "Rows",
+    "Schema",
+    "StaleViewError",
+    "Store",
+    "View",
+    "Write",
+    "closed_error",
+    "find_leftovers",
+    "flat_rows",
+]

@@ -1,227 +1,306 @@
-"""A store as one process holds it: every operation, under the lock."""
+"""The front of a live store: every operation that the layers above can ask for."""
 
 import contextlib
 import multiprocessing.context
 import multiprocessing.reduction
-import os
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from rbstorage.errors import CorruptStoreError
-from rbstorage.store import closing, files, reading, writing
-from rbstorage.store.columns import Columns
-from rbstorage.store.directory import Directory
-from rbstorage.store.manifest import Column
-from rbstorage.store.options import Options
-from rbstorage.store.parts import Parts
-from rbstorage.store.redo import BY_PATCH
-from rbstorage.store.shared import Files, Shared, closed_error
-from rbstorage.store.sources import Folder, read_record
-from rbstorage.store.state import Tally
-from rbstorage.store.stats import Stats, pinned_bytes, stats_of
-
-T = TypeVar("T")
+from rbstorage.format import files
+from rbstorage.format.manifest import Column
+from rbstorage.options import Options
+from rbstorage.pool import Pool, Tiers, check_memory, read_rows
+from rbstorage.snapshot import Snapshot, Stats, stats_of
+from rbstorage.store.capacity.budget import Budget
+from rbstorage.store.capacity.manager import SpaceManager
+from rbstorage.store.catalog import Catalog
+from rbstorage.store.control import Control, SharedFiles
+from rbstorage.store.directory import ScratchDirectory
+from rbstorage.store.lifecycle.close import Closer
+from rbstorage.store.lifecycle.load import DenseRows, Loader
+from rbstorage.store.lifecycle.resume import EndFlags, Resumed, Resumer
+from rbstorage.store.lifecycle.save import Saver
+from rbstorage.store.location import Location
+from rbstorage.store.lock import StoreLock, closed_error
+from rbstorage.store.recovery import Recovery
+from rbstorage.store.rows.columns import Origin, Rows, Schema, View
+from rbstorage.store.rows.indexing import flat_rows
+from rbstorage.store.rows.journal import Journal
+from rbstorage.store.rows.table import Table
+from rbstorage.store.rows.write import Write, find_planes
+from rbstorage.store.writer import Writer
+from rbstorage.system import process
 
 _IN_THIS_PROCESS: "weakref.WeakValueDictionary[str, Store]" = weakref.WeakValueDictionary()
 
 
 class Store:
-    def __init__(self, options: Options, directory: Directory, shared: Shared, token: str) -> None:
-        self.options, self.root = options, directory.root
-        self.header, self.tally = shared.header, shared.tally
-        self.checkpoints: set[Path] = set()
-        self.maker_pid: int | None = None
-        self._parts, self._shared, self._token = Parts(options, shared, directory), shared, token
+    """One process's handle on a store. Its methods take the lock; its properties do not."""
+
+    def __init__(
+        self, options: Options, control: Control, location: Location, token: str, *, is_new: bool
+    ) -> None:
+        self.options, self.root = options, location.directory.path
+        self._control, self._token = control, token
+        self._maker_id = process.current_id() if is_new else None
         self._last_stats: Stats | None = None
-        self._kept_identity: str | None = None
         self._handles: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+
+        header, fds, directory = control.header, control.files, location.directory
+        limits = replace(options.limits, runs=location.runs)
+        tiers = Tiers(directory, fds.arena)
+        catalog = Catalog(header, fds.control, directory, options)
+        scratch = ScratchDirectory(header.directory, location, catalog, options)
+        budget = Budget(header, catalog, directory, limits)
+        pool = Pool(catalog, budget, tiers, fds.digests)
+        journal = Journal(header.journal, fds.journal, directory, catalog, budget)
+        table = Table(header, fds.hidden_rows, catalog, journal, budget, tiers)
+        space = SpaceManager(header, catalog, budget, pool, table, options)
+        recovery = Recovery(scratch, catalog, table, space, tiers)
+        lock = StoreLock(header.lock, control, recovery.recover, table.refresh)
+        writer = Writer(scratch, catalog, table, space, options)
+
+        self._lock, self._scratch, self._catalog = lock, scratch, catalog
+        self._table, self._pool, self._space, self._writer = table, pool, space, writer
+        self._saver = Saver(catalog, table, pool, space, options)
+        self._loader = Loader(scratch, catalog, table, pool, space, writer, recovery, options)
+        self._resumer = Resumer(scratch, catalog, table, pool, space, lock.mark_closed, options)
+        self._closer = Closer(scratch, catalog, table, pool, space)
+        if is_new:
+            table.set_position(last_step=-1, rows_written=0)
         _IN_THIS_PROCESS[token] = self
 
     @classmethod
     def create(cls, options: Options) -> "Store":
-        store = cls(options, Directory.open(options), Shared(), uuid.uuid4().hex)
-        store.maker_pid = os.getpid()
-        return store
+        """A store with no rows. An earlier run's files stay as they are until the first write."""
+        location = Location.open(options)
+        return cls(options, Control(), location, uuid.uuid4().hex, is_new=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only for a child that is being started, which inherits the descriptors."""
         multiprocessing.context.assert_spawning(self)
         if self.is_closed:
             raise closed_error()
-        child, directory = multiprocessing.context.get_spawning_popen(), self._parts.directory
+        child, location = multiprocessing.context.get_spawning_popen(), self._scratch.location
         if child not in self._handles:
-            fds = (directory.lock_fd, *self._shared.fds)
+            fds = (location.lock.fd, *self._control.files)
             self._handles[child] = list(map(multiprocessing.reduction.DupFd, fds))
-        return _attach, (self._token, self.options, self.root, directory.runs, self._handles[child])
+        return _attach, (self._token, self.options, self.root, location.runs, self._handles[child])
+
+    @property
+    def is_maker(self) -> bool:
+        """Whether this process made the store, and so is the one that closes it."""
+        return self._maker_id == process.current_id()
 
     @property
     def is_closed(self) -> bool:
-        return bool(self.header.closed) or not self._shared.release.alive
-
-    def look(self, action: Callable[[Parts], T]) -> T:
-        """Run `action` on a store that no other thread or process is changing."""
-        return self._shared.hold(self._catch_up, lambda: action(self._parts))
-
-    def change(self, action: Callable[[Parts], T]) -> T:
-        """As `look`, but if `action` is cut off, in any way, the store is put in order again."""
-        return self.look(lambda parts: self._guarded(action, parts))
-
-    def _catch_up(self) -> None:
-        if self.header.closed:
-            raise closed_error()
-        if self.header.dirty:
-            writing.recover(self._parts)
-        if self._parts.epoch != self.header.epoch:
-            self._parts.follow()
-
-    def _guarded(self, action: Callable[[Parts], T], parts: Parts) -> T:
-        if self.header.dirty:
-            return action(parts)  # Part of a larger change.
-        self.header.dirty = 1
-        try:
-            result = action(parts)
-        except BaseException:
-            with contextlib.suppress(OSError):  # The next holder of the lock tries again.
-                writing.recover(parts)
-            raise
-        self.header.dirty = 0
-        return result
+        return self._lock.is_closed
 
     @property
-    def columns(self) -> Columns:
-        """A new object whenever the schema changes."""
-        parts = self._parts
-        columns = parts.columns
-        if parts.epoch == self.header.epoch and len(columns.all) == self.tally.columns:
-            return columns
-        return self.look(lambda parts: parts.columns)
+    def has_files(self) -> bool:
+        """Whether the directory has been taken, by a first write, a load or a resume."""
+        return self._scratch.is_claimed
 
-    def write(self, write: writing.Write) -> None:
-        columns = self.columns
-        wanted = writing.hash_planes(write, columns)
+    @property
+    def has_schema(self) -> bool:
+        return self._table.tally.columns > 0
 
-        def commit(parts: Parts) -> None:
-            is_current = parts.columns is columns
-            writing.commit(
-                parts, write, wanted if is_current else writing.hash_planes(write, parts.columns)
-            )
+    @property
+    def length(self) -> int:
+        """The written rows, counting those of a time step that is only partly written."""
+        return self._table.tally.length
 
-        self.change(commit)
+    @property
+    def last_step(self) -> int:
+        """The time step that was written last, or -1."""
+        return self._table.tally.last_step
 
-    def read(self, rows: np.ndarray, columns: Sequence[Column]) -> list[np.ndarray]:
-        return self.look(lambda parts: reading.read_rows(parts, rows, columns))
+    @property
+    def rows_written(self) -> int:
+        """The rows ever written, including those that were overwritten."""
+        return self._table.tally.rows_written
 
-    def bump_revision(self) -> None:
-        def bump(parts: Parts) -> None:
-            parts.header.revision += 1
+    @property
+    def revision(self) -> int:
+        """The count of changes by which torchrl's samplers tell that their caches are stale."""
+        return self._table.revision
 
-        self.look(bump)
+    @property
+    def schema(self) -> Schema:
+        """A new object whenever a key is added or the rows are replaced."""
+        table = self._table
+        return table.schema if table.is_current else self._lock.hold(lambda: table.schema)
+
+    def write(self, write: Write, origin: Origin | None = None) -> None:
+        """Write all of the rows or none. `origin` is that of the view that is written through."""
+        schema = self.schema
+        planes = find_planes(write, schema)
+
+        def locked() -> None:
+            self._table.check_origin(origin)
+            is_current = self._table.schema is schema
+            self._writer.write(write, planes if is_current else None)
+
+        self._lock.change(locked)
+
+    def take(self, coordinates: Sequence[np.ndarray]) -> Rows:
+        """Copies of the written rows at integer `coordinates` along the ring's first axes."""
+
+        def locked() -> Rows:
+            schema = self._table.schema
+            rows = flat_rows(coordinates, (self.length // schema.width, *schema.shape[1:]))
+            check_memory(schema.with_values, rows.size)
+            return Rows(schema, rows.shape, self._read(rows.reshape(-1), schema.with_values))
+
+        return self._lock.hold(locked)
+
+    def read(
+        self,
+        rows: np.ndarray,
+        columns: Sequence[Column],
+        origin: Origin | None = None,
+        growth: float = 1,
+    ) -> list[np.ndarray]:
+        """Copies of some columns at flat row numbers, which the caller has checked.
+
+        Raises MemoryError unless there is memory for `growth` times the result.
+        """
+        check_memory(columns, len(rows), growth)
+
+        def locked() -> list[np.ndarray]:
+            self._table.check_origin(origin)
+            return self._read(rows, columns)
+
+        return self._lock.hold(locked)
+
+    def _read(self, rows: np.ndarray, columns: Sequence[Column]) -> list[np.ndarray]:
+        return read_rows(columns, self._table.take(rows, columns), self._pool.reader)
+
+    def view(self, *, copy: bool = False) -> View:
+        """The columns in place, or with `copy` as they are between two writes."""
+        return self._lock.hold(lambda: self._table.view(copy=copy))
 
     def set_length(self, length: int, *, trust: bool = False) -> None:
         """Show or hide rows. Unless told to `trust`, it stops at the first one never written."""
-
-        def resize(parts: Parts) -> None:
-            tally, old = Tally.from_buffer_copy(parts.tally), parts.tally.length
-            new = min(max(length, 0), parts.ledger.manifest.max_rows)
-            if new < old:
-                parts.strays[new:old] = BY_PATCH
-            elif new > old and not trust:
-                new = old + int(np.append(parts.strays[old:new], 0).argmin())
-            if new != old:
-                tally.length, tally.high = new, max(tally.high, new)
-                parts.state.tally = tally
-                parts.ledger.mirror()
-
-        self.change(resize)
+        self._lock.change(lambda: self._table.set_length(length, trust=trust))
 
     def set_last_step(self, step: int) -> None:
-        self.look(lambda parts: setattr(parts.tally, "last_step", step))
+        self._lock.hold(lambda: self._table.set_position(step, self.rows_written))
+
+    def set_revision(self, revision: int) -> None:
+        self._lock.hold(lambda: self._table.set_revision(revision))
+
+    def bump_revision(self) -> None:
+        self._lock.hold(lambda: self._table.set_revision(self.revision + 1))
 
     def empty(self) -> None:
-        self.change(closing.empty)
+        """Drop the rows and their frames, and keep the schema."""
+        self._lock.change(self._writer.empty)
+
+    def save(self, target: Path, previous: Path, other_bytes: int = 0) -> None:
+        """Write a checkpoint into `target`, an empty directory that will replace `previous`.
+
+        It is refused unless the volume also has room for the caller's own `other_bytes`.
+        """
+        self._lock.refuse_inside_change("saved")
+        self._lock.hold(lambda: self._saver.to_directory(target, previous, other_bytes))
+
+    def save_to_memory(self) -> dict[str, bytearray]:
+        """The files of a checkpoint, by name."""
+        self._lock.refuse_inside_change("saved")
+        return self._lock.hold(self._saver.to_memory)
+
+    def track_checkpoint(self, path: Path) -> None:
+        """Count the shards that the checkpoint at `path` shares with this store in `stats`."""
+        self._saver.checkpoints.add(path)
+
+    def warn_if_ring_cannot_turn(self, checkpoint: Path) -> None:
+        """Warn if the shards that a new checkpoint keeps leave too little disk for a lap."""
+        self._lock.hold(lambda: self._saver.warn_if_ring_cannot_turn(checkpoint))
+
+    def load(self, checkpoint: Snapshot, *, keep_order: bool = False) -> np.ndarray | None:
+        """Replace the rows with a checkpoint's.
+
+        If the capacity differs, returns the saved row that each row now holds: oldest first, or
+        with `keep_order` the same as before. If it is the same, rows keep their numbers: None.
+        """
+        return self._lock.change(lambda: self._loader.load(checkpoint, keep_order))
+
+    def load_dense(self, rows: DenseRows, *, keep_order: bool = False) -> np.ndarray | None:
+        """As `load`, for rows that another storage saved as plain arrays."""
+        return self._lock.change(lambda: self._loader.load_dense(rows, keep_order))
+
+    def resume(self, check: Callable[[Snapshot], None], end_flags: EndFlags) -> Resumed:
+        """Take up what an earlier run left in the directory.
+
+        `check` may refuse it before anything is changed. `end_flags` picks, among the columns,
+        those to set on the last row before a stretch that was lost.
+        """
+        return self._lock.change(lambda: self._resumer.resume(check, end_flags))
 
     def stats(self) -> Stats:
         if self.is_closed and self._last_stats is not None:
             return self._last_stats
-        return self.look(self._measure)
+        return self._lock.hold(self._measure)
 
-    def _measure(self, parts: Parts) -> Stats:
+    def _measure(self) -> Stats:
         measured = stats_of(
-            parts.ledger.manifest,
-            parts.state,
-            disk_bytes=files.occupied_bytes(self.root) if parts.header.claimed else 0,
-            ram_bytes=parts.tiers.arena_bytes(),
-            pinned_bytes=pinned_bytes(self.root, self.checkpoints),
+            self._catalog.manifest,
+            self._catalog.state(),
+            disk_bytes=files.occupied_bytes(self._scratch.directory) if self.has_files else 0,
+            ram_bytes=self._pool.tiers.arena_bytes(),
+            pinned_bytes=self._saver.pinned_bytes(),
         )
         return replace(measured, max_rows=measured.max_rows or self.options.max_size)
 
     def close(self, *, remove: bool = False) -> bool:
         """Any other process than the maker only lets go. Returns whether files were removed."""
-        is_maker, remove = self.maker_pid == os.getpid(), remove or self.options.auto_cleanup
-        if self.is_closed and is_maker and remove:
-            return self._remove_after_closing()
-        self._shared.refuse_inside_change("closed")
+        remove = remove or self.options.auto_cleanup
+        if self.is_closed and self.is_maker and remove:
+            return self._closer.remove_after_closing()
+        self._lock.refuse_inside_change("closed")
         removed = False
         try:
-            if is_maker and not self.is_closed:
-                removed = self._shared.hold(lambda: None, lambda: self._shut(remove))
+            if self.is_maker and not self.is_closed:
+                removed = self._lock.hold(lambda: self._shut(remove), catch_up=False)
         finally:
-            self._shared.close(self._parts.forget)
-            self._parts.directory.release()
+            self._lock.release(self._unmap)
+            self._scratch.location.lock.close()
         return removed
 
     def _shut(self, remove: bool) -> bool:
-        parts, directory = self._parts, self._parts.directory
         try:
-            if parts.header.claimed and not remove:
-                self._catch_up()
-                self._guarded(closing.finish, parts)
-                self._kept_identity = parts.ledger.manifest.identity
+            if self.has_files and not remove:
+                self._lock.catch_up()
+                self._lock.change(self._closer.finish)
             with contextlib.suppress(OSError):
-                self._last_stats = self._measure(parts)
+                self._last_stats = self._measure()
         finally:
-            parts.header.closed = 1
-            parts.tiers.free_arena_except([*parts.columns.all, *parts.ledger.manifest.columns])
-            # A storage that never wrote leaves an earlier run's store alone.
-            is_ours = bool(parts.header.claimed)
-            is_blank = not (is_ours and parts.tally.columns) and directory.is_abandoned()
-            removing = (is_ours and remove) or is_blank
-            if removing:
-                directory.remove()
-            else:
-                directory.unlock()
-        return removing
+            self._lock.mark_closed()
+            removed = self._closer.leave(remove)
+        return removed
 
-    def _remove_after_closing(self) -> bool:
-        identity, self._kept_identity = self._kept_identity, None
-        if identity is None or not files.has_data(self.root):
-            return False
-        directory = self._parts.directory.reopened()
-        with contextlib.suppress(CorruptStoreError):
-            if directory.try_lock() and read_record(Folder(self.root))[1].identity == identity:
-                directory.remove()
-                return True
-        directory.release()
-        return False
+    def _unmap(self) -> None:
+        self._table.unmap()
+        self._pool.unmap()
 
     def _after_fork(self) -> None:
-        self._shared.reset_lock()
-        self._parts.forget()
+        self._lock.reset_after_fork()
+        self._unmap()
 
 
 def _attach(token: str, options: Options, root: Path, runs: int, handles: list[Any]) -> Store:
     store = _IN_THIS_PROCESS.get(token)
     if store is None:
-        lock_fd, *fds = inherited = [handle.detach() for handle in handles]
-        for fd in inherited:
-            os.set_inheritable(fd, False)
-        store = Store(options, Directory(root, lock_fd, runs, []), Shared(Files(*fds)), token)
+        lock_fd, *fds = map(process.adopt_descriptor, handles)
+        location = Location.inherit(root, lock_fd, runs)
+        store = Store(options, Control(SharedFiles(*fds)), location, token, is_new=False)
     return store
 
 
@@ -230,4 +309,4 @@ def _after_fork() -> None:
         store._after_fork()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+process.call_in_forked_children(_after_fork)

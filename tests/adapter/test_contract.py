@@ -27,8 +27,8 @@ from torchrl.data.replay_buffers.checkpointers import FlatStorageCheckpointer
 from torchrl.envs import ToTensorImage
 
 from rbstorage import SafeMemmapStorage
-from rbstorage.pool.shelf import Shelf
-from rbstorage.space import memory
+from rbstorage.pool.reader import PlaneReader
+from rbstorage.system import memory
 from tests.oracle import assert_same, assert_same_rows, steps
 
 STORAGES = (SafeMemmapStorage, LazyMemmapStorage)
@@ -62,13 +62,13 @@ def filled(kind, ndim=1, stop=80, **options):
 @pytest.fixture
 def decoded(monkeypatch):
     """The number of planes that each read has decoded."""
-    counts, gather = [], Shelf.gather
+    counts, gather = [], PlaneReader.gather
 
     def counting(self, kind, ids, outs):
         counts.append(len(ids))
         gather(self, kind, ids, outs)
 
-    monkeypatch.setattr(Shelf, "gather", counting)
+    monkeypatch.setattr(PlaneReader, "gather", counting)
     return counts
 
 

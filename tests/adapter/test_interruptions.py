@@ -6,7 +6,7 @@ from torchrl.data import TensorDictReplayBuffer
 
 import rbstorage
 from rbstorage import SafeMemmapStorage
-from rbstorage.store import writing
+from rbstorage.store.rows.table import Table
 from tests.oracle import assert_same, assert_same_rows, reference, steps
 
 
@@ -62,7 +62,7 @@ def test_ctrl_c_before_the_storage_is_reached_leaves_no_gap(monkeypatch, ndim, c
 
 @pytest.mark.parametrize("action", ["saved", "closed"])
 def test_a_signal_handler_cannot_save_half_a_write(tmp_path, monkeypatch, action):
-    rb, apply = buffer(), writing._apply
+    rb, apply = buffer(), Table._apply
     rb.extend(steps(0, 50))
 
     def interrupted(*args):
@@ -70,7 +70,7 @@ def test_a_signal_handler_cannot_save_half_a_write(tmp_path, monkeypatch, action
             rbstorage.save(rb, tmp_path / "torn") if action == "saved" else rb.storage.close()
         apply(*args)
 
-    monkeypatch.setattr(writing, "_apply", interrupted)
+    monkeypatch.setattr(Table, "_apply", interrupted)
     rb.extend(steps(50, 100))
     assert_same(rb[:].exclude("index"), steps(50, 100))
     assert not list(tmp_path.iterdir())

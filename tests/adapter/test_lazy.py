@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 from torchrl.envs import ToTensorImage
 
-from rbstorage.adapter.lazy import LazyFrames, lazy_frames
+from rbstorage.adapter.view.lazy_frames import LazyFrames, lazy_frames
 
 T = torch.tensor
 

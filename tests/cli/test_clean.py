@@ -5,7 +5,7 @@ import pytest
 
 import rbstorage
 from rbstorage import SafeMemmapStorage
-from rbstorage.space.disk import temporary_root
+from rbstorage.system.disk import temporary_root
 from tests import oracle
 from tests.cli.conftest import contents, die_after, filled
 

@@ -5,9 +5,8 @@ import threading
 import pytest
 
 import rbstorage
-from rbstorage.cli import stores
-from rbstorage.cli.findings import findings
-from rbstorage.store.damage import find_damage
+from rbstorage.snapshot import findings, open_live
+from rbstorage.snapshot.damage import find_damage
 from tests import oracle
 from tests.cli.conftest import contents, die_after, filled, flip
 
@@ -78,8 +77,8 @@ def test_a_ring_that_turns_during_the_check_is_not_damage(tmp_path, options):
         start = next(starts)
         rb.extend(oracle.steps(start, start + 50))
 
-    assert list(find_damage(stores.open_store(tmp_path), write))
-    assert list(findings(tmp_path, stores.open_store(tmp_path), True, write)) == []
+    assert list(find_damage(open_live(tmp_path), write))
+    assert list(findings(tmp_path, open_live(tmp_path), True, write)) == []
 
 
 def test_commands_beside_a_busy_writer(cli, tmp_path):

@@ -9,7 +9,7 @@ from torchrl.collectors import Collector
 from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer
 
 from rbstorage import SafeMemmapStorage, StorageFullError, StorageWarning, plan
-from rbstorage.adapter.envs import make_env
+from rbstorage.demo.envs import make_env
 from tests import oracle
 from tests.planner import envs
 from tests.volumes import du

@@ -65,7 +65,9 @@ def test_a_rollout_measures_sharing_across_resets(batch_size, ndim):
     steps = 3 * envs.EPISODE_STEPS * torch.Size(batch_size).numel()
     planned = plan(envs.make_env(batch_size), 10**6, ndim=ndim, rollout_steps=steps, **MACHINE)
     new_frames = 1 + 2 / (3 * envs.EPISODE_STEPS - 1)
-    assert f"in {steps} steps, {new_frames:.2f} of the 8 planes" in planned.measured[1]
+    assert (
+        f"in {steps} steps, each added {new_frames:.2f} new frames to the 8 " in planned.measured[1]
+    )
     assert planned.compressed_bytes < planned.deduplicated_bytes / 3
     assert planned.max_size % torch.Size(batch_size if ndim > 1 else ()).numel() == 0
 

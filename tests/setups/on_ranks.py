@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from examples.torchrun_ranks import train
 from rbstorage import SafeMemmapStorage, StorageWarning
-from rbstorage.space.sizes import parse_size
+from rbstorage.units import parse_size
 from tests.setups.world import PixelEnv, check_rows, frames_per_step, transitions
 
 VOLUME = Path(os.environ["VOLUME"])

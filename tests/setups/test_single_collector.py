@@ -8,7 +8,7 @@ from torchrl.data import TensorDictReplayBuffer
 from torchrl.envs import ExcludeTransform, Resize, ToTensorImage
 
 from rbstorage import SafeMemmapStorage
-from rbstorage.adapter.envs import make_env
+from rbstorage.demo.envs import make_env
 from tests.setups.world import PixelEnv, Policy, check_ring, check_rows, frames_per_step
 
 pytestmark = pytest.mark.slow

@@ -1,0 +1,11 @@
+"""Every private name of torchrl (0.13 to 0.15) and tensordict that the adapter relies on.
+
+A new version of either should need changes only here, unless it changes what the stock storage
+saves (`adapter/stock.py` and `adapter/state_dicts.py`).
+
+- `caller`: which of torchrl's methods is calling the storage.
+- `tensordicts`, `text_guard`: building and taking apart tensordicts.
+- `buffers`: a replay buffer's parts and locks.
+- `storage_attrs`: the private attributes that torchrl expects of a storage.
+- `writers`, `restore`: keeping writers and samplers in step after a failed write, or a load.
+"""

@@ -1,0 +1,31 @@
+"""Building and taking apart tensordicts without the checks that make the public ways slow."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+CPU = torch.device("cpu")
+
+
+def entries(data: TensorDict) -> dict[str, Any]:
+    """A plain TensorDict's own dict of values."""
+    return data._tensordict
+
+
+def from_entries(items: dict[str, Any], batch_size: torch.Size) -> TensorDict:
+    """`items` must be on the CPU and have the batch size already."""
+    return TensorDict._new_unsafe(items, batch_size=batch_size, device=CPU)
+
+
+def has_names(data: Any) -> bool:
+    return data._has_names()
+
+
+def unwrap_tensorclass(data: Any) -> Any:
+    """The tensordict inside, which has no entry for a field that is None."""
+    return data._tensordict
+
+
+def wrap_in_tensorclass(kind: Any, data: TensorDict) -> Any:
+    return kind._from_tensordict(data)

@@ -1,0 +1,175 @@
+"""Taking in the dense arrays that a stock storage saved.
+
+They may be far larger than memory, so the files are mapped and the store reads them a few time
+steps at a time. Their sizes are checked first, because tensordict takes a short file for zeros.
+"""
+
+import contextlib
+import inspect
+import json
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDict, is_tensor_collection
+from torch.utils._pytree import tree_leaves, tree_map
+
+from rbstorage.adapter.compat.caller import LoadMethod
+from rbstorage.adapter.compat.restore import replace_rows
+from rbstorage.adapter.compat.storage_attrs import StoreBacked
+from rbstorage.adapter.indexing import Shape, lead_shape
+from rbstorage.adapter.tree import TORCH_DTYPES, Flattener, Unflattener, to_tensor
+from rbstorage.errors import CorruptStoreError
+from rbstorage.format.manifest import Column
+from rbstorage.format.paths import SNAPSHOT_DIR
+from rbstorage.format.schema import CARRIERS, MAX_NDIM, Batch, Key
+from rbstorage.system import paths
+
+STOCK_METADATA = "storage_metadata.json"
+_BARE_TENSOR = "_-single-tensor-_"
+
+
+class Position(NamedTuple):
+    """Where the saved writer stood, in time steps."""
+
+    cursor: int = 0
+    write_count: int = 0
+
+
+class _StockRows:
+    """The first `length` rows of `data`, as the `DenseRows` that a store loads."""
+
+    def __init__(self, data: Any, shape: Shape, length: int, position: Position) -> None:
+        self._data, self.shape, self.length = data, shape, length
+        width = math.prod(shape[1:])
+        steps = length // max(width, 1)
+        self.last_step = (position.cursor if 0 < position.cursor <= steps else steps) - 1
+        self.rows_written = max(position.write_count * width, length)
+        leaves = data.values(True, True) if is_tensor_collection(data) else tree_leaves(data)
+        total_bytes = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, torch.Tensor))
+        self.step_bytes = max(total_bytes // max(shape[0], 1), 1) if shape else 1
+
+    def batch(self, steps: slice, columns: Mapping[Key, Column]) -> Batch:
+        data = self._data
+        piece = data[steps] if is_tensor_collection(data) else tree_map(lambda x: x[steps], data)
+        lead = (steps.stop - steps.start, *self.shape[1:])
+        flattener = Flattener(columns, len(self.shape), is_patch=False)
+        return {
+            key: leaf._replace(values=leaf.values.reshape(math.prod(lead), *leaf.field.shape))
+            for key, leaf in flattener.flatten(piece, lead, as_items=False).items()
+        }
+
+
+def load_dense(
+    storage: StoreBacked, data: Any, length: int, position: Position, method: LoadMethod
+) -> None:
+    """Replace the rows with the first `length` of `data`."""
+    if not length:
+        storage._store.empty()
+        return
+    saved_shape = lead_shape(data, storage.ndim)
+    if not 0 < length <= math.prod(saved_shape):
+        raise ValueError(
+            f"The saved storage has {length:,} rows and the shape {lead_shape(data, MAX_NDIM)}, "
+            f"which does not suit ndim={storage.ndim}. Pass the ndim that it was saved with."
+        )
+    rows = _StockRows(data, saved_shape, length, position)
+    replace_rows(storage, lambda keep: storage._store.load_dense(rows, keep_order=keep), method)
+
+
+@contextlib.contextmanager
+def _parsing(file: Path) -> Iterator[Any]:
+    try:
+        yield json.loads(paths.read_text(file))
+    except FileNotFoundError:
+        raise CorruptStoreError(f"{file} is missing. Use another checkpoint.") from None
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise CorruptStoreError(f"{file} is damaged: {error!r}. Use another checkpoint.") from None
+
+
+def read_stock(path: Path, storage: StoreBacked) -> tuple[Any, int, Position]:
+    """The arrays, the length and the writer's position of a stock checkpoint."""
+    with _parsing(path / STOCK_METADATA) as metadata:
+        length, is_pytree, entries = (
+            int(metadata["len"]),
+            metadata["is_pytree"],
+            metadata["metadata"],
+        )
+    writer_file, position = path.parent / "writer" / "metadata.json", Position()
+    if paths.is_present(writer_file):
+        with _parsing(writer_file) as writer:
+            position = Position(*(int(writer.get(name, 0)) for name in Position._fields))
+    if not length:
+        return None, 0, position
+    if is_pytree:
+        return _read_pytree(path, entries, storage), length, position
+    _check_sizes(path)
+    # As torchrl does: a stock checkpoint may keep its non-tensor data in a pickle.
+    asks = "allow_pickle" in inspect.signature(TensorDict.load_memmap).parameters
+    return (
+        TensorDict.load_memmap(path, **({"allow_pickle": True} if asks else {})),
+        length,
+        position,
+    )
+
+
+def _stored_bytes(description: dict[str, Any]) -> int:
+    dtype = TORCH_DTYPES[description["dtype"].removeprefix("torch.")]
+    return int(math.prod(description["shape"]) * dtype.itemsize)
+
+
+def _check_size(file: Path, description: dict[str, Any]) -> None:
+    """Mapping a file that is missing or short would make it up with zeros."""
+    wanted = _stored_bytes(description)
+    size = paths.file_bytes(file)
+    if size < wanted:
+        raise CorruptStoreError(
+            f"{file} is missing or cut short: it has {size:,} bytes, not {wanted:,}. "
+            "Use another checkpoint."
+        )
+
+
+def _check_sizes(path: Path) -> None:
+    """tensordict leaves out, without a word, a key whose file or folder is missing."""
+    inside = [path / name for name in paths.names_in(path)] if paths.is_directory(path) else []
+    sizes = [paths.file_bytes(each) for each in inside if each.name.endswith(".memmap")]
+    folders = [each for each in inside if paths.is_directory(each) and each.name != SNAPSHOT_DIR]
+    with _parsing(path / "meta.json") as entries:
+        # A tensorclass or a non-tensor keeps its own values here, which may look like anything.
+        listed = entries.items() if entries["_type"].endswith(".TensorDict'>") else ()
+        for name, entry in listed:
+            if not isinstance(entry, dict) or entry.get("is_nested"):
+                continue
+            # tensordict escapes unusual keys in file names, by rules that differ between versions.
+            is_plain = name.isascii() and name.replace("_", "").isalnum()
+            file = path / f"{name}.memmap"
+            if "dtype" not in entry:
+                folders += [path / name] if is_plain and path / name not in folders else []
+            elif is_plain or paths.is_file(file) or _stored_bytes(entry) not in sizes:
+                _check_size(file, entry)
+    for folder in folders:
+        if folder.name in entries or paths.is_present(folder / "meta.json"):
+            _check_sizes(folder)
+
+
+def _read_pytree(path: Path, entries: dict[str, Any], storage: StoreBacked) -> Any:
+    """Stock files do not say what held each tensor, so the structure is the storage's own."""
+    arrays = {}
+    for name, entry in entries.items():
+        file = path / f"{name.replace('.', '/')}.memmap"
+        _check_size(file, entry)
+        dtype = entry["dtype"].removeprefix("torch.")
+        data = np.memmap(file, CARRIERS[dtype], "c", shape=tuple(entry["shape"]))
+        key = () if name == _BARE_TENSOR else name.split(".")
+        arrays[tuple(part.replace("_<dot>_", ".") for part in key)] = to_tensor(data, dtype)
+    if () in arrays:
+        return arrays[()]
+    if not storage.initialized:
+        raise RuntimeError(
+            "Cannot fill a non-initialized pytree-based TensorStorage: a stock checkpoint does "
+            "not record the structure. Write one item of that structure first."
+        )
+    return Unflattener(storage._store.schema).shaped_like(arrays)

@@ -1,0 +1,20 @@
+"""Between nested data (tensordicts, tensorclasses, pytrees) and the store's flat columns.
+
+Each leaf of a row is one column. Its field records the containers above it as tags, which is all
+that is needed to build the same structure again.
+"""
+
+from rbstorage.adapter.tree.checks import check_containers
+from rbstorage.adapter.tree.flatten import Flattener
+from rbstorage.adapter.tree.tensors import TORCH_DTYPES, LazyTensor, to_array, to_tensor
+from rbstorage.adapter.tree.unflatten import Unflattener
+
+__all__ = [
+    "TORCH_DTYPES",
+    "Flattener",
+    "LazyTensor",
+    "Unflattener",
+    "check_containers",
+    "to_array",
+    "to_tensor",
+]

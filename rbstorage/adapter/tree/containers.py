@@ -1,0 +1,120 @@
+"""The tags under which a manifest records containers, and making the containers again.
+
+A tag is a kind, then details as JSON if there are any: `list`, or `tensordict {"batch": [2]}`.
+Tags are part of the format on disk. A class that a tag names is used only if this process has
+already loaded it; otherwise the rows come back as a plain tensordict or tuple.
+"""
+
+import collections
+import json
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from tensordict import LazyStackedTensorDict, is_tensorclass
+
+from rbstorage.adapter.compat import tensordicts
+from rbstorage.adapter.compat.text_guard import TextGuard
+from rbstorage.adapter.indexing import Shape
+from rbstorage.errors import SchemaError
+from rbstorage.format.schema import Key
+
+TENSORDICT = "tensordict"
+INT_KEY = ' {"key": "int"}'
+# Classes that this process has seen in its input. Local ones cannot be found by name.
+_SEEN: dict[str, type] = {}
+
+
+def _class_name(kind: type) -> str:
+    name = f"{kind.__module__.replace('__mp_main__', '__main__')}:{kind.__qualname__}"
+    _SEEN[name] = kind
+    return name
+
+
+def _find_class(name: str) -> Any:
+    """Only among modules that are loaded: a manifest must not make us import anything."""
+    if name in _SEEN:
+        return _SEEN[name]
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = vars(found).get(part) if hasattr(found, "__dict__") else None
+    return found if isinstance(found, type) else None
+
+
+def collection_tag(data: Any, extra_shape: Shape, names: list[Any] | None) -> str:
+    """`extra_shape` is the part of its batch size that lies within a row."""
+    details: dict[str, Any] = {"batch": extra_shape} if extra_shape else {}
+    if names:
+        details["names"] = names
+    if is_tensorclass(data):
+        details["class"] = _class_name(type(data))
+    elif isinstance(data, LazyStackedTensorDict):
+        details["stack"] = data.stack_dim - (data.ndim - len(extra_shape))
+    return f"{TENSORDICT} {json.dumps(details)}" if details else TENSORDICT
+
+
+def dict_tag(data: Mapping[Any, Any], name: Any = "") -> str:
+    """The tag of a dict as the holder of one of its keys."""
+    if not isinstance(name, str) and (type(name) is not int or str(name) in data):
+        raise SchemaError(
+            f"A dict has the key {name!r}, but keys must be str or int, and differ as text."
+        )
+    kind = "ordereddict" if isinstance(data, collections.OrderedDict) else "dict"
+    return kind if isinstance(name, str) else kind + INT_KEY
+
+
+def sequence_tag(data: list[Any] | tuple[Any, ...]) -> str:
+    if hasattr(data, "_fields"):
+        return f"tuple {json.dumps({'class': _class_name(type(data))})}"
+    return "list" if isinstance(data, list) else "tuple"
+
+
+class Container:
+    """Makes one container of a row's structure."""
+
+    def __init__(self, tag: str, ndim: int) -> None:
+        self.kind, _, text = tag.partition(" ")
+        self._details = details = json.loads(text) if text else {}
+        self._ndim = ndim
+        self.is_collection = self.kind == TENSORDICT
+        self.extra_shape = tuple(details.get("batch", ()))
+        self.named_class = _find_class(details["class"]) if "class" in details else None
+        self.is_tensorclass = self.named_class is not None and is_tensorclass(self.named_class)
+
+    def make(
+        self, items: dict[Any, Any], lead: Shape, own_axes: int, texts: Mapping[Key, Key] | None
+    ) -> Any:
+        """The last `own_axes` of `lead` are the storage's own, and keep their names.
+
+        A tensordict that is given `texts` refuses in-place writes to them: see `TextGuard`.
+        """
+        if self.is_collection:
+            return self._make_collection(items, lead, own_axes, texts)
+        if self.kind in ("list", "tuple"):
+            values = [items[name] for name in sorted(items, key=int)]
+            if self.named_class is not None and issubclass(self.named_class, tuple):
+                return self.named_class(*values)
+            return values if self.kind == "list" else tuple(values)
+        return collections.OrderedDict(items) if self.kind == "ordereddict" else items
+
+    def _make_collection(
+        self, items: dict[str, Any], lead: Shape, own_axes: int, texts: Mapping[Key, Key] | None
+    ) -> Any:
+        size = torch.Size((*lead, *self.extra_shape))
+        if "stack" in self._details:
+            members = (items[name] for name in sorted(items, key=int))
+            return LazyStackedTensorDict(*members, stack_dim=len(lead) + self._details["stack"])
+        names = self._details.get("names")
+        if names is not None:
+            names = [*[None] * (len(lead) - own_axes), *names[self._ndim - own_axes :]]
+        if texts:
+            data = TextGuard.from_entries(items, size, texts)
+        else:
+            data = tensordicts.from_entries(items, size)
+        if names is not None and any(names):
+            data.names = names
+        if self.named_class is not None and self.is_tensorclass:
+            return tensordicts.wrap_in_tensorclass(self.named_class, data)
+        return data

@@ -1,0 +1,1 @@
+"""Real pixel environments, and the comparison with the stock storage that `rbstorage demo` runs."""

@@ -1,0 +1,100 @@
+"""Which files in a directory are ours. Nothing else is ever removed."""
+
+import contextlib
+import json
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from rbstorage.format import paths
+from rbstorage.format.paths import LOCK_FILE, PRIVATE_DIR, STATE_FILE, ZARR_METADATA
+from rbstorage.system.directory import Directory
+
+_LONGEST_METADATA_BYTES = 2**22
+
+
+def _read_json(directory: Directory, name: str) -> Any:
+    return json.loads(directory.read(name, 0, _LONGEST_METADATA_BYTES))
+
+
+def _folders(directory: Directory) -> list[str]:
+    names = filter(paths.FOLDER.fullmatch, directory.folders())
+    return [name for name in names if name == PRIVATE_DIR or not _is_foreign(directory, name)]
+
+
+def _is_foreign(directory: Directory, folder: str) -> bool:
+    """Whether a folder that is named like one of our zarr arrays is another program's."""
+    try:
+        array = _read_json(directory, f"{folder}/{ZARR_METADATA}")
+    except (OSError, ValueError):
+        return False
+    with contextlib.suppress(LookupError, TypeError):
+        return bool(array["chunk_key_encoding"]["configuration"]["separator"] != ".")
+    return True
+
+
+def _names(directory: Directory, *patterns: re.Pattern[str]) -> Iterator[str]:
+    for folder in _folders(directory):
+        for name in directory.names_in(folder):
+            if any(pattern.fullmatch(name) for pattern in patterns):
+                yield name
+
+
+def is_our_group(directory: Directory) -> bool:
+    try:
+        return "rbstorage" in _read_json(directory, ZARR_METADATA)["attributes"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
+def our_files(directory: Directory) -> list[str]:
+    """All but the lock."""
+    group = [ZARR_METADATA] if is_our_group(directory) else []
+    return [*_names(directory, paths.SHARD_OR_COLUMN, paths.METADATA), *group]
+
+
+def shard_files(directory: Directory) -> list[str]:
+    return list(_names(directory, paths.SHARD))
+
+
+def has_data(directory: Directory) -> bool:
+    return any(_names(directory, paths.SHARD_OR_COLUMN))
+
+
+def occupied_bytes(directory: Directory) -> int:
+    """What `du` would count for our files and folders."""
+    names = [*our_files(directory), *_folders(directory)]
+    statuses = (directory.status(name, follow_links=False) for name in names)
+    return sum(status.st_blocks * 512 for status in statuses if status)
+
+
+def sync_store(directory: Directory) -> None:
+    for name in [*our_files(directory), *_folders(directory), ""]:
+        directory.sync(name)
+
+
+def remove_data(directory: Directory, keep: Collection[str]) -> None:
+    """Remove shards and columns. A column is only unlinked: users may hold views of it."""
+    for name in _names(directory, paths.SHARD_OR_COLUMN):
+        if name not in keep:
+            (directory.remove_and_free if paths.SHARD.fullmatch(name) else directory.remove)(name)
+
+
+def remove_backend_metadata(directory: Directory) -> None:
+    """A zarr reader would take missing shards for zeros, so a changing store has no metadata."""
+    if is_our_group(directory):
+        directory.remove(ZARR_METADATA)
+    for folder in _folders(directory):
+        directory.remove(f"{folder}/{ZARR_METADATA}")
+
+
+def remove_store(directory: Directory, *, keep_lock: bool = False) -> None:
+    # What is left without its state file can never be mistaken for a whole store.
+    if PRIVATE_DIR in _folders(directory):
+        directory.remove(STATE_FILE)
+    for name in our_files(directory):
+        directory.remove(name)
+    if not keep_lock and PRIVATE_DIR in _folders(directory):
+        directory.remove(LOCK_FILE)
+    for folder in _folders(directory):
+        directory.remove_if_empty(folder)

@@ -1,0 +1,32 @@
+"""The names of a store's files, relative to its directory."""
+
+import re
+
+PRIVATE_DIR = "rbstore"
+STATE_FILE = f"{PRIVATE_DIR}/state"
+REDO_FILE = f"{PRIVATE_DIR}/redo"
+RESERVATION_FILE = f"{PRIVATE_DIR}/ballast"
+LOCK_FILE = f"{PRIVATE_DIR}/lock"
+MANIFEST_FILES = (f"{PRIVATE_DIR}/manifest-0.json", f"{PRIVATE_DIR}/manifest-1.json")
+ZARR_METADATA = "zarr.json"
+# Where `storage.dumps(path)` writes, inside `path`.
+SNAPSHOT_DIR = "rbsnapshot"
+
+FOLDER = re.compile(rf"{PRIVATE_DIR}|rb_planes_\d+|rb_\d+_[a-z0-9_]*")
+SHARD = re.compile(rf"{PRIVATE_DIR}/\d+\.shard|rb_planes_\d+/c(\.\d+)+")
+SHARD_OR_COLUMN = re.compile(rf"{PRIVATE_DIR}/(\d+\.shard|\d+_[a-z0-9_]*\.column)|rb_\w+/c(\.\d+)+")
+METADATA = re.compile(rf"{PRIVATE_DIR}/(state|redo|ballast|manifest-[01]\.json)|rb_\w+/zarr\.json")
+
+
+def planes_array(kind: int) -> str:
+    return f"rb_planes_{kind}"
+
+
+def shard_file(serial: int, kind: int, is_zarr: bool) -> str:
+    return f"{planes_array(kind)}/c.{serial}.0.0" if is_zarr else f"{PRIVATE_DIR}/{serial}.shard"
+
+
+def column_file(number: int, key: tuple[str, ...], row_ndim: int, is_zarr: bool) -> str:
+    # The number makes the name unique; the rest is for people.
+    stem = f"{number}_" + re.sub("[^a-z0-9]+", "_", "_".join(key).lower())[:40]
+    return f"rb_{stem}/c.0" + ".0" * row_ndim if is_zarr else f"{PRIVATE_DIR}/{stem}.column"

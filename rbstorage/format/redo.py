@@ -1,0 +1,79 @@
+"""The redo record: a change of rows, written down before it is made."""
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from rbstorage.format.ids import ID
+from rbstorage.format.manifest import Column
+from rbstorage.format.state import State
+from rbstorage.system.io import Bytes
+
+_FRAME = struct.Struct("<8sQ")
+_COUNTS = struct.Struct("<QQQ")
+_STATE_BYTES = ctypes.sizeof(State)
+_JOINED_BELOW_BYTES = 2**16
+
+
+@dataclass
+class Change:
+    """New values for distinct `rows`, by column number, and the state once they are in."""
+
+    state: State
+    rows: np.ndarray
+    values: dict[int, np.ndarray]
+    # How the rows count as written. It matters only to the run that made the record.
+    written: int
+
+    @property
+    def record_bytes(self) -> int:
+        arrays = self.rows.nbytes + sum(8 + array.nbytes for array in self.values.values())
+        return _FRAME.size + _STATE_BYTES + _COUNTS.size + arrays
+
+    def packed(self) -> list[Bytes]:
+        counts = _COUNTS.pack(len(self.rows), len(self.values), self.written)
+        arrays = [np.fromiter(self.values, ID), self.rows, *self.values.values()]
+        parts: list[Bytes] = [bytes(self.state), counts]
+        size = self.record_bytes - _FRAME.size
+        if size < _JOINED_BELOW_BYTES:
+            parts = [b"".join(parts + [array.tobytes() for array in arrays])]
+        else:
+            parts += [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays]
+        digest = xxhash.xxh3_64()
+        for part in parts:
+            digest.update(part)
+        return [_FRAME.pack(digest.digest(), size), *parts]
+
+
+def unpack(
+    read: Callable[[int, int], bytes], commits: int, columns: Sequence[Column]
+) -> Change | None:
+    """The change that follows so many `commits`, if a whole record of it can be read."""
+    head = read(0, _FRAME.size + _STATE_BYTES)
+    if len(head) < _FRAME.size + _STATE_BYTES:
+        return None
+    after = State.from_buffer_copy(head, _FRAME.size)
+    if after.tally.commits != commits + 1:
+        return None
+    digest, size = _FRAME.unpack_from(head)
+    body = read(_FRAME.size, size)
+    if xxhash.xxh3_64_digest(body) != digest:
+        return None
+    row_count, column_count, written = _COUNTS.unpack_from(body, _STATE_BYTES)
+    offset = _STATE_BYTES + _COUNTS.size
+    numbers, rows = np.split(
+        np.frombuffer(body, ID, column_count + row_count, offset), [column_count]
+    )
+    offset += numbers.nbytes + rows.nbytes
+    if len(numbers) and numbers.max() >= len(columns):
+        return None  # It belongs to a write that failed, and whose new keys are gone.
+    values = {}
+    for column in (columns[number] for number in numbers.tolist()):
+        data = np.frombuffer(body, np.uint8, row_count * column.row_bytes, offset)
+        values[column.number] = data.view(column.dtype).reshape(row_count, *column.row_shape)
+        offset += len(data)
+    return Change(after, rows, values, written)

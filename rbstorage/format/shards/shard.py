@@ -1,0 +1,179 @@
+"""Reading one shard: its header, its table and its planes."""
+
+import struct
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+import xxhash
+
+from rbstorage.errors import CorruptStoreError
+from rbstorage.format.planes import PlaneKind
+from rbstorage.format.shards.codecs import CODECS, RAW, Codec, CodecError
+from rbstorage.format.shards.record import (
+    ENCODING_SHIFT,
+    ENTRY,
+    HEADER_BYTES,
+    SIZE_MASK,
+    ShardRecord,
+)
+from rbstorage.format.shards.zarr_index import INDEX_ENTRY_BYTES, shard_index
+from rbstorage.system.io import Bytes
+from rbstorage.system.mmap import PAGE_BYTES
+
+# Long jobs move this much at a time, so that memory stays small.
+PIECE_BYTES = 2**23
+
+_OFFSET_MASK, _PLACE_SHIFT = 2**32 - 1, 32 + ENCODING_SHIFT
+_MAGIC = b"RBSHARD1"
+_HEADER = struct.Struct("<8sQQQQQQQ")
+
+
+def header_bytes(record: ShardRecord, kind: PlaneKind, reference: bytes) -> bytes:
+    """Everything before the table."""
+    head = _HEADER.pack(
+        _MAGIC,
+        record.serial,
+        record.slots,
+        kind.plane_bytes,
+        kind.chunk_planes if record.is_zarr else 0,
+        record.compressed,
+        len(reference),
+        xxhash.xxh3_64_intdigest(reference),
+    )
+    return (head + reference).ljust(record.table_offset, b"\0")
+
+
+class Shard:
+    """`content` is a mapping of the shard's bytes, or anything that slices like a memoryview."""
+
+    def __init__(self, record: ShardRecord, kind: PlaneKind, content: Bytes, label: str) -> None:
+        self.record, self.kind, self.content, self.label = record, kind, content, label
+        self.mapped = content if isinstance(content, np.ndarray) else None
+        self.view = content if self.mapped is None else content.data
+        # The planes that are decoded together, which make a *unit*.
+        self.unit_planes = kind.chunk_planes if record.is_zarr else 1
+
+    def damaged(self, reason: str) -> CorruptStoreError:
+        return CorruptStoreError(f"{self.label} is damaged: {reason}. Use another checkpoint.")
+
+    @property
+    def raw_planes(self) -> np.ndarray | None:
+        """The planes end to end, if they can be copied straight from a mapping."""
+        if self.mapped is None or self.record.compressed:
+            return None
+        return self.mapped[self.record.data_offset :]
+
+    @cached_property
+    def table(self) -> np.ndarray:
+        """Only the entries of stored planes may be touched: the others can be a hole."""
+        return np.frombuffer(self.view[self.record.table_offset : self.record.data_offset], ENTRY)
+
+    def digests(self, slots: np.ndarray) -> np.ndarray:
+        """Each as two 64-bit words."""
+        return self.table["digest"][slots]
+
+    def has_digest(self, slot: int, digest: bytes) -> bool:
+        offset = self.record.table_offset + slot * ENTRY.itemsize
+        return bool(self.view[offset : offset + len(digest)] == digest)
+
+    def table_extents(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The offsets and sizes of the header, and of the pages with the entries of `slots`."""
+        pages = np.unique((self.record.table_offset + slots * ENTRY.itemsize) // PAGE_BYTES)
+        sizes = np.full(len(pages), PAGE_BYTES)
+        return np.append(0, pages * PAGE_BYTES), np.append(self.record.table_offset, sizes)
+
+    def plane_extents(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The offsets and sizes of the stored bytes of `slots`."""
+        if not self.record.compressed and (size := self.kind.plane_bytes):
+            return self.record.data_offset + slots * size, np.full(len(slots), size)
+        entries = self.table[slots]
+        return entries["offset"], entries["size"] & SIZE_MASK
+
+    def touch(self, slot: int) -> int:
+        """Read a byte of a plane as it is stored, which brings its page into memory."""
+        if self.record.compressed:
+            return int(self.view[int(self._places[slot]) & _OFFSET_MASK])
+        return int(self.view[self.record.data_offset + slot * self.kind.plane_bytes])
+
+    def _read_reference(self) -> bytes:
+        stored = bytes(self.view[0 : self.record.table_offset])
+        reference = stored[HEADER_BYTES : HEADER_BYTES + _HEADER.unpack_from(stored)[6]]
+        if stored != header_bytes(self.record, self.kind, reference):
+            raise self.damaged("its header does not match the manifest")
+        return reference
+
+    @cached_property
+    def codec(self) -> Codec:
+        return CODECS[self.record.codec](self.kind, self._read_reference())
+
+    @cached_property
+    def _places(self) -> np.ndarray:
+        """Each entry's offset and size as one integer, which is quicker to index."""
+        return self.table.view("<u8")[2::3]
+
+    def _blobs(self, places: list[int]) -> list[Bytes]:
+        view = self.view
+        return [
+            view[(at := place & _OFFSET_MASK) : at + (place >> 32 & SIZE_MASK)] for place in places
+        ]
+
+    def decode_units(self, first_slots: np.ndarray, out: np.ndarray) -> None:
+        """Decode the units that start at `first_slots` into `out`, one row of bytes a unit."""
+        places = self._places[first_slots].tolist()
+        if not places:
+            return
+        low, high = min(places) >> _PLACE_SHIFT, max(places) >> _PLACE_SHIFT
+        try:
+            if low == high:
+                self.codec.decode(self._blobs(places), low, out)
+                return
+            for encoding in {place >> _PLACE_SHIFT for place in places}:
+                chosen = [
+                    at for at, place in enumerate(places) if place >> _PLACE_SHIFT == encoding
+                ]
+                part = np.empty((len(chosen), out.shape[1]), np.uint8)
+                self.codec.decode(self._blobs([places[at] for at in chosen]), encoding, part)
+                out[chosen] = part
+        except CodecError as error:
+            raise self.damaged(str(error)) from error
+
+    def planes(self, slots: np.ndarray) -> list[Bytes]:
+        """Private copies of the planes in `slots`."""
+        if not self.kind.plane_bytes:
+            return [bytes(blob) for blob in self._blobs(self._places[slots].tolist())]
+        units, position = np.unique(slots // self.unit_planes, return_inverse=True)
+        out = np.empty((len(units), self.unit_planes, self.kind.plane_bytes), np.uint8)
+        self.decode_units(units * self.unit_planes, out.reshape(len(units), out[:1].size))
+        places = zip(position.tolist(), (slots % self.unit_planes).tolist(), strict=True)
+        return [out[place] for place in places]
+
+    def batches(self, slots: np.ndarray) -> Iterator[tuple[np.ndarray, list[Bytes]]]:
+        """`slots` and their planes, a piece of whole chunks at a time."""
+        chunk_bytes = max(self.kind.plane_bytes, 1024) * self.kind.unit_planes
+        step = max(PIECE_BYTES // chunk_bytes, 1) * self.kind.unit_planes
+        for start in range(0, len(slots), step):
+            yield slots[start : start + step], self.planes(slots[start : start + step])
+
+    def check_structure(self) -> None:
+        """Raise unless the header is right, and the entries lie end to end inside the file.
+
+        A live store copies raw planes without looking at their entries, and relies on this.
+        """
+        self._read_reference()
+        record, kind, table = self.record, self.kind, self.table[: self.record.planes]
+        units = table[:: self.unit_planes]
+        sizes = (units["size"] & SIZE_MASK).astype(np.int64)
+        ends = record.data_offset + sizes.cumsum()
+        index_bytes = kind.slots // self.unit_planes * INDEX_ENTRY_BYTES if record.is_zarr else 0
+        as_units = np.repeat(units[["offset", "size"]], self.unit_planes)[: len(table)]
+        raw_size = self.unit_planes * kind.plane_bytes | RAW << ENCODING_SHIFT
+        if (
+            (units["offset"] != ends - sizes).any()
+            or ends[-1] + index_bytes != record.size
+            or (table[["offset", "size"]] != as_units).any()
+            or (not record.compressed and kind.plane_bytes and (units["size"] != raw_size).any())
+        ):
+            raise self.damaged("its table of frames is altered")
+        if index_bytes and self.view[int(ends[-1]) : record.size] != shard_index(table, kind):
+            raise self.damaged("its zarr index is altered")

@@ -1,0 +1,46 @@
+"""Manifests as text. Each version of the format has a module that names its members."""
+
+import json
+from typing import Any
+
+from rbstorage.format.manifest import FORMAT_VERSION, Manifest
+from rbstorage.format.state import manifest_digest
+from rbstorage.format.versions import v1
+
+MAX_MANIFEST_BYTES = 2**26
+
+_VERSIONS = {1: v1}
+
+
+class NewerVersionError(ValueError):
+    """A later release wrote the file."""
+
+
+def check_version(version: object) -> None:
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise NewerVersionError(
+            f"has format version {version}, but this rbstorage reads up to version {FORMAT_VERSION}"
+        )
+
+
+def load_manifest(text: bytes, digest: int | None = None) -> Manifest:
+    """The text may have been altered in any way. Every fault is a ValueError."""
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError):
+        raise ValueError("it is not JSON") from None
+    version: Any = document.get("version") if isinstance(document, dict) else None
+    check_version(version)
+    if digest is not None and manifest_digest(text) != digest:
+        raise ValueError("its checksum does not match")
+    if type(version) is not int or version not in _VERSIONS:
+        raise ValueError("it has an impossible version")
+    return _VERSIONS[version].load(document)
+
+
+def dump_manifest(manifest: Manifest) -> bytes:
+    # A manifest is frozen, so its text can be kept on it.
+    kept = vars(manifest)
+    if "_text" not in kept:
+        kept["_text"] = _VERSIONS[manifest.version].dump(manifest)
+    return bytes(kept["_text"])

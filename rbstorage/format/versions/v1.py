@@ -1,0 +1,200 @@
+"""The manifest of version 1. The fields of these structs are the names in the file."""
+
+import json
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from rbstorage.format.ids import MAX_SLOTS
+from rbstorage.format.manifest import Column, Manifest
+from rbstorage.format.planes import Layout, PlaneKind
+from rbstorage.format.schema import MAX_AXES, MAX_ROWS, Field
+from rbstorage.format.shards.record import HEADER_BYTES, NO_CODEC, ShardRecord
+from rbstorage.format.versions.validation import validate
+
+_Number = Annotated[int, Meta(ge=0, le=2**62)]
+_Slots = Annotated[int, Meta(ge=1, le=MAX_SLOTS)]
+_Shape = Annotated[
+    tuple[Annotated[int, Meta(ge=0, le=MAX_ROWS)], ...], Meta(max_length=MAX_AXES + 1)
+]
+
+
+class _Kind(Struct):
+    dtype: str
+    shape: _Shape
+    slots: _Slots
+    chunk_planes: Annotated[int, Meta(ge=0, le=2**10)]
+    chunk_zstd: bool
+
+
+class _Field(Struct):
+    key: tuple[str, ...]
+    dtype: str
+    shape: _Shape
+    containers: tuple[str, ...]
+
+
+class _Layout(Struct):
+    view: _Shape
+    order: _Shape
+    plane_ndim: _Number
+
+
+class _Column(Struct, kw_only=True):
+    number: _Number
+    field: _Field
+    layout: _Layout | None = None
+    kind: _Number | None = None
+    rows: Annotated[int, Meta(ge=0, le=2 * MAX_ROWS)]
+    is_zarr: bool
+    ram_offset: _Number | None = None
+    digest: str | None = None
+
+
+class _Shard(Struct, kw_only=True):
+    serial: _Number
+    kind: _Number
+    slots: _Slots
+    compressed: bool
+    table_offset: Annotated[int, Meta(ge=HEADER_BYTES, le=2**23)]
+    planes: _Number
+    size: Annotated[int, Meta(ge=0, le=2**32)]
+    sealed: bool
+    is_zarr: bool
+    ram_offset: _Number | None = None
+
+
+class _Head(Struct):
+    format: Literal["rbstorage"]
+    version: int
+    identity: str
+    backend: Literal["memmap", "zarr"]
+    role: Literal["store", "temporary", "loading", "checkpoint"]
+    boot_id: str
+    shape: _Shape
+    next_serial: Annotated[int, Meta(ge=1, le=2**38)]
+
+
+class _Document(_Head):
+    kinds: list[_Kind]
+    columns: list[_Column]
+    shards: list[_Shard]
+
+
+def load(document: Any) -> Manifest:
+    try:
+        read = msgspec.convert(document, _Document)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"it has an impossible member: {error}") from None
+    kinds = (PlaneKind(k.dtype, k.shape, k.slots, k.chunk_planes, k.chunk_zstd) for k in read.kinds)
+    manifest = Manifest(
+        read.identity,
+        read.backend,
+        read.role,
+        read.boot_id,
+        read.shape,
+        tuple(kinds),
+        tuple(map(_load_column, read.columns)),
+        tuple(map(_load_shard, read.shards)),
+        read.next_serial,
+        read.version,
+    )
+    validate(manifest)
+    return manifest
+
+
+def _load_column(read: _Column) -> Column:
+    field, layout = read.field, read.layout
+    return Column(
+        read.number,
+        Field(field.key, field.dtype, field.shape, field.containers),
+        Layout(layout.view, layout.order, layout.plane_ndim) if layout else None,
+        read.kind,
+        read.rows,
+        read.is_zarr,
+        read.ram_offset,
+        read.digest,
+    )
+
+
+def _load_shard(read: _Shard) -> ShardRecord:
+    return ShardRecord(
+        read.serial,
+        read.kind,
+        read.slots,
+        "zstd" if read.compressed else NO_CODEC,
+        read.table_offset,
+        read.planes,
+        read.size,
+        read.sealed,
+        read.is_zarr,
+        read.ram_offset,
+    )
+
+
+def dump(manifest: Manifest) -> bytes:
+    head = _Head(
+        "rbstorage",
+        manifest.version,
+        manifest.identity,
+        manifest.backend,  # type: ignore[arg-type]
+        manifest.role,  # type: ignore[arg-type]
+        manifest.boot_id,
+        manifest.shape,
+        manifest.next_serial,
+    )
+    return (
+        f'{_encode(head)[:-1]},"kinds":{_list(manifest.kinds, _dump_kind)},'
+        f'"columns":{_list(manifest.columns, _dump_column)},'
+        f'"shards":{_list(manifest.shards, _dump_shard)}}}'
+    ).encode()
+
+
+# msgspec's own encoder refuses lone surrogates, which a key may have.
+_encode = json.JSONEncoder(default=msgspec.structs.asdict, separators=(",", ":")).encode
+
+
+def _list(records: Iterable[Any], dump_record: Callable[[Any], Struct]) -> str:
+    texts = []
+    for record in records:
+        # A record is frozen and goes through many manifests, so its text is kept on it.
+        kept = vars(record)
+        if "_v1_text" not in kept:
+            kept["_v1_text"] = _encode(dump_record(record))
+        texts.append(kept["_v1_text"])
+    return f"[{','.join(texts)}]"
+
+
+def _dump_kind(kind: PlaneKind) -> _Kind:
+    return _Kind(kind.dtype, kind.shape, kind.slots, kind.chunk_planes, kind.chunk_zstd)
+
+
+def _dump_column(column: Column) -> _Column:
+    field, layout = column.field, column.layout
+    return _Column(
+        number=column.number,
+        field=_Field(field.key, field.dtype, field.shape, field.containers),
+        layout=_Layout(layout.view, layout.order, layout.plane_ndim) if layout else None,
+        kind=column.kind,
+        rows=column.rows,
+        is_zarr=column.is_zarr,
+        ram_offset=column.ram_offset,
+        digest=column.digest,
+    )
+
+
+def _dump_shard(record: ShardRecord) -> _Shard:
+    return _Shard(
+        serial=record.serial,
+        kind=record.kind,
+        slots=record.slots,
+        compressed=record.compressed,
+        table_offset=record.table_offset,
+        planes=record.planes,
+        size=record.size,
+        sealed=record.sealed,
+        is_zarr=record.is_zarr,
+        ram_offset=record.ram_offset,
+    )

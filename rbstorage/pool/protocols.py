@@ -1,0 +1,51 @@
+"""What the pool needs from the store above it."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+import numpy as np
+
+from rbstorage.format.manifest import Manifest
+from rbstorage.format.placement import Tier
+from rbstorage.format.shards.record import ShardRecord
+
+
+class ShardCatalog(Protocol):
+    """The shards of a store, as every process sees them."""
+
+    @property
+    def manifest(self) -> Manifest: ...
+
+    def as_sealed(self, record: ShardRecord) -> ShardRecord:
+        """The record that the shard would have if it were sealed now."""
+
+    def fill(self, kind: int) -> tuple[int, int]:
+        """Planes and data bytes in the open shard of a kind."""
+
+    def set_fill(self, kind: int, planes: int, data_bytes: int) -> None: ...
+
+    def publish_shards(self, shards: Iterable[ShardRecord]) -> None:
+        """Replace the list of shards, in one step."""
+
+    def persist(self) -> None:
+        """Bring the manifest and state on disk up to date."""
+
+
+class SpaceBudget(Protocol):
+    """Permission to take space."""
+
+    block_bytes: int
+
+    def claim(
+        self, tier: Tier, size: int, *, use_reserve: bool = False, unlisted_bytes: int = 0
+    ) -> None:
+        """Raise NoRoom unless `size` more bytes fit, beside the reserve for compaction.
+
+        `unlisted_bytes` are in the tier already, but in no manifest yet.
+        """
+
+    def shard_bytes(self, tier: Tier) -> int:
+        """The most that a new shard should hold."""
+
+    def before_writing(self, part: np.ndarray) -> None:
+        """Raise NoRoom unless this contiguous part of a mapped column can be written."""

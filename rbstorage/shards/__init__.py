@@ -1,1 +1,0 @@
-"""Files of encoded frames, on disk or in RAM."""

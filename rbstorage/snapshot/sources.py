@@ -1,0 +1,95 @@
+"""Where the files of a snapshot are read from: a directory, or memory."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Protocol
+
+from rbstorage.errors import CorruptStoreError
+from rbstorage.system import io
+from rbstorage.system.directory import Directory
+from rbstorage.system.io import Bytes, OpenFile
+
+
+class Source(Protocol):
+    def label(self, name: str) -> str: ...
+
+    def size(self, name: str) -> int | None:
+        """None if there is no such file."""
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        """Fewer bytes where the file ends, and none if it is missing."""
+
+    def read_part(self, name: str, offset: int, size: int) -> bytes:
+        """As `read`, for one of many reads of a file, which need not notice its replacement."""
+
+
+class Folder:
+    """Reads with pread, never through a mapping: a file that shrinks must not be a signal."""
+
+    def __init__(self, directory: Directory) -> None:
+        self.directory = directory
+        # Only the latest file stays open, because a store may have thousands.
+        self._latest: tuple[str, OpenFile] | None = None
+
+    def label(self, name: str) -> str:
+        return self.directory.label(name)
+
+    def size(self, name: str) -> int | None:
+        return self.directory.size(name)
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        size = min(size, (self.size(name) or 0) - offset)
+        with contextlib.suppress(FileNotFoundError):
+            return self.directory.read(name, offset, size) if size > 0 else b""
+        return b""
+
+    def read_part(self, name: str, offset: int, size: int) -> bytes:
+        if self._latest is None or self._latest[0] != name:
+            self._latest = None
+            with contextlib.suppress(FileNotFoundError):
+                if self.size(name) is not None:
+                    self._latest = (name, self.directory.open_to_read(name))
+            if self._latest is None:
+                return b""
+        fd = self._latest[1].fd
+        return io.read_at(fd, offset, min(size, io.size_of(fd) - offset))
+
+
+class InMemory:
+    """The files of a checkpoint, as a state dict or pickle holds them."""
+
+    def __init__(self, contents: Mapping[str, Bytes]) -> None:
+        self._contents = contents
+
+    def label(self, name: str) -> str:
+        return f"{name} (in a state dict or pickle)"
+
+    def size(self, name: str) -> int | None:
+        return len(self._contents[name]) if name in self._contents else None
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        return bytes(self._contents.get(name, b"")[offset : offset + size])
+
+    read_part = read
+
+
+class FileView:
+    """Slices like a memoryview of a file, and reads `ahead_bytes` at a time."""
+
+    def __init__(self, source: Source, name: str, ahead_bytes: int = 0) -> None:
+        self._source, self._name, self._ahead_bytes = source, name, ahead_bytes
+        self._start, self._window = 0, memoryview(b"")
+
+    def __getitem__(self, part: slice) -> memoryview:
+        size = part.stop - part.start
+        if not self._start <= part.start <= part.stop <= self._start + len(self._window):
+            data = self._source.read_part(self._name, part.start, max(size, self._ahead_bytes))
+            if len(data) < size:
+                raise damaged(self._source, self._name, "it is cut short")
+            self._start, self._window = part.start, memoryview(data)
+        return self._window[part.start - self._start : part.stop - self._start]
+
+
+def damaged(source: Source, name: str, reason: str) -> CorruptStoreError:
+    verb = "is missing" if source.size(name) is None else f"is damaged: {reason}"
+    return CorruptStoreError(f"{source.label(name)} {verb}. Use another checkpoint.")

@@ -1,0 +1,52 @@
+"""Upper bounds on the space that the files of a manifest take."""
+
+from rbstorage.format.backends import BACKENDS
+from rbstorage.format.manifest import Manifest
+from rbstorage.format.shards.record import ShardRecord
+from rbstorage.format.versions import dump_manifest
+from rbstorage.system.mmap import PAGE_BYTES
+from rbstorage.units import round_up
+
+# What the shards of one kind take in the manifest of a full ring.
+LISTED_BYTES_PER_KIND = 24_000
+# An ext4 inode lists this many extents itself.
+_BLOCKS_WITHOUT_EXTENT_BLOCK = 4
+_BLOCKS_OF_SMALL_FILES = 6
+
+
+def manifest_file_bytes(manifest: Manifest) -> int:
+    """Enough for the shards of a full ring, so that the file need not grow on a full disk."""
+    text_bytes = len(dump_manifest(manifest))
+    listed_bytes = max(LISTED_BYTES_PER_KIND * len(manifest.kinds), text_bytes // 2)
+    return round_up(text_bytes + listed_bytes, PAGE_BYTES)
+
+
+def bookkeeping_bytes(manifest: Manifest, block_bytes: int) -> int:
+    """Folders, manifests and the backend's metadata."""
+    blocks = _BLOCKS_OF_SMALL_FILES + BACKENDS[manifest.backend].metadata_blocks(manifest)
+    return 2 * manifest_file_bytes(manifest) + blocks * block_bytes
+
+
+def _sealed_bytes(record: ShardRecord, block_bytes: int) -> int:
+    unit = PAGE_BYTES if record.in_ram else block_bytes
+    hole_bytes = record.data_offset // unit * unit - round_up(record.table_end, unit)
+    size = round_up(record.size, unit) - max(hole_bytes, 0)
+    return size if record.in_ram or size <= _BLOCKS_WITHOUT_EXTENT_BLOCK * unit else size + unit
+
+
+class Footprint:
+    """Sums over everything but the open shards. Lists are indexed by tier."""
+
+    def __init__(self, manifest: Manifest, block_bytes: int) -> None:
+        self.manifest = manifest
+        self.open_shards = [record for record in manifest.shards if not record.sealed]
+        self.fixed_bytes = [bookkeeping_bytes(manifest, block_bytes), 0]
+        self.largest_shard_bytes = largest = [0, 0]
+        for column in manifest.columns:
+            self.fixed_bytes[column.tier] += round_up(column.size, block_bytes)
+        for record in manifest.shards:
+            if record.sealed:
+                tier, size = record.tier, _sealed_bytes(record, block_bytes)
+                self.fixed_bytes[tier] += size
+                # Its copy is counted generously while it is open.
+                largest[tier] = max(largest[tier], size + 3 * block_bytes)

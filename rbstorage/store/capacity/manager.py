@@ -1,0 +1,216 @@
+"""Finding room for new planes: reclaim, compress, move to RAM, and only then refuse."""
+
+from collections.abc import Iterator, Mapping
+from typing import Protocol
+
+import numpy as np
+
+from rbstorage.errors import StorageFullError, warn
+from rbstorage.format.manifest import Manifest
+from rbstorage.format.placement import DISK, RAM, Tier
+from rbstorage.format.schema import show_keys
+from rbstorage.format.shards.record import ENTRY
+from rbstorage.kernel import Distinct
+from rbstorage.options import Options
+from rbstorage.pool import NoRoom, Placement, Pool
+from rbstorage.space.forecast import Need, need_for, round_steps
+from rbstorage.store.capacity.budget import Budget
+from rbstorage.store.capacity.maintenance import IdColumns, Maintenance
+from rbstorage.store.capacity.preflight import Preflight, WrittenRows, frame_keys
+from rbstorage.store.catalog import Catalog
+from rbstorage.store.control import Header
+from rbstorage.system import io
+from rbstorage.units import format_size
+
+_GARBAGE_SHARE_WHEN_SHORT = 0.03
+
+Shortages = dict[Tier, NoRoom]
+
+
+class StoredRows(IdColumns, WrittenRows, Protocol):
+    """What this package reads of the table, which stands above it."""
+
+
+class SpaceManager:
+    """The front of this package. Callers hold the lock."""
+
+    def __init__(
+        self,
+        header: Header,
+        catalog: Catalog,
+        budget: Budget,
+        pool: Pool,
+        rows: StoredRows,
+        options: Options,
+    ) -> None:
+        self.budget, self._catalog, self._pool, self._rows = budget, catalog, pool, rows
+        self._maintenance = Maintenance(header.maintenance, catalog, budget, pool, rows, options)
+        self._preflight = Preflight(
+            header.preflight, catalog, budget, pool, rows, self._maintenance, options
+        )
+
+    def maintain(self, row_count: int) -> None:
+        """Before a write, do whatever work has come due."""
+        self._maintenance.before_write(row_count)
+
+    def place(
+        self, wanted: Mapping[int, Distinct], row_count: int, overwrites: bool
+    ) -> dict[int, np.ndarray]:
+        """Store the planes that are new. Returns, for each kind, the id of every plane."""
+        shortages: Shortages = {}
+        try:
+            return self._place(wanted, row_count, overwrites, shortages)
+        finally:
+            shortages.clear()  # Their tracebacks hold this frame, the batch and some mappings.
+            self.budget.reservation.refill()
+
+    def check(self, row_count: int) -> None:
+        """Before a write lands, refuse or warn if a full ring will not fit."""
+        self._preflight.check(row_count)
+
+    def count_rows(self, row_count: int) -> None:
+        """After a write has landed."""
+        self._preflight.count_rows(row_count)
+
+    def expect_garbage(self) -> None:
+        """Some planes may no longer be in any row."""
+        self._maintenance.expect_garbage()
+
+    def need(self) -> Need:
+        """What a full ring will take, going by the writes so far."""
+        return self._preflight.need(0, compressed=self._maintenance.compresses)
+
+    def reset(self, *, drop_frames: bool = False) -> None:
+        """Forget what was learned from rows that are now gone."""
+        if drop_frames:
+            self._pool.retire(self._catalog.manifest.shards)
+        self._preflight.reset()
+        self._maintenance.reset()
+
+    def never_refuse(self) -> None:
+        """For rows that exist already, which a forecast has no reason to refuse."""
+        self._preflight.never_refuse()
+
+    def take_up_shards(self) -> None:
+        """Go on with shards that an earlier store wrote."""
+        self._pool.rebuild_index()
+        self._maintenance.take_up_shards()
+        self._preflight.take_up_shards()
+
+    def prepare_to_close(self, *, may_compact: bool) -> None:
+        self._maintenance.use_tier(DISK)
+        if may_compact:
+            self._maintenance.shrink_what_is_in_ram()
+
+    def finalize_shards(self) -> None:
+        self._maintenance.finalize_all()
+
+    def _place(
+        self, wanted: Mapping[int, Distinct], row_count: int, overwrites: bool, shortages: Shortages
+    ) -> dict[int, np.ndarray]:
+        uncounted: dict[int, int] = {}
+        for placement in self._attempts(overwrites, shortages):
+            # Reclaiming moves planes and frees this batch's own, so each attempt starts afresh.
+            try:
+                ids = {
+                    kind: self._store(kind, wanted[kind], placement, uncounted) for kind in wanted
+                }
+            except NoRoom as shortage:
+                shortages[shortage.tier] = shortage
+                continue
+            self._maintenance.use_tier(placement.tier)
+            if placement.tier is RAM and DISK in shortages and self._maintenance.is_first_spill():
+                self._warn_of_spill(shortages[DISK], row_count)
+            return ids
+        raise self.full_error(shortages, frame_keys(self._catalog.manifest))
+
+    def _store(
+        self, kind: int, distinct: Distinct, placement: Placement, uncounted: dict[int, int]
+    ) -> np.ndarray:
+        ids = self._pool.find(kind, distinct.planes)
+        new = [digest for digest, id_ in ids.items() if not id_]
+        if new:
+            planes = [distinct.planes[digest] for digest in new]
+            size = self._catalog.manifest.kinds[kind].plane_bytes + ENTRY.itemsize
+            done = 0
+            for stored in self._pool.append(kind, planes, new, placement):
+                ids.update(zip(new[done : done + len(stored)], stored, strict=True))
+                done += len(stored)
+                self._maintenance.count_growth(len(stored) * size)
+                # However many attempts it takes, a plane counts once.
+                left = uncounted.setdefault(kind, len(new))
+                self._preflight.count_planes(kind, min(len(stored), left))
+                uncounted[kind] = max(left - len(stored), 0)
+        self._pool.remember(kind, ids)
+        return distinct.spread(ids)
+
+    def _attempts(self, overwrites: bool, shortages: Shortages) -> Iterator[Placement]:
+        """Each placement is asked for only after the one before has failed."""
+        work = self._maintenance
+        tier = work.tier
+        yield work.placement(tier)
+        while tier is DISK and self._let_go_of_more(shortages[DISK]):
+            yield work.placement(tier)
+        if work.may_have_garbage and work.reclaim(_GARBAGE_SHARE_WHEN_SHORT):
+            yield work.placement(tier)
+        if work.switch_to_zstd():
+            yield work.placement(tier)
+            while work.compress_a_shard():
+                yield work.placement(tier)
+        # Trying a tier seals the open shards of the other, so RAM is not tried if there is none.
+        tiers = [each for each in (tier.other, tier) if each is DISK or self.budget.spare(RAM) > 0]
+        yield work.placement(tiers[0])
+        if work.reclaim(0, seal=True):
+            yield from map(work.placement, tiers)
+        if overwrites:
+            # The rows that it replaces will give the reserve back.
+            yield from (work.placement(each, use_reserve=True) for each in tiers)
+
+    def _let_go_of_more(self, shortage: NoRoom) -> bool:
+        write_failed = shortage.__cause__ is not None
+        return write_failed and self.budget.reservation.make_more_room(shortage.needed_bytes)
+
+    def _warn_of_spill(self, shortage: NoRoom, row_count: int) -> None:
+        need = self._preflight.need(row_count, compressed=self._maintenance.compresses)
+        spare, reason = self.budget.spare(RAM), self.budget.explain(shortage)
+        steps = round_steps(int(spare / max(need.frame_bytes_per_step, 1)))
+        lasts = f"about {steps:,} more steps"
+        if need.peak_bytes <= self.budget.room().total_bytes:
+            lasts += ", which is enough for the full buffer"
+        warn(
+            f"{self.budget.directory.path} has no room for more frames ({reason}), so they go to "
+            f"RAM, where {format_size(spare)} will last {lasts}. Free some disk and they move "
+            "back; until then, the rows in RAM would not survive a kill."
+        )
+
+    def full_error(self, shortages: Mapping[Tier, NoRoom], keys: str) -> StorageFullError:
+        budget, held = self.budget, self.budget.held()
+        disk_reason, ram_reason = (
+            budget.explain(shortages[tier]) if tier in shortages else budget.reason(tier)
+            for tier in (DISK, RAM)
+        )
+        if not io.HAS_MEMFD:
+            ram_reason = "this system has none"
+        size = max(shortage.needed_bytes for shortage in shortages.values())
+        remedy = "Use another scratch_dir, larger budgets or a smaller max_size"
+        if self._rows.tally.length:
+            remedy = (
+                "Sampling goes on. Free some disk and repeat the write, or save the buffer and "
+                "load it with larger budgets or another scratch_dir"
+            )
+        return StorageFullError(
+            f"There is no room for {format_size(size)} more of {keys}: {budget.directory.path} "
+            f"holds {format_size(held.disk_bytes)} ({disk_reason}) and the RAM fallback "
+            f"{format_size(held.ram_bytes)} ({ram_reason}). Nothing was written. {remedy}."
+            + self._preflight.outlook()
+        )
+
+    def no_room_for_columns(self, wanted: Manifest, shortage: NoRoom) -> StorageFullError:
+        """The error for the columns that `wanted` adds. The first get a forecast, if that helps."""
+        known, none = len(self._catalog.manifest.columns), [0] * len(wanted.kinds)
+        need, room = need_for(wanted, none, none), self.budget.room()
+        if known or need.peak_bytes <= room.total_bytes:
+            keys = show_keys(column.field.key for column in wanted.columns[known:])
+            return self.full_error({shortage.tier: shortage}, keys)
+        message = self._preflight.explain(wanted, need, room)
+        return StorageFullError(f"{message} {self._preflight.remedy(need, room.total_bytes)}.")

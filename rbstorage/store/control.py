@@ -1,0 +1,180 @@
+"""What all the processes of one storage share: a few nameless files in RAM.
+
+They do not depend on /dev/shm, outlive any one worker, and cannot leak. The first starts with the
+*header*, which has one part for each owner. Any code in this package may read a part, but only
+its owner changes it, and only under the store's lock. Everything starts as zero.
+"""
+
+import ctypes
+from ctypes import Structure, c_bool, c_double, c_int64, c_uint64
+from typing import Any, NamedTuple
+
+from rbstorage.format.manifest import MAX_KINDS
+from rbstorage.format.schema import MAX_KEYS
+from rbstorage.format.state import Fills, Tally
+from rbstorage.system import io, mmap
+from rbstorage.units import round_up
+
+
+class LockPart(Structure):
+    """Owned by `StoreLock`."""
+
+    _fields_ = (
+        # A change is under way, or was cut off.
+        ("dirty", c_bool),
+        ("closed", c_bool),
+    )
+
+
+class DirectoryPart(Structure):
+    """Owned by `ScratchDirectory`."""
+
+    _fields_ = (("claimed", c_bool),)
+
+
+class CatalogPart(Structure):
+    """Owned by `Catalog`."""
+
+    _fields_ = (
+        # Manifests follow the header. The low bit of `generation` picks the place of the current.
+        ("generation", c_int64),
+        ("text_offsets", c_int64 * 2),
+        ("text_sizes", c_int64 * 2),
+        ("fills", Fills),
+        # What is on disk: its generation, which of the two files has it, and their sizes.
+        ("persisted_generation", c_int64),
+        ("slot", c_uint64),
+        ("digest", c_uint64),
+        ("file_bytes", c_int64 * 2),
+        ("clean", c_bool),
+    )
+
+
+class TablePart(Structure):
+    """Owned by `Table`."""
+
+    _fields_ = (
+        ("tally", Tally),
+        # Changes whenever mappings of columns may be out of date.
+        ("epoch", c_int64),
+        ("revision", c_int64),
+        ("times_emptied", c_int64),
+        ("warned_of_gap", c_bool),
+        ("warned_of_metadata", c_bool),
+        ("warned_of_missing", c_bool * MAX_KEYS),
+    )
+
+
+class JournalPart(Structure):
+    """Owned by `Journal`."""
+
+    _fields_ = (
+        # Where the record of the change under way is: nowhere (0), on disk or in RAM.
+        ("place", c_int64),
+        ("file_bytes", c_int64),
+        ("in_doubt", c_bool),
+    )
+
+
+class BudgetPart(Structure):
+    """Owned by `Budget`."""
+
+    _fields_ = (
+        # For each tier, the bytes that may be taken without a new probe, and until when.
+        ("credits", c_int64 * 2),
+        ("credits_expire", c_double),
+    )
+
+
+class ReservationPart(Structure):
+    """Owned by `Reservation`."""
+
+    _fields_ = (("planned_bytes", c_int64), ("file_bytes", c_int64))
+
+
+class MaintenancePart(Structure):
+    """Owned by `Maintenance`."""
+
+    _fields_ = (
+        # New planes go to RAM.
+        ("spilled", c_bool),
+        ("warned_of_spill", c_bool),
+        ("switched_to_zstd", c_bool),
+        ("may_have_garbage", c_bool),
+        # Raw bytes stored since the last sweep, and the amount at which the next is due.
+        ("grown_bytes", c_int64),
+        ("sweep_after_bytes", c_int64),
+        ("rows_until_due", c_int64),
+    )
+
+
+class PreflightPart(Structure):
+    """Owned by `Preflight`."""
+
+    _fields_ = (
+        # Rows written and new planes by kind. The first write is kept apart: it has whole stacks.
+        ("first_rows", c_int64),
+        ("first_planes", c_int64 * MAX_KINDS),
+        ("rows", c_int64),
+        ("planes", c_int64 * MAX_KINDS),
+        ("largest_batch", c_int64),
+        ("next_check", c_int64),
+        # The ring was let through once, so later verdicts are warnings at most.
+        ("passed", c_bool),
+        ("warned_of_ram", c_bool),
+        ("warned_of_no_fit", c_bool),
+        ("warned_of_sharing", c_bool),
+    )
+
+
+class Header(Structure):
+    _fields_ = (
+        ("lock", LockPart),
+        ("directory", DirectoryPart),
+        ("catalog", CatalogPart),
+        ("table", TablePart),
+        ("journal", JournalPart),
+        ("budget", BudgetPart),
+        ("reservation", ReservationPart),
+        ("maintenance", MaintenancePart),
+        ("preflight", PreflightPart),
+    )
+
+
+HEADER_BYTES = round_up(ctypes.sizeof(Header), mmap.PAGE_BYTES)
+
+
+def clear(part: Structure) -> None:
+    ctypes.memset(ctypes.addressof(part), 0, ctypes.sizeof(part))
+
+
+class SharedFiles(NamedTuple):
+    """Descriptors."""
+
+    control: int
+    digests: int
+    arena: int
+    journal: int
+    hidden_rows: int
+
+
+class Control:
+    """One for each storage in a process: closing any descriptor of a file drops its record lock."""
+
+    def __init__(self, inherited: SharedFiles | None = None) -> None:
+        fds = inherited or map(io.memory_file, SharedFiles._fields)
+        self._open_files = [io.OpenFile(fd) for fd in fds]
+        self.files = SharedFiles(*(file.fd for file in self._open_files))
+        if inherited is None:
+            io.allocate(self.files.control, 0, HEADER_BYTES)
+        memory: Any = mmap.map_range(self.files.control, 0, HEADER_BYTES, writable=True)
+        self.header = Header.from_buffer(memory)
+
+    @property
+    def is_open(self) -> bool:
+        return self._open_files[0].is_open
+
+    def close(self) -> None:
+        """The header stays mapped, and can still be read."""
+        for file in self._open_files:
+            file.close()

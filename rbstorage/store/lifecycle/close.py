@@ -1,0 +1,103 @@
+"""Leaving the directory: complete and synced, or with our files removed."""
+
+import contextlib
+
+from rbstorage.errors import warn
+from rbstorage.format import files
+from rbstorage.format.backends import BACKENDS
+from rbstorage.format.paths import PRIVATE_DIR
+from rbstorage.format.versions import dump_manifest
+from rbstorage.pool import Pool
+from rbstorage.snapshot import manifest_in
+from rbstorage.store.capacity.manager import SpaceManager
+from rbstorage.store.catalog import Catalog
+from rbstorage.store.directory import ScratchDirectory
+from rbstorage.store.rows.table import Table
+from rbstorage.system import io
+from rbstorage.units import format_size
+
+
+class Closer:
+    """Only the process that made the store uses it."""
+
+    def __init__(
+        self,
+        scratch: ScratchDirectory,
+        catalog: Catalog,
+        table: Table,
+        pool: Pool,
+        space: SpaceManager,
+    ) -> None:
+        self._scratch, self._directory, self._catalog = scratch, scratch.directory, catalog
+        self._table, self._pool, self._space = table, pool, space
+        self._kept_identity: str | None = None
+
+    def finish(self) -> None:
+        """Put everything on disk, sync it, and only then mark the store as clean."""
+        if self._table.tally.columns and self._directory.exists(PRIVATE_DIR):
+            self._write_out()
+        self._kept_identity = self._catalog.manifest.identity
+
+    def _write_out(self) -> None:
+        catalog, table, space = self._catalog, self._table, self._space
+        space.budget.reservation.remove_file()
+        table.remove_journal()
+        # Columns that are in RAM come first: without them no row could be resumed.
+        space.prepare_to_close(may_compact=not any(c.in_ram for c in catalog.manifest.columns))
+        table.freeze()
+        space.finalize_shards()
+        manifest = catalog.manifest
+        left = [column.size for column in manifest.columns if column.in_ram]
+        left += [record.size for record in manifest.shards if not manifest.is_final(record)]
+        if not left and not self._write_backend_metadata():
+            left.append(space.budget.block_bytes)
+        files.sync_store(self._directory)
+        catalog.mark_clean()
+        if left or not catalog.is_persisted:
+            size = format_size(sum(left) or len(dump_manifest(manifest)))
+            warn(
+                f"{self._directory.path} had no room for {size} when the storage was closed, so "
+                "what is there is not the whole buffer. To keep everything, call rbstorage.save "
+                "with a path on another disk before closing."
+            )
+
+    def _write_backend_metadata(self) -> bool:
+        """False if there is no room for it."""
+        manifest = self._catalog.manifest
+        documents = BACKENDS[manifest.backend].metadata_files(manifest, self._table.tally)
+        try:
+            for name, text in documents.items():
+                self._directory.create(name, [(0, [text])])
+        except OSError as error:
+            if not io.is_no_space(error):
+                raise
+            return False
+        return True
+
+    def leave(self, remove: bool) -> bool:
+        """Free the RAM and the directory. Returns whether files were removed."""
+        scratch = self._scratch
+        # Users may still hold views of the columns.
+        columns = [*self._table.schema.columns, *self._catalog.manifest.columns]
+        self._pool.tiers.free_arena_except(columns)
+        # A storage that never wrote leaves an earlier run's store alone.
+        has_rows = scratch.is_claimed and self._table.tally.columns
+        is_blank = not has_rows and scratch.is_abandoned()
+        if is_blank or (remove and scratch.is_claimed):
+            scratch.location.remove_store()
+            return True
+        scratch.location.release()
+        return False
+
+    def remove_after_closing(self) -> bool:
+        """Remove the files that `finish` left, unless another run has taken them since."""
+        identity, self._kept_identity = self._kept_identity, None
+        if identity is None or not files.has_data(self._directory):
+            return False
+        location = self._scratch.location.reopened()
+        with contextlib.closing(location.lock):
+            manifest = manifest_in(self._directory) if location.try_acquire() else None
+            if manifest is None or manifest.identity != identity:
+                return False
+            location.remove_store()
+        return True

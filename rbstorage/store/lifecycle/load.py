@@ -1,0 +1,261 @@
+"""Replacing a store's rows with a checkpoint's, or with rows that another storage saved.
+
+Everything that can be checked is checked before the present rows are dropped. From then until the
+end the store has the role "loading", so that half a checkpoint never passes for a whole one, even
+after a kill. A failure in between leaves the store empty.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+
+from rbstorage.errors import CorruptStoreError, StorageFullError, warn
+from rbstorage.format.backends import BACKENDS
+from rbstorage.format.manifest import Column, Manifest
+from rbstorage.format.schema import Batch, Key
+from rbstorage.format.shards.record import ShardRecord
+from rbstorage.format.shards.shard import PIECE_BYTES
+from rbstorage.geometry import planes_per_row, ring_shape, sized
+from rbstorage.options import Options
+from rbstorage.pool import NoRoom, Pool, check_memory
+from rbstorage.snapshot import Snapshot, verify
+from rbstorage.store.capacity.manager import SpaceManager
+from rbstorage.store.catalog import Catalog
+from rbstorage.store.directory import ScratchDirectory
+from rbstorage.store.recovery import Recovery
+from rbstorage.store.rows.table import Table
+from rbstorage.store.rows.write import Write
+from rbstorage.store.writer import Writer
+from rbstorage.terminal import progress_bar
+from rbstorage.units import format_size
+
+BATCH_BYTES = 2**24
+
+Shape = tuple[int, ...]
+
+
+class DenseRows(Protocol):
+    """A ring of `shape` as plain arrays, of which the first `length` rows are written."""
+
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def length(self) -> int: ...
+    @property
+    def last_step(self) -> int: ...
+    @property
+    def rows_written(self) -> int: ...
+    @property
+    def step_bytes(self) -> int: ...
+
+    def batch(self, steps: slice, columns: Mapping[Key, Column]) -> Batch:
+        """Some time steps as flat rows, made to match `columns`."""
+
+
+class Loader:
+    """Callers are inside `StoreLock.change`. It keeps no state of its own."""
+
+    def __init__(
+        self,
+        scratch: ScratchDirectory,
+        catalog: Catalog,
+        table: Table,
+        pool: Pool,
+        space: SpaceManager,
+        writer: Writer,
+        recovery: Recovery,
+        options: Options,
+    ) -> None:
+        self._scratch, self._catalog, self._table, self._pool = scratch, catalog, table, pool
+        self._space, self._writer, self._recovery, self._options = space, writer, recovery, options
+
+    def load(self, checkpoint: Snapshot, keep_order: bool) -> np.ndarray | None:
+        saved, length, tally = checkpoint.manifest, checkpoint.length, checkpoint.tally
+        if saved.role != "checkpoint" or len(checkpoint.on_disk) < len(saved.placed):
+            raise CorruptStoreError(
+                f"{checkpoint.source.label('')} is a run's own store, not a checkpoint. Make it "
+                "the scratch_dir of a new storage and call rbstorage.resume(rb)."
+            )
+        if not saved.columns:
+            self._writer.empty()
+            return None
+        shape = self._ring_for(saved.shape, length)
+        verify(checkpoint)
+        adopts = self._should_adopt(checkpoint, shape)
+        if message := self._shortfall(checkpoint, shape, saved.shards if adopts else ()):
+            raise StorageFullError(message)
+        if not adopts:
+            check_memory(saved.columns, min(length, 1))
+        moved = _new_order(saved.shape, shape, length, -1 if keep_order else tally.last_step)
+        order = np.arange(length) if moved is None else moved
+        with self._replacing_rows():
+            if adopts:
+                self._adopt(checkpoint, shape, order)
+            else:
+                self._fill(_decoded(checkpoint, order), shape[1:])
+            checkpoint.check_unchanged()
+            last_step = tally.last_step if moved is None else length // saved.width - 1
+            self._table.set_position(last_step, tally.rows_written)
+        return moved
+
+    def load_dense(self, rows: DenseRows, keep_order: bool) -> np.ndarray | None:
+        shape, width = self._ring_for(rows.shape, rows.length), math.prod(rows.shape[1:])
+        steps = rows.length // width
+        order = _new_order(rows.shape, shape, rows.length, -1 if keep_order else rows.last_step)
+        rows.batch(slice(0, 1), {})  # Data that cannot be stored is refused before any is dropped.
+        with self._replacing_rows():
+            first = 0 if order is None else int(order[0]) // width
+            self._fill(self._in_batches(rows, first, steps), shape[1:])
+            last_step = rows.last_step if order is None else steps - 1
+            self._table.set_position(last_step, rows.rows_written)
+        return order
+
+    def _in_batches(self, rows: DenseRows, first: int, steps: int) -> Iterator[Batch]:
+        """From step `first` to the end, and then those before it."""
+        count = max(BATCH_BYTES // rows.step_bytes, 1)
+        with progress_bar("Loading", steps) as advance:
+            for start, stop in ((first, steps), (0, first)):
+                for at in range(start, stop, count):
+                    yield rows.batch(slice(at, min(at + count, stop)), self._table.schema.by_key)
+                    advance(min(count, stop - at))
+
+    def _ring_for(self, saved_shape: Shape, length: int) -> Shape:
+        """The shape of this store's ring, if it can take `length` rows of a saved one."""
+        options = self._options
+        if len(saved_shape) != options.ndim:
+            raise ValueError(
+                f"The saved storage has ndim={len(saved_shape)}, but this one has "
+                f"ndim={options.ndim}. Pass ndim={len(saved_shape)}."
+            )
+        shape = ring_shape(options.max_size, saved_shape[1:])
+        if length > math.prod(shape):
+            raise ValueError(
+                f"The checkpoint holds {length:,} rows, but max_size is {options.max_size:,}. "
+                f"Load it into a storage with max_size={length:_} or more."
+            )
+        return shape
+
+    def _should_adopt(self, checkpoint: Snapshot, shape: Shape) -> bool:
+        """Whether to take the saved shards as they are, and not encode the rows again."""
+        saved, options = checkpoint.manifest, self._options
+        backend = BACKENDS[saved.backend]
+        if saved.backend != options.backend or (shape != saved.shape and not backend.can_resize()):
+            return False
+        takes_any_codec = options.compression == "auto" and not backend.has_fixed_codec
+        if not takes_any_codec and not backend.codecs_in(saved) <= {options.first_codec}:
+            return False
+        if options.compression == "auto" and _has_raw_frames(saved):
+            # Raw frames that do not fit may do so once they are compressed.
+            return not self._shortfall(checkpoint, shape, saved.shards)
+        return True
+
+    def _shortfall(
+        self, checkpoint: Snapshot, shape: Shape, shards: Sequence[ShardRecord]
+    ) -> str | None:
+        """The error to give if the columns and `shards` cannot fit."""
+        directory, source = self._scratch.directory, checkpoint.directory
+        frame_bytes = sum(record.occupied_bytes(0) for record in shards)
+        size = (
+            math.prod(shape) * sum(c.row_bytes for c in checkpoint.manifest.columns) + frame_bytes
+        )
+        room, budget = self._space.budget.room(), self._options.limits.disk_budget
+        # Linked shards take no new space.
+        can_link = source is not None and source.device() == directory.device()
+        disk_bytes = room.disk_bytes + (frame_bytes if can_link else 0)
+        if size <= room.ram_bytes + (disk_bytes if budget is None else min(disk_bytes, budget)):
+            return None
+        return (
+            f"The checkpoint needs {format_size(size)} once loaded, but {directory.path} has "
+            f"{format_size(room.disk_bytes)} to spare and the RAM fallback "
+            f"{format_size(room.ram_bytes)}. Nothing was changed. Use another scratch_dir or "
+            "larger budgets."
+        )
+
+    @contextlib.contextmanager
+    def _replacing_rows(self) -> Iterator[None]:
+        catalog = self._catalog
+        self._scratch.claim()
+        self._recovery.start_afresh()
+        role = catalog.manifest.role
+        try:
+            if role == "store":
+                catalog.publish(replace(catalog.manifest, role="loading"))
+            yield
+            catalog.publish(replace(catalog.manifest, role=role))
+        except BaseException:
+            self._recovery.start_afresh()
+            raise
+
+    def _fill(self, batches: Iterable[Batch], step_shape: Shape) -> None:
+        """Write batches of flat rows end to end."""
+        self._space.never_refuse()
+        for batch in batches:
+            rows = self._table.tally.length + np.arange(len(next(iter(batch.values())).values))
+            self._writer.write(Write(rows, batch, step_shape))
+
+    def _adopt(self, checkpoint: Snapshot, shape: Shape, order: np.ndarray) -> None:
+        """Take the shards as they are, so that ids stay the same."""
+        saved = checkpoint.manifest
+        self._writer.add_columns(_resized(saved, self._catalog.manifest, shape))
+        try:
+            with progress_bar("Loading", sum(record.size for record in saved.shards)) as advance:
+                for record in saved.shards:
+                    self._adopt_shard(checkpoint, record)
+                    advance(record.size)
+            for column in (column for column in saved.columns if column.row_bytes):
+                step = max(PIECE_BYTES // column.row_bytes, 1)
+                for at in range(0, len(order), step):
+                    stored = checkpoint.stored_rows(column, order[at : at + step])
+                    self._table.load_rows(column.number, at, stored)
+        except NoRoom as shortage:
+            raise self._space.full_error({shortage.tier: shortage}, "the checkpoint") from None
+        self._table.show_loaded(len(order))
+        self._space.take_up_shards()
+        if in_ram := sum(record.size for record in self._catalog.manifest.shards if record.in_ram):
+            warn(
+                f"{self._scratch.directory.path} has no room for {format_size(in_ram)} of the "
+                "checkpoint's frames, so they are in RAM. Free some disk and they move back."
+            )
+
+    def _adopt_shard(self, checkpoint: Snapshot, record: ShardRecord) -> None:
+        """A link takes no space on the volume, but it counts towards `disk_budget`."""
+        budget, limit = self._space.budget, self._options.limits.disk_budget
+        size = record.occupied_bytes(budget.block_bytes)
+        may_link = limit is None or budget.held().disk_bytes + size <= limit
+        self._pool.adopt(checkpoint.shard(record), checkpoint.directory if may_link else None)
+
+
+def _new_order(saved_shape: Shape, shape: Shape, length: int, last_step: int) -> np.ndarray | None:
+    """For another capacity, the saved row that each row gets, oldest first; else None."""
+    if shape == saved_shape:
+        return None
+    has_wrapped = length == math.prod(saved_shape)
+    return np.roll(np.arange(length), -(last_step + 1) * math.prod(shape[1:]) * has_wrapped)
+
+
+def _has_raw_frames(saved: Manifest) -> bool:
+    return any(not each.compressed and saved.kinds[each.kind].plane_bytes for each in saved.shards)
+
+
+def _resized(saved: Manifest, blank: Manifest, shape: Shape) -> Manifest:
+    """`blank` with the kinds and columns of `saved`, for a ring of `shape`."""
+    rows = math.prod(shape)
+    kinds = tuple(
+        kind if kind.has_fixed_slots else sized(kind, planes_per_row(saved.columns, number), rows)
+        for number, kind in enumerate(saved.kinds)
+    )
+    columns = tuple(replace(column, rows=rows, digest=None) for column in saved.columns)
+    return replace(blank, shape=shape, kinds=kinds, columns=columns, next_serial=saved.next_serial)
+
+
+def _decoded(checkpoint: Snapshot, order: np.ndarray) -> Iterator[Batch]:
+    row_bytes = max(sum(column.field.row_bytes for column in checkpoint.manifest.columns), 1)
+    count = max(BATCH_BYTES // row_bytes, 1)
+    with progress_bar("Loading", len(order)) as advance:
+        for at in range(0, max(len(order), 1), count):
+            yield checkpoint.read(order[at : at + count])
+            advance(min(count, len(order) - at))

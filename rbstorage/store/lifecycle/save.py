@@ -1,0 +1,165 @@
+"""Writing the rows of a live store as a checkpoint.
+
+A sealed shard never changes, so a checkpoint on the same volume only hard-links it. Columns and
+open shards are copied.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from rbstorage.errors import CorruptStoreError, StorageFullError, warn
+from rbstorage.format.backends import BACKENDS
+from rbstorage.format.manifest import as_bytes, column_digest
+from rbstorage.format.paths import MANIFEST_FILES, RESERVATION_FILE, STATE_FILE
+from rbstorage.format.shards.record import ShardRecord
+from rbstorage.format.shards.shard import PIECE_BYTES
+from rbstorage.format.shards.writing import final_copy
+from rbstorage.format.state import MAGIC, State, Tally, manifest_digest
+from rbstorage.format.versions import dump_manifest
+from rbstorage.options import Options
+from rbstorage.pool import Pool
+from rbstorage.snapshot import Snapshot, pinned_bytes
+from rbstorage.space.footprint import bookkeeping_bytes
+from rbstorage.space.room import min_free_of
+from rbstorage.store.capacity.manager import SpaceManager
+from rbstorage.store.catalog import Catalog
+from rbstorage.store.rows.table import Table
+from rbstorage.system.directory import Directory
+from rbstorage.system.io import Bytes, Piece
+from rbstorage.terminal import progress_bar
+from rbstorage.units import format_size
+
+PutFile = Callable[[str, Iterable[Piece]], None]
+
+
+class Saver:
+    """Callers hold the lock. `checkpoints` are those that this process has saved or loaded."""
+
+    def __init__(
+        self, catalog: Catalog, table: Table, pool: Pool, space: SpaceManager, options: Options
+    ) -> None:
+        self._catalog, self._table, self._pool, self._space = catalog, table, pool, space
+        self._directory, self._options = pool.tiers.directory, options
+        self.checkpoints: set[Path] = set()
+
+    def to_memory(self) -> dict[str, bytearray]:
+        contents: dict[str, bytearray] = {}
+
+        def put(name: str, pieces: Iterable[Piece]) -> None:
+            content = contents[name] = bytearray()
+            for offset, buffers in pieces:
+                data = b"".join(buffers)
+                content += bytes(max(offset - len(content), 0))
+                content[offset : offset + len(data)] = data
+
+        self._write(put, {})
+        return contents
+
+    def to_directory(self, path: Path, previous: Path, other_bytes: int) -> None:
+        target = Directory(path)
+        linked = self._link_shards(target, previous)
+        size = self._bytes_to_copy(linked) + other_bytes
+        spare = target.probe().free_bytes - (self._options.limits.min_free or 0)
+        if size > spare:
+            raise StorageFullError(
+                f"This checkpoint needs {format_size(size)} more, but {previous} has "
+                f"{format_size(max(spare, 0))} to spare. Nothing there was changed. Free some "
+                "disk, or save to another."
+            )
+        with progress_bar("Saving", size) as advance:
+
+            def counted(pieces: Iterable[Piece]) -> Iterator[Piece]:
+                for offset, buffers in pieces:
+                    yield offset, buffers
+                    advance(sum(map(len, buffers)))
+
+            self._write(lambda name, pieces: target.create(name, counted(pieces)), linked)
+        if other_bytes:
+            # A quota shows only when it is hit, and a long copy gives others time to fill the disk.
+            target.reserve(RESERVATION_FILE, other_bytes)
+            target.remove(RESERVATION_FILE)
+
+    def _link_shards(self, target: Directory, previous: Path) -> dict[int, ShardRecord]:
+        """Link what need not be copied: from the store itself, or from its previous checkpoint."""
+        manifest, earlier, before = self._catalog.manifest, {}, Directory(previous)
+        with contextlib.suppress(CorruptStoreError, OSError):
+            saved = Snapshot.open(previous).manifest
+            if saved.identity == manifest.identity:
+                earlier = {record.serial: record for record in saved.shards}
+        linked = {}
+        for live in manifest.shards if self._table.tally.length >= manifest.width else ():
+            old = earlier.get(live.serial)
+            if manifest.is_final(live) and target.link(live.name, self._directory):
+                linked[live.serial] = live
+            elif (
+                old is not None
+                and old.planes == self._catalog.as_sealed(live).planes
+                and before.size(old.name) == old.size
+                and target.link(old.name, before)
+            ):
+                linked[live.serial] = old
+        return linked
+
+    def _bytes_to_copy(self, linked: dict[int, ShardRecord]) -> int:
+        manifest, block_bytes = self._catalog.manifest, self._space.budget.block_bytes
+        copied = (self._catalog.as_sealed(r) for r in manifest.shards if r.serial not in linked)
+        size = sum(record.occupied_bytes(block_bytes) for record in copied)
+        size += sum(self._table.tally.length * c.row_bytes + block_bytes for c in manifest.columns)
+        return size + bookkeeping_bytes(manifest, block_bytes)
+
+    def _write(self, put: PutFile, linked: dict[int, ShardRecord]) -> None:
+        """`linked` are the shards that are in place already."""
+        manifest, tally = self._catalog.manifest, self._table.tally
+        length = manifest.in_whole_steps(tally.length)
+        shards = []
+        for record in map(self._catalog.as_sealed, manifest.shards if length else ()):
+            if record.serial in linked:
+                shards.append(linked[record.serial])
+            elif record.planes:
+                copy = final_copy(self._pool.reader.shards[record.serial], record)
+                put(copy.record.name, copy.pieces())
+                shards.append(copy.record)
+        columns = []
+        for column, array in zip(manifest.columns, self._table.arrays, strict=True):
+            rows = array[:length]
+            column = replace(column, rows=length, ram_offset=None, digest=column_digest(rows))
+            if column.size:
+                put(column.name, [*_in_pieces(as_bytes(rows)), *column.trailer])
+            columns.append(column)
+        saved = replace(manifest, role="checkpoint", columns=tuple(columns), shards=tuple(shards))
+        text = dump_manifest(saved)
+        counts = Tally(tally.columns, length, length, tally.last_step, tally.rows_written, 0)
+        state = State(MAGIC, saved.version, 0, manifest_digest(text), clean=1, tally=counts)
+        documents = {MANIFEST_FILES[0]: text, STATE_FILE: state.packed()}
+        for name, text in (
+            documents | BACKENDS[saved.backend].metadata_files(saved, counts)
+        ).items():
+            put(name, [(0, [text])])
+
+    def pinned_bytes(self) -> int:
+        return pinned_bytes(self._directory, self._catalog.manifest.identity, self.checkpoints)
+
+    def warn_if_ring_cannot_turn(self, checkpoint: Path) -> None:
+        """A linked shard frees nothing when the ring drops it, so one more lap needs new space."""
+        if Directory(checkpoint).device() != self._directory.device():
+            return
+        sealed = (each for each in self._catalog.manifest.shards if each.sealed and not each.in_ram)
+        linked_bytes = sum(record.occupied_bytes(0) for record in sealed)
+        if not linked_bytes:
+            return
+        growth = self._space.need().peak_bytes - self._space.budget.held().disk_bytes
+        size, volume = linked_bytes + max(growth, 0), self._directory.probe()
+        spare = volume.free_bytes - min_free_of(self._options.limits, volume)
+        if size > spare:
+            warn(
+                f"The checkpoint keeps {format_size(linked_bytes)} of frames on disk after the "
+                f"buffer overwrites them, so the buffer will need {format_size(size)} more, but "
+                f"{self._directory.path} has {format_size(max(spare, 0))} to spare. It will "
+                "compress or move to RAM. Save more often to the same path, or to another disk."
+            )
+
+
+def _in_pieces(data: Bytes) -> Iterator[Piece]:
+    return ((at, [data[at : at + PIECE_BYTES]]) for at in range(0, len(data), PIECE_BYTES))

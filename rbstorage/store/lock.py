@@ -1,0 +1,117 @@
+"""The lock that every read and write of a live store holds.
+
+It guarantees that whoever holds it sees a store with no change half made.
+
+Threads are kept apart by a thread lock, and processes by a record lock, which the kernel frees if
+its holder dies. A holder can still be cut off in mid-change, by an exception, Ctrl-C or a kill. So
+`change` sets a shared `dirty` flag before it starts, and clears it only when it is done. Whoever
+takes the lock and finds the flag set runs recovery before anything else.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from rbstorage.store.control import Control, LockPart
+from rbstorage.system import locks
+
+T = TypeVar("T")
+
+
+def closed_error() -> RuntimeError:
+    return RuntimeError(
+        "This storage is closed. To use what it left in its scratch_dir, make a new one and call "
+        "rbstorage.resume(rb)."
+    )
+
+
+class StoreLock:
+    """`recover` mends a change that was cut off, and `refresh` follows others' changes."""
+
+    def __init__(
+        self,
+        own: LockPart,
+        control: Control,
+        recover: Callable[[], None],
+        refresh: Callable[[], None],
+    ) -> None:
+        self._own, self._control, self._recover, self._refresh = own, control, recover, refresh
+        self._unlock_processes = locks.record_unlocker(control.files.control)
+        self.reset_after_fork()
+
+    def reset_after_fork(self) -> None:
+        """A forked child holds no record lock, and must not wait for its parent's threads."""
+        self._thread_lock = threading.RLock()
+        self._is_held = False
+
+    @property
+    def is_closed(self) -> bool:
+        return self._own.closed or not self._control.is_open
+
+    def hold(self, action: Callable[[], T], *, catch_up: bool = True) -> T:
+        """Run `action` under the lock, which this thread may hold already.
+
+        Not a context manager: Ctrl-C between its enter and exit methods would leave the lock held.
+        """
+        with self._thread_lock:
+            if self._is_held:
+                return action()
+            if not self._control.is_open:
+                raise closed_error()
+            try:
+                self._is_held = True
+                locks.lock_records(self._control.files.control)
+                if catch_up:
+                    self.catch_up()
+                return action()
+            finally:
+                self._is_held = False
+                self._unlock_processes()
+
+    def change(self, action: Callable[[], T]) -> T:
+        """As `hold`, but if `action` is cut off, in any way, the store is put in order again."""
+        return self.hold(lambda: self._run_dirty(action))
+
+    def catch_up(self) -> None:
+        if self._own.closed:
+            raise closed_error()
+        if self._own.dirty:
+            self._clean_up()
+        self._refresh()
+
+    def _run_dirty(self, action: Callable[[], T]) -> T:
+        if self._own.dirty:
+            return action()  # Part of a larger change.
+        self._own.dirty = True
+        try:
+            result = action()
+        except BaseException:
+            with contextlib.suppress(OSError):  # The next holder of the lock tries again.
+                self._clean_up()
+            raise
+        self._own.dirty = False
+        return result
+
+    def _clean_up(self) -> None:
+        self._recover()
+        self._own.dirty = False
+
+    def refuse_inside_change(self, action: str) -> None:
+        """The lock is re-entrant, so a signal handler gets in while rows are half written."""
+        with self._thread_lock:
+            if self._is_held and self._own.dirty:
+                raise RuntimeError(
+                    f"The storage cannot be {action} from inside one of its own writes, as by a "
+                    "signal handler. Let the handler set a flag, and act on that between writes."
+                )
+
+    def mark_closed(self) -> None:
+        """For every process."""
+        self._own.closed = True
+
+    def release(self, unmap: Callable[[], None]) -> None:
+        """Let go of the store in this process, once its other threads are out of it."""
+        with self._thread_lock:
+            unmap()
+            self._control.close()

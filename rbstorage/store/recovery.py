@@ -1,0 +1,55 @@
+"""Putting a store in order after a change was cut off.
+
+Afterwards the change has happened wholly or not at all, and nothing that it began is left. What a
+change can leave behind, and what is done about it:
+
+- A whole redo record. The write was certain to land, so it is made again from the record.
+- Columns that the tally does not count. They were for the new keys of a write that did not land,
+  and are unlisted. If they were the first, the store starts afresh.
+- Files, or parts of the arena, that the manifest does not list. They are removed.
+- Planes that no row uses. The next sweep finds them.
+
+Each step can be repeated, so recovery itself may be cut off and run again.
+"""
+
+import contextlib
+
+from rbstorage.pool import Tiers
+from rbstorage.store.capacity.manager import SpaceManager
+from rbstorage.store.catalog import Catalog
+from rbstorage.store.directory import ScratchDirectory
+from rbstorage.store.rows.table import Table
+
+
+class Recovery:
+    """Callers hold the lock. It keeps no state of its own."""
+
+    def __init__(
+        self,
+        scratch: ScratchDirectory,
+        catalog: Catalog,
+        table: Table,
+        space: SpaceManager,
+        tiers: Tiers,
+    ) -> None:
+        self._scratch, self._catalog, self._tiers = scratch, catalog, tiers
+        self._table, self._space = table, space
+
+    def recover(self) -> None:
+        self._table.finish_recorded_change()
+        if self._scratch.is_claimed:
+            if self._table.tally.columns:
+                self._table.drop_unlanded_columns()
+            elif self._catalog.manifest.columns:
+                self.start_afresh()
+            self._space.expect_garbage()
+            with contextlib.suppress(OSError):
+                self._tiers.remove_all_except(self._catalog.manifest.placed)
+        self._table.refresh()
+
+    def start_afresh(self) -> None:
+        """Drop the rows, the schema and their files. The directory stays ours."""
+        self._table.reset()
+        self._space.reset()
+        self._space.budget.reservation.release()
+        self._tiers.remove_all_except(())

@@ -1,0 +1,1 @@
+"""The rows: their columns, and the all-or-nothing commit."""

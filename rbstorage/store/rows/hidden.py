@@ -1,0 +1,40 @@
+"""Rows that are written but lie past the length, because a row before them is not."""
+
+import numpy as np
+
+from rbstorage.system import io, mmap
+
+# How a row was written: in some keys only, whole by a writer, or whole by an assignment.
+PARTLY, BY_WRITER, BY_PATCH = 0, 1, 2
+
+
+class HiddenRows:
+    """A shared byte for each row of the ring. Pages that are never touched take no memory."""
+
+    def __init__(self, fd: int, max_rows: int) -> None:
+        self._fd, self._max_rows = fd, max_rows
+        self._mapped: np.ndarray | None = None
+
+    @property
+    def _marks(self) -> np.ndarray:
+        if self._mapped is None:
+            io.grow(self._fd, self._max_rows)
+            self._mapped = mmap.map_range(self._fd, 0, self._max_rows, writable=True)
+        return self._mapped
+
+    def mark(self, where: slice | np.ndarray, how: int) -> None:
+        self._marks[where] = how
+
+    def forget(self, high: int) -> None:
+        if io.occupied_bytes(self._fd):
+            self._marks[:high] = PARTLY
+
+    def first_unwritten(self, start: int, stop: int) -> int:
+        """The first row from `start` that nothing has written whole; `stop` if there is none."""
+        return start + int(np.append(self._marks[start:stop], PARTLY).argmin())
+
+    def first_gap(self, start: int, stop: int, new_rows: np.ndarray) -> int:
+        """The first row from `start` that no writer will have written, once `new_rows` are."""
+        written = np.append(self._marks[start:stop] == BY_WRITER, False)
+        written[new_rows[new_rows >= start] - start] = True
+        return start + int(written.argmin())

@@ -1,0 +1,104 @@
+"""Keeping the redo record of the write that is under way.
+
+The record goes into a file whose space was taken in advance. Failing that it goes into RAM, which
+still survives the death of a worker but not that of the run. The state file then says that the
+rows are *in doubt* until the write is over, so that `resume` does not trust them.
+"""
+
+import contextlib
+
+from rbstorage.format.paths import REDO_FILE
+from rbstorage.format.placement import DISK
+from rbstorage.format.redo import Change, unpack
+from rbstorage.pool import NoRoom
+from rbstorage.store.capacity.budget import Budget
+from rbstorage.store.catalog import Catalog
+from rbstorage.store.control import JournalPart
+from rbstorage.system import io
+from rbstorage.system.directory import Directory
+from rbstorage.system.mmap import PAGE_BYTES
+from rbstorage.units import round_up
+
+NOWHERE, _ON_DISK, _IN_RAM = 0, 1, 2
+_ALWAYS_KEPT_BYTES = 2**18
+
+
+class Journal:
+    """Callers hold the lock."""
+
+    def __init__(
+        self, own: JournalPart, ram_fd: int, directory: Directory, catalog: Catalog, budget: Budget
+    ) -> None:
+        self._own, self._ram_fd, self._directory = own, ram_fd, directory
+        self._catalog, self._budget = catalog, budget
+
+    def _worth_keeping(self, size: int) -> bool:
+        if size <= _ALWAYS_KEPT_BYTES:
+            return True
+        return size <= sum(column.size for column in self._catalog.manifest.columns) // 8
+
+    def _reserve(self, size: int) -> None:
+        if size > self._own.file_bytes:
+            size = round_up(size, PAGE_BYTES)
+            self._budget.claim(DISK, size - self._own.file_bytes, use_reserve=True)
+            self._directory.reserve(REDO_FILE, size)
+            self._own.file_bytes = size
+
+    def prepare_for(self, change: Change) -> None:
+        """Take the space that such a change will need once the ring turns."""
+        size = change.record_bytes
+        if size > self._own.file_bytes and self._worth_keeping(size):
+            with contextlib.suppress(NoRoom, OSError):
+                self._reserve(size)
+
+    def record(self, change: Change) -> None:
+        """From here on the change will land, even if this process is killed."""
+        packed = change.packed()
+        try:
+            self._reserve(change.record_bytes)
+            self._directory.write(REDO_FILE, [(0, packed)])
+            self._own.place = _ON_DISK
+        except (NoRoom, OSError):
+            io.write_at(self._ram_fd, 0, packed)
+            self._own.in_doubt = True
+            self._catalog.persist()
+            self._own.place = _IN_RAM
+
+    def pending(self, commits: int) -> Change | None:
+        """The recorded change, unless so many `commits` include it."""
+        if self._own.place == NOWHERE:
+            return None
+        return unpack(self._read, commits, self._catalog.manifest.columns)
+
+    def _read(self, offset: int, size: int) -> bytes:
+        if self._own.place == _ON_DISK:
+            return self._directory.read(REDO_FILE, offset, size)
+        return io.read_at(self._ram_fd, offset, size)
+
+    def clear(self) -> None:
+        """Persist the state that follows the change, and give back what a large record took."""
+        own = self._own
+        was, own.place, own.in_doubt = own.place, NOWHERE, False
+        self._catalog.persist()
+        with contextlib.suppress(OSError):
+            if was == _IN_RAM:
+                io.truncate(self._ram_fd, 0)
+            elif was == _ON_DISK and not self._worth_keeping(own.file_bytes):
+                self._directory.truncate(REDO_FILE, _ALWAYS_KEPT_BYTES)
+                own.file_bytes = _ALWAYS_KEPT_BYTES
+
+    def discard(self) -> None:
+        """Forget the record, because the rows that it changes are being dropped."""
+        self._own.place = NOWHERE
+
+    def set_in_doubt(self, in_doubt: bool) -> None:
+        """For a change that is too large to record. It shows on disk at the next `persist`."""
+        self._own.in_doubt = in_doubt
+
+    def adopt_file(self) -> None:
+        """Go on with the space that an earlier run took."""
+        self._own.file_bytes = self._directory.size(REDO_FILE) or 0
+
+    def remove_file(self) -> None:
+        self._directory.remove(REDO_FILE)
+        self._own.file_bytes = 0

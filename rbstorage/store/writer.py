@@ -1,0 +1,94 @@
+"""One write, from start to end: find its distinct planes, place them, and commit the rows."""
+
+from dataclasses import replace
+
+from rbstorage.errors import SchemaError, warn
+from rbstorage.format.manifest import Manifest
+from rbstorage.format.placement import DISK
+from rbstorage.format.schema import show_keys
+from rbstorage.geometry import ring_shape, with_fields
+from rbstorage.options import Options
+from rbstorage.pool import NoRoom
+from rbstorage.store.capacity.manager import SpaceManager
+from rbstorage.store.catalog import Catalog
+from rbstorage.store.directory import ScratchDirectory
+from rbstorage.store.rows.table import Table
+from rbstorage.store.rows.write import Planes, Write, find_planes
+
+
+class Writer:
+    """Callers are inside `StoreLock.change`. It keeps no state of its own."""
+
+    def __init__(
+        self,
+        scratch: ScratchDirectory,
+        catalog: Catalog,
+        table: Table,
+        space: SpaceManager,
+        options: Options,
+    ) -> None:
+        self._scratch, self._catalog, self._options = scratch, catalog, options
+        self._table, self._space = table, space
+
+    def write(self, write: Write, planes: Planes | None = None) -> None:
+        """`planes` is what `find_planes` gave for the current schema, if that was done ahead."""
+        table, space, count = self._table, self._space, len(write.rows)
+        if planes is None:
+            planes = find_planes(write, table.schema)
+        self._scratch.claim()
+        if table.tally.columns:
+            self._check_step_shape(write)
+            space.maintain(count)
+        if planes is None:
+            self._add_keys(write)
+            planes = find_planes(write, table.schema) or {}
+        overwrites = table.overwrites(write)
+        ids = space.place(planes, count, overwrites) if planes else {}
+        if write.whole and count:
+            space.check(count)
+        if overwrites:
+            space.expect_garbage()
+        try:
+            table.commit(write, ids)
+        except NoRoom as shortage:
+            raise space.full_error({DISK: shortage}, show_keys(write.batch)) from None
+        if write.whole:
+            space.count_rows(count)
+
+    def _check_step_shape(self, write: Write) -> None:
+        step_shape = self._table.schema.shape[1:]
+        if write.step_shape != step_shape:
+            raise SchemaError(
+                f"Each time step holds {step_shape} rows, but received {write.step_shape}. "
+                "Nothing was written. Keep the number of environments fixed."
+            )
+
+    def _add_keys(self, write: Write) -> None:
+        manifest, options, known = self._catalog.manifest, self._options, self._table.schema.by_key
+        fields = [leaf.field for key, leaf in write.batch.items() if key not in known]
+        if not known:
+            manifest = replace(manifest, shape=ring_shape(options.max_size, write.step_shape))
+        wanted = with_fields(manifest, fields, options)
+        if not known:
+            keys = [field.key for field in fields]
+            if absent := [key for key in options.stacks if not {key, ("next", *key)} & {*keys}]:
+                warn(f"frames= names {show_keys(absent)}, but the data has {show_keys(keys, 12)}.")
+        self.add_columns(wanted)
+        late = [field.key for field in fields if not field.is_empty_container]
+        if late and (length := self._table.tally.length):
+            warn(
+                f"{show_keys(late)} first appeared after {length:,} rows. It is stored from here "
+                "on, and reads as zero in the earlier rows."
+            )
+
+    def add_columns(self, wanted: Manifest) -> None:
+        """Create the columns that `wanted` adds to the current manifest."""
+        try:
+            self._table.add_columns(wanted)
+        except NoRoom as shortage:
+            raise self._space.no_room_for_columns(wanted, shortage) from None
+
+    def empty(self) -> None:
+        """Drop the rows and their frames, and keep the schema."""
+        if self._table.tally.columns:
+            self._space.reset(drop_frames=self._table.empty())

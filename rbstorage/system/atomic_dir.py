@@ -1,0 +1,174 @@
+"""Replacing a directory in one step, so that a kill leaves either the old one or the new.
+
+The new directory is filled and synced under a hidden name beside the old, and then the two are
+exchanged by one system call. Where the file system cannot exchange, the old one is renamed aside
+first, and `put_back` undoes that if the process dies before the second rename.
+"""
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from rbstorage.errors import StorageFullError
+from rbstorage.system import io, libc
+from rbstorage.system.locks import try_flock
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_CANNOT_EXCHANGE = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
+_NAME_BYTES_KEPT = 160
+
+
+def _prefix(path: Path) -> str:
+    return "." + os.fsdecode(os.fsencode(path.name)[:_NAME_BYTES_KEPT])
+
+
+def _set_aside(path: Path) -> Path:
+    return path.with_name(f"{_prefix(path)}.rbstorage-old")
+
+
+def put_back(path: Path) -> None:
+    """Without an exchange, a kill between two renames leaves the old directory aside."""
+    if path.name and not os.path.lexists(path) and _set_aside(path).is_dir():
+        os.rename(_set_aside(path), path)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    names = os.fsencode(first), os.fsencode(second)
+    try:
+        libc.renameat2(_AT_FDCWD, names[0], _AT_FDCWD, names[1], _RENAME_EXCHANGE)
+    except OSError as error:
+        if error.errno not in _CANNOT_EXCHANGE:
+            raise OSError(error.errno, error.strerror, str(second)) from None
+        return False
+    return True
+
+
+def _remove_tree(root: Path) -> None:
+    """Even a checkpoint that was made read-only, which would hold its shards for ever."""
+    for folder, _, _ in () if root.is_symlink() else os.walk(root):
+        if not os.access(folder, os.W_OK):
+            with contextlib.suppress(OSError):
+                os.chmod(folder, 0o700)
+    shutil.rmtree(root, ignore_errors=True)
+
+
+def _remove_leftovers(path: Path) -> None:
+    """What killed saves left; a save under way holds its directory."""
+    pattern = re.compile(re.escape(_prefix(path)) + r"\.[0-9a-f]{8}\.rbstorage-new")
+    for name in filter(pattern.fullmatch, os.listdir(path.parent)):
+        with contextlib.suppress(OSError), _opened(path.parent / name) as fd:
+            if try_flock(fd):
+                _remove_tree(path.parent / name)
+    _remove_tree(_set_aside(path))
+
+
+@contextlib.contextmanager
+def _opened(directory: Path) -> Iterator[int]:
+    fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def _sync(path: str | Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        io.sync(fd)
+    finally:
+        os.close(fd)
+
+
+def _sync_tree(root: Path) -> None:
+    for folder, _, names in os.walk(root, topdown=False):
+        for path in (Path(folder, name) for name in names):
+            if path.is_file() and not path.is_symlink():
+                _sync(path)
+        _sync(folder)
+
+
+def _link_or_copy(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:
+        shutil.copy2(source, target, follow_symlinks=False)
+
+
+def _others(directory: Path, ours: Collection[str]) -> list[Path]:
+    return [directory / name for name in os.listdir(directory) if name not in ours]
+
+
+def _link_others(old: Path, new: Path, ours: Collection[str]) -> None:
+    """Before the swap, so that no kill loses what users keep beside the checkpoint."""
+    for entry in _others(old, ours):
+        if entry.is_symlink() or not entry.is_dir():
+            _link_or_copy(entry, new / entry.name)
+            continue
+        for folder, _, _ in os.walk(entry):
+            if os.path.ismount(folder):
+                raise ValueError(
+                    f"A checkpoint replaces its whole directory, and {old} holds the mount point "
+                    f"{folder}. Save to {old / 'checkpoint'} instead."
+                )
+        shutil.copytree(entry, new / entry.name, symlinks=True, copy_function=_link_or_copy)
+
+
+def _move_others(old: Path, new: Path, ours: Collection[str]) -> None:
+    """After the swap the entries themselves follow, with whatever was written to them meanwhile."""
+    for entry in _others(old, ours):
+        copy = new / entry.name
+        if copy.is_symlink() or not copy.is_dir():
+            os.replace(entry, copy)
+        elif not _exchange(entry, copy):
+            _move_others(entry, copy, ())
+
+
+@contextlib.contextmanager
+def replacing(path: Path, ours: Collection[str] | None = None) -> Iterator[Path]:
+    """Yield an empty directory, which is synced and takes the place of `path` if all goes well.
+
+    Given `ours`, the other entries of `path` are kept.
+    """
+    staging = path.with_name(f"{_prefix(path)}.{uuid.uuid4().hex[:8]}.rbstorage-new")
+    try:
+        os.makedirs(path.parent, exist_ok=True)
+        put_back(path)
+        _remove_leftovers(path)
+        os.mkdir(staging)
+        with _opened(staging) as fd:
+            with contextlib.suppress(OSError):
+                try_flock(fd)
+            yield staging
+            _sync_tree(staging)
+            if ours is not None and path.exists():
+                ours = {*ours, *os.listdir(staging)}
+                _link_others(path, staging, ours)
+                _sync(staging)
+        if not os.path.lexists(path):
+            os.rename(staging, path)
+        else:
+            with contextlib.suppress(OSError):
+                shutil.copymode(path, staging)
+            old = staging if _exchange(staging, path) else _set_aside(path)
+            if old != staging:
+                os.rename(path, old)
+                os.rename(staging, path)
+            if ours is not None:
+                _move_others(old, path, ours)
+        _sync(path.parent)
+        _remove_tree(_set_aside(path))
+    except OSError as error:
+        put_back(path)
+        if not io.is_no_space(error):
+            raise
+        raise StorageFullError(
+            f"The disk filled up while saving to {path} ({error.strerror}), and any earlier "
+            "checkpoint there is intact. Free some disk, or save to another."
+        ) from None
+    finally:
+        _remove_tree(staging)

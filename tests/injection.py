@@ -1,0 +1,73 @@
+"""Stand-ins for the `os` module, through which `rbstorage.system` does all I/O."""
+
+import errno
+import functools
+import os
+
+from rbstorage.system import atomic_dir, directory, io
+
+CALLS = (
+    *("open", "close", "pread", "pwritev", "posix_fallocate"),
+    *("truncate", "ftruncate", "unlink", "fstat", "fsync"),
+    *("link", "mkdir", "rename", "replace"),
+)
+
+
+def inject(monkeypatch, stand_in):
+    for module in (atomic_dir, directory, io):
+        monkeypatch.setattr(module, "os", stand_in)
+
+
+def failure(code):
+    return OSError(code, os.strerror(code))
+
+
+class Intercepted:
+    """Passes each I/O call to `intercept(name, *arguments)`."""
+
+    def __getattr__(self, name):
+        if name in CALLS:
+            return functools.partial(self.intercept, name)
+        return getattr(os, name)
+
+
+def half_write(fd, buffers, offset):
+    data = b"".join(buffers)
+    return os.pwrite(fd, data[: len(data) // 2], offset)
+
+
+class FailsOnce(Intercepted):
+    """Fails call `number` with the error `code`; a write first gets half way."""
+
+    def __init__(self, number, code, inner):
+        self.number, self.code, self.inner, self.calls = number, code, inner, 0
+
+    def intercept(self, name, *arguments, **options):
+        self.calls += 1
+        if self.calls != self.number:
+            return getattr(self.inner, name)(*arguments, **options)
+        if name == "pwritev":
+            half_write(*arguments)
+        elif name == "close":
+            os.close(*arguments)  # Linux frees the descriptor whatever close reports.
+        raise failure(self.code)
+
+
+class Quota(Intercepted):
+    """While `exceeded`, files under `root` get no new blocks, though statvfs shows plenty.
+
+    A write then fails with EDQUOT, or with `short` reports half of its bytes written.
+    """
+
+    def __init__(self, root, *, short=False):
+        self.root, self.short, self.exceeded = f"{root}/", short, False
+
+    def intercept(self, name, *arguments, **options):
+        if self.exceeded and name in ("pwritev", "posix_fallocate"):
+            path = os.readlink(f"/proc/self/fd/{arguments[0]}")
+            has_its_blocks = name == "pwritev" and not path.endswith((".shard", ".0"))
+            if path.startswith(self.root) and not has_its_blocks:
+                if self.short and name == "pwritev":
+                    return half_write(*arguments)
+                raise failure(errno.EDQUOT)
+        return getattr(os, name)(*arguments, **options)

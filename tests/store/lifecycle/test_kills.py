@@ -1,0 +1,133 @@
+"""kill -9 at random moments. For more than a handful: RBSTORAGE_KILLS=200 pytest -s this file."""
+
+import collections
+import ctypes
+import functools
+import mmap
+import os
+import random
+import shutil
+import signal
+import time
+
+import pytest
+import torch
+
+import rbstorage
+from rbstorage.store.capacity import maintenance
+from tests.buffers import ON_DISK, buffer, exit_code, fork, ring, rows_of
+from tests.oracle import assert_same, steps
+
+pytestmark = pytest.mark.usefixtures("cleaned_up")
+
+KILLS = int(os.environ.get("RBSTORAGE_KILLS", "16"))
+MAX_SIZE, PERIOD = 400, 1999
+PHASES = ("other", "write", "compaction", "save", "resume", "close")
+AIMS = ("write", "compaction", "save", "write", "compaction", "save", "resume", "close")
+
+
+class Log(ctypes.Structure):
+    """What a victim has begun and finished, in memory that outlives it."""
+
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("phase", "writing", "written", "saving", "saved")),
+        ("seconds", ctypes.c_double * len(PHASES)),
+    )
+
+
+@functools.cache
+def recording():
+    """A few screens recur. They keep old shards alive, which calls for compaction."""
+    data = steps(0, PERIOD)
+    data["pixels"][::9, 0] = data["pixels"][torch.arange(0, PERIOD, 9) % 333, 0]
+    return data
+
+
+def transitions(numbers):
+    numbers = torch.as_tensor(list(numbers))
+    return recording()[numbers % PERIOD].set("step", numbers)
+
+
+def assert_exact(rb):
+    assert len(rb) == min(rb.write_count, MAX_SIZE)
+    assert rb.writer._cursor == rb.write_count % MAX_SIZE
+    if len(rb):
+        assert_same(rows_of(rb).exclude("index"), transitions(ring(rb.write_count, MAX_SIZE)))
+
+
+def run(root, config, log, aim, rng, ready_fd):
+    """Write and save for ever, and say when the phase to be hit begins."""
+    calls_to_skip = rng.randrange(4) if aim in ("write", "compaction", "save") else 0
+
+    def in_phase(phase, action, *arguments):
+        nonlocal calls_to_skip
+        outer, log.phase, started = log.phase, PHASES.index(phase), time.monotonic()
+        if phase == aim and (calls_to_skip := calls_to_skip - 1) == -1:
+            os.write(ready_fd, b"!")
+        action(*arguments)
+        log.seconds[log.phase], log.phase = time.monotonic() - started, outer
+
+    maintenance.compact = functools.partial(in_phase, "compaction", maintenance.compact)
+    while True:
+        rb = buffer(MAX_SIZE, config, scratch_dir=root / "run")
+        in_phase("resume", rbstorage.resume, rb)
+        for _ in range(3 if aim == "close" else 10**6):
+            log.writing = log.written + rng.choice([1, 7, 60, 150])
+            in_phase("write", rb.extend, transitions(range(log.written, log.writing)))
+            log.written = log.writing
+            if rng.random() < 0.2:
+                log.saving = log.written
+                in_phase("save", rbstorage.save, rb, root / "saved")
+                log.saved = log.saving
+        in_phase("close", rb.storage.close)
+
+
+def kill_once(root, config, log, aim, rng):
+    read_fd, ready_fd = os.pipe()
+    log.phase = 0
+    pid = fork(lambda: run(root, config, log, aim, rng, ready_fd))
+    os.close(ready_fd)
+    try:
+        os.read(read_fd, 1)
+        time.sleep(rng.random() * (log.seconds[PHASES.index(aim)] or 0.003))
+    finally:
+        os.kill(pid, signal.SIGKILL)
+        os.close(read_fd)
+    assert exit_code(pid) == -signal.SIGKILL
+
+
+def check_what_is_left(root, config, log):
+    """On a copy, so that the next victim meets the store as the last one left it."""
+    outcome = f"killed in {PHASES[log.phase]}"
+    shutil.copytree(root / "run", root / "copy")
+    rb = buffer(MAX_SIZE, config, scratch_dir=root / "copy", auto_cleanup=True)
+    rbstorage.resume(rb)
+    assert rb.write_count in (log.written, log.writing)
+    assert_exact(rb)
+    if log.writing > log.written:
+        outcome += ", the write " + ("landed" if rb.write_count > log.written else "is absent")
+    log.written = log.writing = rb.write_count
+    if log.saved or (root / "saved").exists():
+        rb.loads(root / "saved")
+        assert rb.write_count in (log.saved, log.saving)
+        assert_exact(rb)
+    saved = rb.write_count if (root / "saved").exists() else 0
+    if log.saving > log.saved:
+        outcome += f", the {'new' if saved > log.saved else 'old'} checkpoint stands"
+    log.saved = log.saving = saved
+    rb.storage.close()
+    shutil.rmtree(root / "copy")
+    return outcome
+
+
+@pytest.mark.timeout(300 + KILLS)
+@pytest.mark.parametrize("config", ON_DISK)
+def test_no_wrong_row_no_lost_write_and_no_broken_checkpoint(config, tmp_path):
+    log = Log.from_buffer(mmap.mmap(-1, ctypes.sizeof(Log)))
+    outcomes, first = collections.Counter(), ON_DISK.index(config) * KILLS // len(ON_DISK)
+    recording()
+    for number in range(first, first + KILLS // len(ON_DISK)):
+        kill_once(tmp_path, config, log, AIMS[number % len(AIMS)], random.Random(number))
+        outcomes[check_what_is_left(tmp_path, config, log)] += 1
+    print("", *(f"{config}: {count} {what}" for what, count in sorted(outcomes.items())), sep="\n")
+    assert len(list(tmp_path.glob(".saved*"))) <= 1

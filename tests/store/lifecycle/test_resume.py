@@ -1,0 +1,323 @@
+"""`resume` takes up a closed or killed run, or says why not and changes nothing."""
+
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+import torch
+from torchrl.data import (
+    PrioritizedSampler,
+    SliceSampler,
+    TensorDictMaxValueWriter,
+)
+
+import rbstorage
+from rbstorage import CorruptStoreError, StorageFullError, StorageWarning
+from rbstorage.store.capacity.manager import SpaceManager
+from rbstorage.store.lifecycle import load
+from rbstorage.store.rows import table
+from rbstorage.store.rows.journal import Journal
+from rbstorage.store.rows.table import Table
+from rbstorage.store.writer import Writer
+from rbstorage.system import process
+from tests.buffers import (
+    ON_DISK,
+    assert_holds,
+    buffer,
+    contents,
+    die,
+    killed_after,
+    ring,
+    rows_of,
+    shard_files,
+    with_text,
+    write,
+)
+from tests.oracle import assert_same, assert_same_rows, reference, steps
+from tests.volumes import MB, fill, free, volume
+
+pytestmark = [
+    pytest.mark.usefixtures("cleaned_up"),
+    pytest.mark.filterwarnings("ignore::rbstorage.StorageWarning"),
+]
+NOISE = {"shape": (64, 64), "noise": True}
+
+
+def closed_after(action):
+    action().storage.close()
+
+
+ENDINGS = [closed_after, killed_after]
+
+
+def assert_refused(rb, root, error, match):
+    before = contents(root)
+    with pytest.raises(error, match=match):
+        rbstorage.resume(rb)
+    rb.storage.close()
+    assert contents(root) == before
+
+
+@pytest.mark.parametrize("config", ON_DISK)
+@pytest.mark.parametrize("ended_after", ENDINGS)
+def test_one_script_serves_first_start_and_restart(ended_after, config, tmp_path):
+    def script(written):
+        rb = buffer(config=config, scratch_dir=tmp_path / "run")
+        assert rbstorage.resume(rb) == min(written, 64)
+        assert rb.write_count == written
+        if written:
+            assert_holds(rb, ring(written), with_text)
+        return write(rb, written, written + 45, with_text)
+
+    for written in (0, 45, 90, 135):
+        ended_after(lambda written=written: script(written))
+
+
+def by_envs(start, stop, **options):
+    return torch.stack(
+        [steps(start + 1000 * env, stop + 1000 * env, **options) for env in range(3)]
+    )
+
+
+def test_two_dimensions(tmp_path):
+    killed_after(lambda: write(buffer(59, ndim=2, scratch_dir=tmp_path), 0, 27, by_envs, 9))
+    rb = buffer(59, ndim=2, scratch_dir=tmp_path, sampler=PrioritizedSampler(60, 1, 1))
+    assert rbstorage.resume(rb) == 60
+    assert len(rb.sample(2000)["step"].unique()) == 60
+    assert_same_rows(write(rb, 27, 36, by_envs), write(reference(59, 2), 0, 36, by_envs, 9))
+
+
+def test_priorities_are_seeded_again(tmp_path):
+    killed_after(lambda: write(buffer(scratch_dir=tmp_path), 0, 40))
+    rb = buffer(scratch_dir=tmp_path, sampler=PrioritizedSampler(64, 1, 1))
+    rbstorage.resume(rb)
+    batch = rb.sample(2000)
+    assert batch["step"].unique().tolist() == list(range(40))
+    assert (batch["priority_weight"] == 1).all()
+
+
+def test_edits_in_place_survive_a_kill(tmp_path):
+    def edit(rb):
+        rb[3] = rb[20]
+        rb.set_at_(("next", "reward"), torch.full([2, 1], 9.0), torch.tensor([5, 6]))
+        return rb
+
+    killed_after(lambda: edit(write(buffer(scratch_dir=tmp_path), 0, 40)))
+    rb = buffer(scratch_dir=tmp_path)
+    rbstorage.resume(rb)
+    assert_same_rows(write(rb, 40, 50), write(edit(write(reference(64), 0, 40)), 40, 50))
+
+
+@pytest.mark.parametrize("ended_after", ENDINGS)
+def test_a_run_that_was_emptied_resumes_empty(ended_after, tmp_path):
+    def script():
+        rb = write(buffer(scratch_dir=tmp_path), 0, 40)
+        rb.empty()
+        return rb
+
+    ended_after(script)
+    rb = buffer(scratch_dir=tmp_path)
+    assert rbstorage.resume(rb) == 0
+    assert_holds(write(rb, 7, 12), range(7, 12))
+
+
+@pytest.mark.parametrize(("written", "expected"), [(0, 0), (30, 30), (64, 74)])
+def test_a_write_that_was_half_applied_is_whole_or_absent(written, expected, tmp_path):
+    def apply_one_column(self, change, where):
+        number, values = next(iter(change.values.items()))
+        self.arrays[number][where] = values
+        die()
+
+    def script():
+        rb = write(buffer(scratch_dir=tmp_path), 0, written)
+        Table._apply = apply_one_column
+        write(rb, written, written + 10)
+
+    killed_after(script)
+    rb = buffer(scratch_dir=tmp_path)
+    assert rbstorage.resume(rb) == min(expected, 64)
+    assert_holds(write(rb, expected, expected + 3), ring(expected + 3))
+
+
+@pytest.mark.parametrize("config", ["raw", "zarr-raw"])
+def test_half_of_a_loaded_checkpoint_is_not_resumed(config, tmp_path):
+    rbstorage.save(write(buffer(), 0, 100), tmp_path / "saved")
+
+    def script():
+        load.BATCH_BYTES, commit = 100_000, Writer.write
+        SpaceManager.take_up_shards = lambda self: die()
+        Writer.write = lambda *arguments: (commit(*arguments), die())
+        buffer(config=config, scratch_dir=tmp_path / "run").loads(tmp_path / "saved")
+
+    killed_after(script)
+    rb = buffer(config=config, scratch_dir=tmp_path / "run")
+    assert rbstorage.resume(rb) == 0
+    rb.loads(tmp_path / "saved")
+    assert_holds(rb, ring(100))
+
+
+def test_a_loaded_checkpoint_is_resumed(tmp_path):
+    def script():
+        rb = buffer(scratch_dir=tmp_path / "run")
+        rb.loads(tmp_path / "saved")
+        return rb
+
+    rbstorage.save(write(buffer(), 0, 100), tmp_path / "saved")
+    killed_after(script)
+    rb = buffer(scratch_dir=tmp_path / "run")
+    rbstorage.resume(rb)
+    assert_holds(write(rb, 100, 110), ring(110))
+
+
+@pytest.mark.parametrize("config", ["raw", "zarr-raw"])
+@pytest.mark.parametrize("ndim", [1, 2])
+def test_rows_with_frames_in_ram_are_dropped_and_the_cuts_marked(ndim, config, monkeypatch):
+    source, width = (steps, 1) if ndim == 1 else (by_envs, 3)
+    options = {"ndim": ndim, "config": config, "min_free": 0, "preflight": "off"}
+
+    def script():
+        rb = write(buffer(200 * width, scratch_dir=root, **options), 0, 260, source, 10, **NOISE)
+        space, header = rb.storage._store._space, rb.storage._store._control.header
+        plenty, space.maintain = space.budget.limits, lambda rows: None
+        for start, is_short in ((260, True), (300, False), (340, True)):
+            space.budget.limits = type(plenty)(disk_budget=0) if is_short else plenty
+            header.budget.credits_expire = header.maintenance.spilled = 0
+            header.maintenance.may_have_garbage = 0
+            write(rb, start, start + 40, source, 40, **NOISE)
+        return rb
+
+    monkeypatch.setattr(table, "_REPACKED_BYTES", 2000)
+    with volume() as root:
+        killed_after(script)
+        rb = buffer(200 * width, scratch_dir=root, **options)
+        with pytest.warns(StorageWarning, match="had frames only in RAM") as caught:
+            count = rbstorage.resume(rb)
+        assert f"{200 * width - count} of the {200 * width} rows" in str(caught[0].message)
+        rows = rows_of(rb)
+        kept = rows["step"].reshape(-1, width)[:, 0]
+        # Stacks reach three frames back, so three more steps go with each stretch in RAM.
+        assert kept.tolist() == [*range(180, 260), *range(304, 340)]
+        expected = source(180, 340, **NOISE)
+        expected = (expected if ndim == 1 else expected.transpose(0, 1))[kept - 180]
+        for key in ("truncated", "done"):
+            expected["next", key][(kept == 259) | (kept == 339)] = True
+        assert_same(rows.exclude("index"), expected)
+        write(rb, 500, 510, source, **NOISE).storage.close()
+        rb = buffer(200 * width, scratch_dir=root, sampler=SliceSampler(slice_len=8), **options)
+        assert rbstorage.resume(rb) == count + 10 * width
+        assert (rb.sample(800)["step"].view(-1, 8).diff() == 1).all()
+
+
+def test_a_run_whose_disk_filled_up_resumes_on_that_disk():
+    def script():
+        rb = write(buffer(600, scratch_dir=root / "run"), 0, 200, **NOISE)
+        fill(root)
+        return write(rb, 200, 400, **NOISE)
+
+    with volume(size=8 * MB) as root:
+        killed_after(script)
+        rb = buffer(600, scratch_dir=root / "run")
+        with pytest.warns(StorageWarning, match="200 of the 400 rows"):
+            assert rbstorage.resume(rb) == 200
+        assert_same(rows_of(rb)["pixels"], steps(0, 200, **NOISE)["pixels"])
+        assert len(write(rb, 200, 300, **NOISE)) == 300
+
+
+def test_a_sparse_copy_of_a_store_gets_its_space_or_is_refused(tmp_path):
+    write(buffer(100_000, scratch_dir=tmp_path, preflight="off"), 0, 10).storage.close()
+    with volume(size=32 * MB) as root:
+        subprocess.run(["cp", "-r", "--sparse=always", tmp_path, root / "run"], check=True)
+        rb = buffer(100_000, scratch_dir=root / "run")
+        fill(root)
+        with pytest.raises(StorageFullError, match="resume again"):
+            rbstorage.resume(rb)
+        free(root)
+        rbstorage.resume(rb)
+        fill(root)
+        assert_holds(write(rb, 10, 600, batch=200), range(600))
+
+
+@pytest.mark.parametrize("disk_budget", [0, "300kB"])
+def test_a_column_in_ram_is_refused(disk_budget, tmp_path):
+    options = {"scratch_dir": tmp_path, "disk_budget": disk_budget, "frames": None}
+    killed_after(lambda: write(buffer(**options), 0, 10))
+    assert_refused(buffer(**options), tmp_path, CorruptStoreError, 'kept .*"pixels".* in RAM')
+
+
+def test_after_a_reboot_only_a_closed_store_resumes(tmp_path, monkeypatch):
+    for ended_after in ENDINGS:
+        root = tmp_path / ended_after.__name__
+        ended_after(lambda root=root: write(buffer(scratch_dir=root), 0, 70))
+    monkeypatch.setattr(process, "boot_id", lambda: "another boot")
+    assert_refused(buffer(scratch_dir=root), root, CorruptStoreError, "has restarted")
+    assert rbstorage.resume(buffer(scratch_dir=tmp_path / "closed_after")) == 64
+
+
+def test_a_resumed_store_no_longer_counts_as_closed(tmp_path, monkeypatch):
+    def script():
+        rb = buffer(scratch_dir=tmp_path)
+        rbstorage.resume(rb)
+        return write(rb, 70, 80)
+
+    write(buffer(scratch_dir=tmp_path), 0, 70).storage.close()
+    killed_after(script)
+    monkeypatch.setattr(process, "boot_id", lambda: "another boot")
+    assert_refused(buffer(scratch_dir=tmp_path), tmp_path, CorruptStoreError, "has restarted")
+
+
+def test_a_kill_with_no_redo_record_on_disk_is_refused(tmp_path):
+    def no_room(journal, size):
+        raise OSError
+
+    def script():
+        rb = write(buffer(scratch_dir=tmp_path), 0, 64)
+        Journal._reserve, Table._apply = no_room, lambda *arguments: die()
+        write(rb, 64, 70)
+
+    killed_after(script)
+    assert_refused(buffer(scratch_dir=tmp_path), tmp_path, CorruptStoreError, "no redo record")
+
+
+@pytest.mark.parametrize("other", [{"max_size": 65}, {"ndim": 2}, {"backend": "zarr"}])
+def test_other_options_are_refused(other, tmp_path):
+    killed_after(lambda: write(buffer(scratch_dir=tmp_path), 0, 10))
+    assert_refused(buffer(scratch_dir=tmp_path, **other), tmp_path, ValueError, next(iter(other)))
+
+
+def test_a_damaged_store_is_refused(tmp_path):
+    killed_after(lambda: write(buffer(scratch_dir=tmp_path), 0, 70))
+    shard = shard_files(tmp_path)[0]
+    os.truncate(shard, 100)
+    assert_refused(buffer(scratch_dir=tmp_path), tmp_path, CorruptStoreError, re.escape(str(shard)))
+
+
+def test_a_live_store_is_refused(tmp_path):
+    live = write(buffer(scratch_dir=tmp_path), 0, 10)
+    assert_refused(buffer(scratch_dir=tmp_path), tmp_path, RuntimeError, "held by a live storage")
+    assert_holds(write(live, 10, 20), range(20))
+
+
+def test_misuse_is_explained(tmp_path):
+    with pytest.raises(ValueError, match="scratch_dir"):
+        rbstorage.resume(buffer())
+    with pytest.raises(RuntimeError, match="before the storage's first write"):
+        rbstorage.resume(write(buffer(scratch_dir=tmp_path / "a"), 0, 1))
+    with pytest.raises(TypeError, match=r"rbstorage\.save"):
+        rbstorage.resume(buffer(scratch_dir=tmp_path, writer=TensorDictMaxValueWriter("step")))
+
+
+@pytest.mark.parametrize("ended_after", ENDINGS)
+def test_only_a_first_write_with_existsok_replaces_a_store(ended_after, tmp_path):
+    ended_after(lambda: write(buffer(scratch_dir=tmp_path / "run"), 0, 70))
+    shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    before = contents(tmp_path)
+    buffer(scratch_dir=tmp_path / "run", existsok=True).storage.cleanup()
+    rb = buffer(scratch_dir=tmp_path / "run")
+    with pytest.raises(RuntimeError, match=r"rbstorage\.resume.*existsok=True"):
+        write(rb, 0, 5)
+    assert contents(tmp_path) == before
+    rbstorage.resume(rb)
+    assert_holds(write(rb, 70, 80), ring(80))
+    assert_holds(write(buffer(scratch_dir=tmp_path / "copy", existsok=True), 0, 5), range(5))
