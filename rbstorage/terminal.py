@@ -37,7 +37,8 @@ def progress_bar(
     with contextlib.ExitStack() as stack:
         advance(0)
         yield advance
-        advance(max(total - done, 0))
+        if shown:
+            advance(max(total - done, 0))
 
 
 def _make_bar(console: "Console | None") -> Any:

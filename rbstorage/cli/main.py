@@ -100,7 +100,7 @@ def plan(**typed: Any) -> int:
 @click.option("--rows", metavar="ROWS", help="The rows to draw: 0,500 or 10-15 (default: eight).")
 @_json_option
 def inspect(directory: str, rows: str | None, png: str | None, as_json: bool) -> int:
-    """Show what DIR, a scratch_dir or a checkpoint, holds. A run may be writing."""
+    """Show what DIR, a scratch_dir or a checkpoint, holds. Safe while a run is writing."""
     from rbstorage.cli import inspect
 
     return inspect.run(directory, rows, png, as_json)
@@ -113,7 +113,7 @@ def inspect(directory: str, rows: str | None, png: str | None, as_json: bool) ->
 @click.argument("directory", metavar="DIR")
 @_json_option
 def verify(directory: str, as_json: bool) -> int:
-    """Check every digest and id in DIR, a scratch_dir or a checkpoint. A run may be writing."""
+    """Check the checksums in DIR, a scratch_dir or a checkpoint. Safe while a run is writing."""
     from rbstorage.cli import verify
 
     return verify.run(directory, as_json)

@@ -90,7 +90,7 @@ def _show(store: dict[str, Any], console: Console) -> None:
     if store["unchecked_rows"]:
         console.print(f"  {store['unchecked_rows']:,} rows are in the run's RAM, and not checked.")
     if store["rows"] and store["status"] in ("live", "interrupted"):
-        console.print("  It is not closed, so only its frames and ids have checksums.")
+        console.print("  The store is not closed, so only its frames and ids can be checked.")
 
 
 def run(directory: str, as_json: bool) -> int:

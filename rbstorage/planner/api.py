@@ -48,7 +48,7 @@ def plan(
         max_size, scratch_dir, options: as for `SafeMemmapStorage`.
         policy: acts in the environment. None is a random policy.
         rollout_steps: the steps to measure. None is up to 8,000, or 15 s once there are 500.
-        frames_per_batch: the rows of the largest write. None is 1,000, or a quarter of the ring.
+        frames_per_batch: rows in the largest write. None is 1,000, or a quarter of `max_size`.
         runs: how many such storages share the machine. None is torchrun's ranks on this node, or 1.
         disk, ram: the free disk and the memory of another machine, in bytes or as "100GB".
 

@@ -13,7 +13,7 @@ from rbstorage.format.shards.codecs import trial_ratio
 from rbstorage.geometry import planes_per_frame, planes_per_row
 from rbstorage.kernel import find_distinct
 from rbstorage.options import Options
-from rbstorage.planner.profile import KindProfile, Profile, assume_kind, columns_of, outline
+from rbstorage.planner.profile import KindProfile, Profile, assume_kind, columns_of, manifest_for
 from rbstorage.planner.sources import RolloutLength, examples_of
 
 _USUAL_ROLLOUT = RolloutLength(fewest_rows=500, most_rows=8000, seconds=15)
@@ -114,7 +114,7 @@ def measure(
     """`report` is told what share of a rollout is done."""
     length = _length(source, options.max_size, rollout_steps)
     examples = examples_of(source, options.ndim, length, policy, report)
-    manifest = outline(examples.fields, examples.env_shape, options)
+    manifest = manifest_for(examples.fields, examples.env_shape, options)
     counters = [
         _PlaneCounter(kind, columns_of(manifest, at)) for at, kind in enumerate(manifest.kinds)
     ]

@@ -35,7 +35,7 @@ class Profile:
     assumed: tuple[str, ...] = ()
 
 
-def outline(fields: list[Field], env_shape: tuple[int, ...], options: Options) -> Manifest:
+def manifest_for(fields: list[Field], env_shape: tuple[int, ...], options: Options) -> Manifest:
     shape = ring_shape(options.max_size, env_shape if options.ndim > 1 else ())
     return with_fields(Manifest("", options.backend, "store", "", shape), fields, options)
 
@@ -103,7 +103,7 @@ def from_shape(
     row["next", "reward"] = ("float32", (1,))
     row |= {key: ("int64", ()) for key in (("action",), ("collector", "traj_ids"), ("index",))}
     fields = [Field(key, *leaf, ("tensordict",) * len(key)) for key, leaf in row.items()]
-    manifest = outline(fields, (), options)
+    manifest = manifest_for(fields, (), options)
     notes = [f'a row holds "{name}", its "next", an integer action, a reward, flags and ids']
     kinds = []
     for number in range(len(manifest.kinds)):

@@ -15,7 +15,7 @@ id is one aligned word, which cannot be half written. Stopping early leaves only
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -73,7 +73,7 @@ def compact(
     record = usage.record
     shard = pool.reader.shards[record.serial]
     new_ids = np.zeros(record.planes, np.int64)
-    placement = replace(placement, use_reserve=True)
+    placement = placement._replace(use_reserve=True)
     for slots, planes in shard.batches(usage.live.nonzero()[0]):
         digests = shard.digests(slots).view("V16").reshape(-1).tolist()
         stored = pool.append(record.kind, planes, digests, placement)

@@ -7,7 +7,8 @@ So a failure or a kill at any point leaves nothing worse than bytes that no row 
 
 import contextlib
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,8 +34,7 @@ _FEWEST_BYTES_TO_WRITE_BACK = 2**22
 _TYPICAL_JSON_BYTES = 4096
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(NamedTuple):
     """Where and how new planes are stored. The reserve is the room that is kept for compaction."""
 
     tier: Tier
@@ -118,7 +118,7 @@ class Pool:
         """Store planes, yielding the ids of each piece once it is in."""
         plane_bytes = self.catalog.manifest.kinds[kind].plane_bytes
         if not plane_bytes:
-            placement = replace(placement, codec=NO_CODEC)
+            placement = placement._replace(codec=NO_CODEC)
         piece_planes = max(PIECE_BYTES // (plane_bytes or _TYPICAL_JSON_BYTES), 1)
         done = 0
         while done < len(planes):

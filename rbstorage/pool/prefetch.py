@@ -8,7 +8,7 @@ from rbstorage.format.ids import by_serial, serial_of, slot_of
 from rbstorage.format.shards.shard import Shard
 from rbstorage.system import mmap
 
-_PLANES_PROBED = 8
+_PLANES_PROBED = 6
 
 
 def prefetch_if_cold(shards: Mapping[int, Shard], ids: np.ndarray) -> None:
@@ -20,16 +20,18 @@ def prefetch_if_cold(shards: Mapping[int, Shard], ids: np.ndarray) -> None:
         shard = shards.get(serial_of(id_))
         if shard is not None and shard.mapped is not None:
             shard.touch(slot_of(id_))
-    if mmap.major_faults() > faults:
-        _prefetch(shards, np.unique(ids))
+            if mmap.major_faults() > faults:
+                _prefetch(shards, np.unique(ids))
+                return
 
 
 def _prefetch(shards: Mapping[int, Shard], ids: np.ndarray) -> None:
-    jobs = [(shards[serial], slot_of(ids[part])) for serial, part in by_serial(ids) if serial]
+    every_slot = slot_of(ids).tolist()
+    jobs = [(shards[serial], every_slot[part]) for serial, part in by_serial(ids) if serial]
     # Only the table says where compressed planes lie, so all of the tables are asked for first.
     for shard, slots in jobs:
         if shard.mapped is not None and shard.record.compressed:
-            mmap.prefetch(shard.mapped, *shard.table_extents(slots))
+            mmap.prefetch(shard.mapped, shard.table_extents(slots))
     for shard, slots in jobs:
         if shard.mapped is not None:
-            mmap.prefetch(shard.mapped, *shard.plane_extents(slots))
+            mmap.prefetch(shard.mapped, shard.plane_extents(slots))

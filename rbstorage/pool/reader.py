@@ -60,7 +60,7 @@ class PlaneReader:
     def shards(self) -> dict[int, Shard]:
         """By serial. It is a new dict whenever the manifest's shards have changed."""
         manifest = self._manifest()
-        if self._records is not manifest.shards:
+        if self._records is not manifest.shards or self._identity != manifest.identity:
             # After a load, a serial may stand for other planes than before.
             known = self._shards if self._identity == manifest.identity else {}
             self._records, self._by_kind = None, {}

@@ -1,7 +1,6 @@
 """Making, mapping and freeing shards and columns, on disk or in the RAM arena."""
 
-import contextlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
@@ -23,14 +22,18 @@ class NoRoom(Exception):
         self.tier, self.needed_bytes, self.reason = tier, needed_bytes, reason
 
 
-@contextlib.contextmanager
-def no_space_as_no_room(tier: Tier, size: int) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if not io.is_no_space(error):
-            raise
-        raise NoRoom(tier, size, f"a write failed: {error.strerror}") from error
+class no_space_as_no_room:
+    """A context manager. It is a class because every write enters one, and that is quicker."""
+
+    def __init__(self, tier: Tier, size: int) -> None:
+        self._tier, self._size = tier, size
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError) and io.is_no_space(error):
+            raise NoRoom(self._tier, self._size, f"a write failed: {error.strerror}") from error
 
 
 class Tiers:

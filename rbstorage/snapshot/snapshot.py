@@ -163,7 +163,7 @@ def _holds_its_fill(record: ShardRecord, state: State) -> bool:
 
 
 def _check_length(source: Source, manifest: Manifest, length: int) -> None:
-    """Callers make arrays of `length` numbers, so some file must bear a large one out."""
+    """Callers make arrays of `length` numbers, so a large one must match the size of some file."""
     if length <= _MOST_ROWS_TAKEN_ON_TRUST:
         return
     files = [column for column in manifest.columns if column.size and not column.in_ram]

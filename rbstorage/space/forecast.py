@@ -154,7 +154,7 @@ def remedies(need: Need, room_bytes: int, *, could_compress: bool, budgeted: boo
     choices = ['compression="zstd"'] if could_compress and need.frame_bytes else []
     choices.append("another scratch_dir")
     if budgeted:
-        choices.append("a larger disk_budget or ram_budget")
+        choices.append("larger budgets (disk_budget, ram_budget)")
     if steps := round_steps(need.max_steps(room_bytes)):
         choices.append(f"max_size={steps:_}")
     *others, last = choices

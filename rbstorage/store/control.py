@@ -149,7 +149,7 @@ def clear(part: Structure) -> None:
 
 
 class SharedFiles(NamedTuple):
-    """Descriptors."""
+    """The descriptors of the nameless files."""
 
     control: int
     digests: int

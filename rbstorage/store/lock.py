@@ -107,7 +107,7 @@ class StoreLock:
                 )
 
     def mark_closed(self) -> None:
-        """For every process."""
+        """From now on, any process that takes the lock gets an error."""
         self._own.closed = True
 
     def release(self, unmap: Callable[[], None]) -> None:

@@ -39,7 +39,7 @@ class Recovery:
         self._table.finish_recorded_change()
         if self._scratch.is_claimed:
             if self._table.tally.columns:
-                self._table.drop_unlanded_columns()
+                self._table.end_cut_off_write()
             elif self._catalog.manifest.columns:
                 self.start_afresh()
             self._space.expect_garbage()

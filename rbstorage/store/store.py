@@ -134,8 +134,7 @@ class Store:
     @property
     def schema(self) -> Schema:
         """A new object whenever a key is added or the rows are replaced."""
-        table = self._table
-        return table.schema if table.is_current else self._lock.hold(lambda: table.schema)
+        return self._table.current_schema() or self._lock.hold(lambda: self._table.schema)
 
     def write(self, write: Write, origin: Origin | None = None) -> None:
         """Write all of the rows or none. `origin` is that of the view that is written through."""
@@ -221,7 +220,7 @@ class Store:
         self._saver.checkpoints.add(path)
 
     def warn_if_ring_cannot_turn(self, checkpoint: Path) -> None:
-        """Warn if the shards that a new checkpoint keeps leave too little disk for a lap."""
+        """Warn if the shards that a new checkpoint keeps leave the ring too little disk."""
         self._lock.hold(lambda: self._saver.warn_if_ring_cannot_turn(checkpoint))
 
     def load(self, checkpoint: Snapshot, *, keep_order: bool = False) -> np.ndarray | None:
@@ -260,7 +259,7 @@ class Store:
         return replace(measured, max_rows=measured.max_rows or self.options.max_size)
 
     def close(self, *, remove: bool = False) -> bool:
-        """Any other process than the maker only lets go. Returns whether files were removed."""
+        """Returns whether files were removed. In a worker it only unmaps and closes its files."""
         remove = remove or self.options.auto_cleanup
         if self.is_closed and self.is_maker and remove:
             return self._closer.remove_after_closing()

@@ -104,9 +104,12 @@ class Directory:
 
     def write(self, name: str, pieces: Iterable[Piece], *, must_exist: bool = False) -> None:
         """Write in place."""
-        with self._opened(name, os.O_WRONLY if must_exist else os.O_WRONLY | os.O_CREAT) as fd:
+        fd = self._open(name, os.O_WRONLY if must_exist else os.O_WRONLY | os.O_CREAT)
+        try:
             for offset, buffers in pieces:
                 io.write_at(fd, offset, buffers)
+        finally:
+            os.close(fd)
 
     def create(self, name: str, pieces: Iterable[Piece], sparse_bytes: int = 0) -> None:
         """Write a new file, leaving none if that fails."""

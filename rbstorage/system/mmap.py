@@ -4,6 +4,7 @@ import contextlib
 import errno
 import mmap
 import resource
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -53,12 +54,18 @@ def expect_random_reads(mapped: np.ndarray) -> None:
         _advise(mapped.ctypes.data, mapped.nbytes, mmap.MADV_RANDOM)
 
 
-def prefetch(mapped: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> None:
-    """Start reading ranges of a mapping from the disk, without waiting for them."""
-    start = mapped.ctypes.data
+def prefetch(mapped: np.ndarray, extents: Iterable[tuple[int, int]]) -> None:
+    """Start reading ascending offsets and sizes of a mapping from the disk, without waiting."""
+    runs: list[list[int]] = []
+    for offset, size in extents:
+        if runs and offset // PAGE_BYTES <= runs[-1][1] // PAGE_BYTES:
+            runs[-1][1] = offset + size
+        else:
+            runs.append([offset, offset + size])
+    address = mapped.ctypes.data
     with contextlib.suppress(OSError):
-        for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
-            _advise(start + offset, size, mmap.MADV_WILLNEED)
+        for start, stop in runs:
+            _advise(address + start, stop - start, mmap.MADV_WILLNEED)
 
 
 def major_faults() -> int:

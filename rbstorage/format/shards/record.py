@@ -1,6 +1,7 @@
 """What a manifest says about a shard."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -33,7 +34,7 @@ class ShardRecord:
     # Its place in the RAM arena, or None for a file.
     ram_offset: int | None = None
 
-    @property
+    @cached_property
     def compressed(self) -> bool:
         return self.codec != NO_CODEC
 
@@ -41,11 +42,11 @@ class ShardRecord:
     def in_ram(self) -> bool:
         return self.ram_offset is not None
 
-    @property
+    @cached_property
     def tier(self) -> Tier:
         return DISK if self.ram_offset is None else RAM
 
-    @property
+    @cached_property
     def data_offset(self) -> int:
         return self.table_offset + self.slots * ENTRY.itemsize
 
@@ -54,7 +55,7 @@ class ShardRecord:
         """Where the entries that are in use end."""
         return self.table_offset + self.planes * ENTRY.itemsize
 
-    @property
+    @cached_property
     def name(self) -> str:
         return paths.shard_file(self.serial, self.kind, self.is_zarr)
 

@@ -19,7 +19,6 @@ from rbstorage.format.shards.record import (
 )
 from rbstorage.format.shards.zarr_index import INDEX_ENTRY_BYTES, shard_index
 from rbstorage.system.io import Bytes
-from rbstorage.system.mmap import PAGE_BYTES
 
 # Long jobs move this much at a time, so that memory stays small.
 PIECE_BYTES = 2**23
@@ -77,18 +76,17 @@ class Shard:
         offset = self.record.table_offset + slot * ENTRY.itemsize
         return bool(self.view[offset : offset + len(digest)] == digest)
 
-    def table_extents(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The offsets and sizes of the header, and of the pages with the entries of `slots`."""
-        pages = np.unique((self.record.table_offset + slots * ENTRY.itemsize) // PAGE_BYTES)
-        sizes = np.full(len(pages), PAGE_BYTES)
-        return np.append(0, pages * PAGE_BYTES), np.append(self.record.table_offset, sizes)
+    def table_extents(self, slots: list[int]) -> list[tuple[int, int]]:
+        """The offsets and sizes of the header, and of the entries of `slots`."""
+        start, size = self.record.table_offset, ENTRY.itemsize
+        return [(0, start), *((start + slot * size, size) for slot in slots)]
 
-    def plane_extents(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def plane_extents(self, slots: list[int]) -> list[tuple[int, int]]:
         """The offsets and sizes of the stored bytes of `slots`."""
         if not self.record.compressed and (size := self.kind.plane_bytes):
-            return self.record.data_offset + slots * size, np.full(len(slots), size)
-        entries = self.table[slots]
-        return entries["offset"], entries["size"] & SIZE_MASK
+            return [(self.record.data_offset + slot * size, size) for slot in slots]
+        places = self._places[slots].tolist()
+        return [(place & _OFFSET_MASK, place >> 32 & SIZE_MASK) for place in places]
 
     def touch(self, slot: int) -> int:
         """Read a byte of a plane as it is stored, which brings its page into memory."""

@@ -149,7 +149,7 @@ class SpaceManager:
         work = self._maintenance
         tier = work.tier
         yield work.placement(tier)
-        while tier is DISK and self._let_go_of_more(shortages[DISK]):
+        while tier is DISK and self._shrink_reservation(shortages[DISK]):
             yield work.placement(tier)
         if work.may_have_garbage and work.reclaim(_GARBAGE_SHARE_WHEN_SHORT):
             yield work.placement(tier)
@@ -166,7 +166,7 @@ class SpaceManager:
             # The rows that it replaces will give the reserve back.
             yield from (work.placement(each, use_reserve=True) for each in tiers)
 
-    def _let_go_of_more(self, shortage: NoRoom) -> bool:
+    def _shrink_reservation(self, shortage: NoRoom) -> bool:
         write_failed = shortage.__cause__ is not None
         return write_failed and self.budget.reservation.make_more_room(shortage.needed_bytes)
 

@@ -65,7 +65,7 @@ class Reservation:
             self._shrink_to(self._unused_bytes() - size - _SLACK_BYTES)
 
     def make_more_room(self, size: int) -> bool:
-        """After that write has failed, because others took what was let go. False at zero."""
+        """Shrink again, because others took what `make_room` freed. False if nothing is left."""
         before = self.size
         self._shrink_to(before - size - _SLACK_BYTES)
         return self.size < before

@@ -42,7 +42,7 @@ class Closer:
         catalog, table, space = self._catalog, self._table, self._space
         space.budget.reservation.remove_file()
         table.remove_journal()
-        # Columns that are in RAM come first: without them no row could be resumed.
+        # Compaction needs disk, and columns that are in RAM need it more: every row is in them.
         space.prepare_to_close(may_compact=not any(c.in_ram for c in catalog.manifest.columns))
         table.freeze()
         space.finalize_shards()

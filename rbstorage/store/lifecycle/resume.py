@@ -72,7 +72,11 @@ class Resumer:
         if left is None:
             scratch.claim()
             return Resumed()
-        self._take_over(left, end_flags)
+        try:
+            self._take_over(left, end_flags)
+        except BaseException:
+            self._abandon()  # It is half taken over. A new storage can try again.
+            raise
         if dropped := left.length - tally.length:
             warn(
                 f"{dropped:,} of the {left.length:,} rows in {self._directory.path} had frames "
@@ -108,12 +112,12 @@ class Resumer:
             ("backend", left.backend, options.backend, left.backend == options.backend),
         ):
             if not is_same:
-                later = " To change it, then save a checkpoint and load that into a new storage."
+                remedy = f"Resume with {name}={saved!r}."
+                if name != "ndim":
+                    remedy += " To change that afterwards, load a checkpoint into a new storage."
                 raise ValueError(
                     f"{self._directory.path} holds a store with {name}={saved!r}, but this storage "
-                    f"has {name}={given!r}. Resume with {name}={saved!r}."
-                    + later
-                    * (name != "ndim")
+                    f"has {name}={given!r}. {remedy}"
                 )
 
     def _secure_space(self, column: Column, will_write: bool) -> None:
@@ -149,15 +153,12 @@ class Resumer:
         self._scratch.mark_claimed()
         catalog.sync()  # After a power cut it must not say that it is clean.
         if len(lost):
-            try:
-                self._drop(left.oldest_first(), lost, end_flags(manifest.columns))
-            except BaseException:
-                self._abandon()  # The rows are in doubt, and the state file says so.
-                raise
+            self._drop(left.oldest_first(), lost, end_flags(manifest.columns))
         self._pool.tiers.remove_all_except(manifest.placed)
         for record in manifest.shards:
+            # A shard that was open has an unused tail, which does no harm if it stays.
             if (self._directory.size(record.name) or 0) > record.size:
-                with contextlib.suppress(OSError):  # It was open, and is whole with its tail too.
+                with contextlib.suppress(OSError):
                     self._directory.truncate(record.name, record.size)
         self._space.take_up_shards()
         catalog.persist()

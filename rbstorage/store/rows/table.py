@@ -81,10 +81,11 @@ class Table:
         self._catalog.publish(manifest)
         self.refresh()
 
-    @property
-    def is_current(self) -> bool:
-        """Whether `schema` can be used without the lock."""
-        return self._epoch == self._own.epoch and len(self.schema.columns) == self.tally.columns
+    def current_schema(self) -> Schema | None:
+        """For use without the lock. None if the schema may be changing, or has changed."""
+        epoch, schema = self._epoch, self.schema
+        is_current = epoch == self._epoch == self._own.epoch
+        return schema if is_current and len(schema.columns) == self.tally.columns else None
 
     @property
     def revision(self) -> int:
@@ -203,7 +204,7 @@ class Table:
             warned[column.number] = True
         if fresh:
             keys = show_keys(column.field.key for column in fresh)
-            warn(f"{keys} is missing from this write, and reads as zero in its rows.")
+            warn(f"{keys} is missing from this write, and reads as zero or None in its rows.")
 
     def _warn_of_metadata(self) -> None:
         if not self._own.warned_of_metadata:
@@ -248,8 +249,8 @@ class Table:
             self._apply(change, change.rows)
             self._own.revision += 1
 
-    def drop_unlanded_columns(self) -> None:
-        """Then the journal is cleared, since nothing is under way any more."""
+    def end_cut_off_write(self) -> None:
+        """Unlist the columns that no commit has counted, and clear the journal."""
         manifest = self._catalog.manifest
         if len(manifest.columns) > self.tally.columns:
             self._publish(replace(manifest, columns=manifest.columns[: self.tally.columns]))
@@ -294,7 +295,7 @@ class Table:
         catalog.withdraw()
         self._hidden.forget(self.tally.high)
         self._journal.discard()
-        # Counting on by two keeps the last redo record from ever looking new.
+        # A redo record applies if it is one commit ahead, so skip past the one on disk.
         own.tally = Tally(last_step=-1, commits=self.tally.commits + 2)
         own.warned_of_gap = own.warned_of_metadata = False
         own.warned_of_missing[:] = [False] * len(own.warned_of_missing)
@@ -310,7 +311,7 @@ class Table:
         self._own.tally = Tally(len(self.arrays), length, length, -1, 0, self.tally.commits + 1)
 
     def take_over(self, manifest: Manifest, tally: Tally, redo: Change | None, doubt: bool) -> None:
-        """Go on with an earlier run's columns. A second attempt would do all of it again."""
+        """Go on with an earlier run's columns. If this is cut off, it is safe to repeat."""
         for column in (column for column in manifest.columns if column.size):
             array = map_column(column, self._tiers)
             if redo and column.number in redo.values:
@@ -321,7 +322,7 @@ class Table:
         self._journal.adopt_file()
         self._journal.set_in_doubt(doubt)
         length = manifest.in_whole_steps(tally.length)
-        # Counting on by two keeps the old redo record from ever looking new.
+        # As in `reset`, `commits` skips past the redo record that is on disk.
         self._own.tally = Tally(
             tally.columns, length, length, tally.last_step, tally.rows_written, tally.commits + 2
         )

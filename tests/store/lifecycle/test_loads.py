@@ -387,3 +387,11 @@ def test_a_path_with_no_checkpoint_says_so(tmp_path):
     write(buffer(scratch_dir=tmp_path / SNAPSHOT), 0, 5).storage.close()
     with pytest.raises(CorruptStoreError, match=r"rbstorage\.resume"):
         buffer().loads(tmp_path)
+
+
+def test_a_load_may_change_the_size_of_frames_that_no_shard_holds():
+    large, small = (steps(0, 3, shape).apply(torch.zeros_like) for shape in ((84, 84), (64, 64)))
+    rb, other = buffer(), buffer()
+    rb.extend(large), other.extend(small), rb.sample()
+    rb.load_state_dict(other.state_dict())
+    assert torch.equal(rows_of(rb)["pixels"], small["pixels"])
