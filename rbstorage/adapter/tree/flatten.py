@@ -17,7 +17,7 @@ from rbstorage.adapter.indexing import Shape
 from rbstorage.adapter.tree import tensors
 from rbstorage.adapter.tree.checks import unsound_container
 from rbstorage.adapter.tree.containers import collection_tag, dict_tag, sequence_tag
-from rbstorage.adapter.tree.texts import encode_values
+from rbstorage.adapter.tree.json_values import encode_values
 from rbstorage.errors import SchemaError
 from rbstorage.format.manifest import Column
 from rbstorage.format.schema import (
