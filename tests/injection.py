@@ -4,18 +4,25 @@ import errno
 import functools
 import os
 
-from rbstorage.system import atomic_dir, directory, io
+from rbstorage.system import atomic_dir, directory, held_directory, io, libc
 
 CALLS = (
     *("open", "close", "pread", "pwritev", "posix_fallocate"),
     *("truncate", "ftruncate", "unlink", "fstat", "fsync"),
-    *("link", "mkdir", "rename", "replace"),
+    *("link", "mkdir", "rename", "replace", "dup", "write"),
 )
+LIBC_CALLS = {name: getattr(libc, name) for name in ("fallocate", "mmap", "renameat2")}
 
 
 def inject(monkeypatch, stand_in):
-    for module in (atomic_dir, directory, io):
+    for module in (atomic_dir, directory, held_directory, io):
         monkeypatch.setattr(module, "os", stand_in)
+    for name in LIBC_CALLS:
+        monkeypatch.setattr(libc, name, getattr(stand_in, name))
+
+
+def real(name):
+    return LIBC_CALLS.get(name) or getattr(os, name)
 
 
 def failure(code):
@@ -26,7 +33,7 @@ class Intercepted:
     """Passes each I/O call to `intercept(name, *arguments)`."""
 
     def __getattr__(self, name):
-        if name in CALLS:
+        if name in CALLS or name in LIBC_CALLS:
             return functools.partial(self.intercept, name)
         return getattr(os, name)
 
@@ -53,6 +60,19 @@ class FailsOnce(Intercepted):
         raise failure(self.code)
 
 
+class FailsFromThenOn(Intercepted):
+    """From call `number` on, every call in `names` fails with the error `code`."""
+
+    def __init__(self, number, code, names):
+        self.number, self.code, self.names, self.calls = number, code, names, 0
+
+    def intercept(self, name, *arguments, **options):
+        self.calls += 1
+        if 0 < self.number <= self.calls and name in self.names:
+            raise failure(self.code)
+        return real(name)(*arguments, **options)
+
+
 class Quota(Intercepted):
     """While `exceeded`, files under `root` get no new blocks, though statvfs shows plenty.
 
@@ -70,4 +90,4 @@ class Quota(Intercepted):
                 if self.short and name == "pwritev":
                     return half_write(*arguments)
                 raise failure(errno.EDQUOT)
-        return getattr(os, name)(*arguments, **options)
+        return real(name)(*arguments, **options)

@@ -3,11 +3,11 @@
 import contextlib
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from rbstorage.format import paths
-from rbstorage.format.paths import LOCK_FILE, PRIVATE_DIR, STATE_FILE, ZARR_METADATA
+from rbstorage.format.paths import PRIVATE_DIR, STATE_FILE, ZARR_METADATA
 from rbstorage.system.directory import Directory
 
 _LONGEST_METADATA_BYTES = 2**22
@@ -73,11 +73,9 @@ def sync_store(directory: Directory) -> None:
         directory.sync(name)
 
 
-def remove_data(directory: Directory, keep: Collection[str]) -> None:
-    """Remove shards and columns. A column is only unlinked: users may hold views of it."""
-    for name in _names(directory, paths.SHARD_OR_COLUMN):
-        if name not in keep:
-            (directory.remove_and_free if paths.SHARD.fullmatch(name) else directory.remove)(name)
+def data_files(directory: Directory) -> list[str]:
+    """Shards and columns."""
+    return list(_names(directory, paths.SHARD_OR_COLUMN))
 
 
 def remove_backend_metadata(directory: Directory) -> None:
@@ -88,13 +86,12 @@ def remove_backend_metadata(directory: Directory) -> None:
         directory.remove(f"{folder}/{ZARR_METADATA}")
 
 
-def remove_store(directory: Directory, *, keep_lock: bool = False) -> None:
+def remove_store(directory: Directory) -> None:
+    """All but the lock."""
     # What is left without its state file can never be mistaken for a whole store.
     if PRIVATE_DIR in _folders(directory):
         directory.remove(STATE_FILE)
     for name in our_files(directory):
         directory.remove(name)
-    if not keep_lock and PRIVATE_DIR in _folders(directory):
-        directory.remove(LOCK_FILE)
     for folder in _folders(directory):
         directory.remove_if_empty(folder)

@@ -9,13 +9,11 @@ import xxhash
 
 from rbstorage.format import paths
 from rbstorage.format.ids import ID
-from rbstorage.format.placement import DISK, RAM, Tier, free_arena_offset
+from rbstorage.format.placement import DISK, RAM, Tier
 from rbstorage.format.planes import Layout, PlaneKind
 from rbstorage.format.schema import CARRIERS, Field
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.shards.zarr_index import INDEX_ENTRY_BYTES, column_chunks, column_index
-from rbstorage.system.mmap import PAGE_BYTES
-from rbstorage.units import round_up
 
 # The version that new stores get.
 FORMAT_VERSION = 1
@@ -118,9 +116,6 @@ class Manifest:
     def placed(self) -> list[Column | ShardRecord]:
         """Everything that takes space."""
         return [*(column for column in self.columns if column.size), *self.shards]
-
-    def arena_offset(self, size: int) -> int:
-        return free_arena_offset(round_up(size, PAGE_BYTES), self.placed)
 
     def is_final(self, record: ShardRecord) -> bool:
         """Whether a shard is a file that will never be written again."""

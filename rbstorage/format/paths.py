@@ -26,6 +26,12 @@ def shard_file(serial: int, kind: int, is_zarr: bool) -> str:
     return f"{planes_array(kind)}/c.{serial}.0.0" if is_zarr else f"{PRIVATE_DIR}/{serial}.shard"
 
 
+def serial_in(name: str) -> int | None:
+    """The serial of the shard that a file holds; None if it is no shard's."""
+    found = re.search(r"/(?:c\.)?(\d+)\.", name) if SHARD.fullmatch(name) else None
+    return int(found[1]) if found else None
+
+
 def column_file(number: int, key: tuple[str, ...], row_ndim: int, is_zarr: bool) -> str:
     # The number makes the name unique; the rest is for people.
     stem = f"{number}_" + re.sub("[^a-z0-9]+", "_", "_".join(key).lower())[:40]

@@ -40,9 +40,9 @@ def arena_extents(items: Iterable[Placed]) -> list[tuple[int, int]]:
     )
 
 
-def free_arena_offset(size: int, items: Iterable[Placed]) -> int:
-    """The first gap in the arena that takes `size` bytes beside `items`."""
-    offset = 0
+def free_arena_offset(size: int, items: Iterable[Placed], floor: int) -> int:
+    """The first gap in the arena, from `floor` on, that takes `size` bytes beside `items`."""
+    offset, size = floor, round_up(size, PAGE_BYTES)
     for start, stop in arena_extents(items):
         if start - offset >= size:
             break

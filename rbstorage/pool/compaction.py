@@ -76,10 +76,11 @@ def compact(
     placement = placement._replace(use_reserve=True)
     for slots, planes in shard.batches(usage.live.nonzero()[0]):
         digests = shard.digests(slots).view("V16").reshape(-1).tolist()
-        stored = pool.append(record.kind, planes, digests, placement)
+        stored = pool.append_private(record.kind, planes, digests, placement)
         new_ids[slots] = list(itertools.chain.from_iterable(stored))
     if usage.live.any():
         pool.catalog.persist()
+        pool.catalog.require_persisted()
         for ids in _pieces(id_columns):
             moved = (serial_of(ids) == record.serial).nonzero()[0]
             if len(moved):
@@ -90,10 +91,11 @@ def compact(
 
 def finalize(pool: Pool, record: ShardRecord, *, use_reserve: bool) -> None:
     """Rewrite a sealed shard on disk, in the form that its backend keeps. Its ids stay the same."""
+    pool.budget.claim_addresses(DISK, record.size, use_reserve=True)
     copy = final_copy(pool.reader.shards[record.serial], record)
     with no_space_as_no_room(DISK, record.size):
         pool.tiers.create(copy.record, _claimed(pool.budget, copy.pieces(), use_reserve))
-    pool.relist(copy.record)
+    pool.publish_new(copy.record)
     pool.tiers.remove(record)
 
 

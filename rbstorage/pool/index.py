@@ -43,7 +43,12 @@ class DigestIndex:
         """Map the index again if another process has grown it."""
         size = io.size_of(self._fd)
         if size != len(self._ids) * _BUCKET.itemsize:
-            data = mmap.map_range(self._fd, 0, size, writable=True)
+            try:
+                data = mmap.map_range(self._fd, 0, size, writable=True)
+            except OSError as error:
+                if not io.is_no_space(error):
+                    raise
+                return  # Going on with a part of it shares less, and is still right.
             self._bytes, buckets = data.data, data.view(_BUCKET)
             self._tags, self._ids = buckets["tags"], buckets["ids"]
 
@@ -52,7 +57,7 @@ class DigestIndex:
 
     def reset(self, planes: int) -> None:
         """Forget everything, and make room for `planes`. It never shrinks: others map it."""
-        io.grow(self._fd, index_bytes(planes))
+        io.reserve(self._fd, max(index_bytes(planes), io.size_of(self._fd)))
         self.refresh()
         self._ids[...] = 0
 

@@ -18,20 +18,24 @@ from rbstorage.format.shards import writing
 from rbstorage.format.shards.codecs import CODECS
 from rbstorage.format.shards.record import ENTRY, MAX_SHARD_BYTES, NO_CODEC, ShardRecord
 from rbstorage.format.shards.shard import PIECE_BYTES, Shard, header_bytes
-from rbstorage.kernel import digest_pairs
+from rbstorage.kernel import digest_pairs, digests_of
 from rbstorage.pool.index import FEW_PLANES, DigestIndex
 from rbstorage.pool.protocols import ShardCatalog, SpaceBudget
 from rbstorage.pool.reader import PlaneReader
 from rbstorage.pool.tiers import NoRoom, Tiers, no_space_as_no_room
 from rbstorage.system import io, mmap
 from rbstorage.system.directory import Directory
-from rbstorage.system.io import Bytes
+from rbstorage.system.io import Bytes, OpenFile
 
 # A shard whose reference is a few planes of the first write soon makes way for a better one.
 _SLOTS_WITH_POOR_REFERENCE = 256
 _FEWEST_GOOD_CANDIDATES = 32
 _FEWEST_BYTES_TO_WRITE_BACK = 2**22
 _TYPICAL_JSON_BYTES = 4096
+
+
+class PlaneChangedError(Exception):
+    """A plane no longer has the digest that was taken of it."""
 
 
 class Placement(NamedTuple):
@@ -57,8 +61,13 @@ class Pool:
         self._index = DigestIndex(self._index_fd)
         self._open_among: tuple[object, dict[int, Shard]] = (None, {})
         self._recent: dict[int, dict[bytes, int]] = {}
+        # By kind, the open shard's file.
+        self._files: dict[int, OpenFile | None] = {}
+        self._mapped_ahead: tuple[ShardRecord, tuple[np.ndarray, str]] | None = None
 
     def _map(self, record: ShardRecord) -> tuple[np.ndarray, str]:
+        if self._mapped_ahead is not None and self._mapped_ahead[0] is record:
+            return self._mapped_ahead[1]
         mapped = self.tiers.map(record, writable=False)
         mmap.expect_random_reads(mapped)
         return mapped, self.tiers.label(record)
@@ -69,7 +78,7 @@ class Pool:
         if self._open_among[0] is not shards:
             self._index.refresh()  # It grows only just before a new shard is published.
             opened = {each.record.kind: each for each in shards.values() if not each.record.sealed}
-            self._open_among, self._recent = (shards, opened), {}
+            self._open_among, self._recent, self._files = (shards, opened), {}, {}
         return self._open_among[1]
 
     def find(self, kind: int, digests: Collection[bytes]) -> dict[bytes, int]:
@@ -115,19 +124,33 @@ class Pool:
     def append(
         self, kind: int, planes: list[Bytes], digests: list[bytes], placement: Placement
     ) -> Iterator[range]:
-        """Store planes, yielding the ids of each piece once it is in."""
+        """Store planes, yielding the ids of each piece once it is in.
+
+        Another process may be changing the caller's memory, and bytes stored under a wrong digest
+        would spoil every later row with that digest. So each plane is copied, and the copy is
+        checked and stored. Raises PlaneChangedError.
+        """
         plane_bytes = self.catalog.manifest.kinds[kind].plane_bytes
-        if not plane_bytes:
-            placement = placement._replace(codec=NO_CODEC)
         piece_planes = max(PIECE_BYTES // (plane_bytes or _TYPICAL_JSON_BYTES), 1)
-        done = 0
-        while done < len(planes):
-            piece = slice(done, done + piece_planes)
+        for start in range(0, len(planes), piece_planes):
+            piece = slice(start, start + piece_planes)
+            copies = list(map(bytes, planes[piece]))
+            if digests_of(copies) != digests[piece]:
+                raise PlaneChangedError
+            yield from self.append_private(kind, copies, digests[piece], placement)
+
+    def append_private(
+        self, kind: int, planes: list[Bytes], digests: list[bytes], placement: Placement
+    ) -> Iterator[range]:
+        """As `append`, for a few megabytes of planes that nobody else can change."""
+        if not self.catalog.manifest.kinds[kind].plane_bytes:
+            placement = placement._replace(codec=NO_CODEC)
+        while planes:
             shard = self._open_shards().get(kind)
             if shard is None:
-                self._open(kind, planes[piece], placement)
-            elif ids := self._append_some(shard, planes[piece], digests[piece], placement):
-                done += len(ids)
+                self._open(kind, planes, placement)
+            elif ids := self._append_some(shard, planes, digests, placement):
+                planes, digests = planes[len(ids) :], digests[len(ids) :]
                 yield ids
             else:
                 self.seal(shard.record)
@@ -146,7 +169,9 @@ class Pool:
         size = added.data_bytes + added.planes * ENTRY.itemsize
         self.budget.claim(placement.tier, size, use_reserve=placement.use_reserve)
         with no_space_as_no_room(placement.tier, size):
-            self.tiers.write(record, added.pieces)
+            if record.kind not in self._files:
+                self._files[record.kind] = self.tiers.open_to_append(record)
+            self.tiers.append(record, self._files[record.kind], added.pieces)
         self.catalog.set_fill(record.kind, count + added.planes, data_bytes + added.data_bytes)
         first = first_id(record.serial) + count
         ids = range(first, first + added.planes)
@@ -172,15 +197,16 @@ class Pool:
             manifest.next_serial, number, codec, reference, slots, data_bytes
         )
         if tier is RAM:
-            record = replace(record, ram_offset=manifest.arena_offset(record.size))
+            record = replace(record, ram_offset=self.tiers.arena_offset(record.size))
         needed = record.table_offset + 3 * self.budget.block_bytes
         self.budget.claim(tier, needed, use_reserve=placement.use_reserve)
+        self.budget.claim_addresses(tier, record.size, use_reserve=placement.use_reserve)
         with no_space_as_no_room(tier, needed):
             self.tiers.create(record, [(0, [header_bytes(record, kind, reference)])], sparse=True)
         self.catalog.set_fill(number, 0, 0)
         if self._index.is_too_small_for(self._stored_planes() + slots):
             self.rebuild_index(slots)
-        self._list(record)
+        self.publish_new(record)
 
     def _reference(self, number: int, planes: list[Bytes], name: str) -> tuple[int, bytes]:
         """A reference from the latest shard, or from the batch if that offers more candidates."""
@@ -215,7 +241,7 @@ class Pool:
         if not sealed.planes:
             self.retire([record])
             return
-        self.relist(sealed)
+        self.catalog.publish_shards(self._listed_with(sealed))
         if not sealed.in_ram:
             # A sealed shard is whole even if it keeps its tail.
             with contextlib.suppress(OSError):
@@ -230,13 +256,14 @@ class Pool:
     def adopt(self, shard: Shard, link_from: Directory | None) -> None:
         """Take another store's sealed shard, with its ids: by a link if it can, else as a copy."""
         record = shard.record
+        self.budget.claim_addresses(DISK, record.size)
         if link_from is not None and self.tiers.directory.link(record.name, link_from):
-            self._list(record)
+            self.publish_new(record)
             return
         try:
             self._copy_in(shard, record, DISK)
         except NoRoom:
-            offset = self.catalog.manifest.arena_offset(record.size)
+            offset = self.tiers.arena_offset(record.size)
             self._copy_in(shard, replace(record, ram_offset=offset), RAM)
 
     def _copy_in(self, shard: Shard, record: ShardRecord, tier: Tier) -> None:
@@ -244,15 +271,26 @@ class Pool:
         self.budget.claim(tier, size)
         with no_space_as_no_room(tier, size):
             self.tiers.create(record, writing.Copy(shard, record).pieces())
-        self._list(record)
+        self.publish_new(record)
 
-    def _list(self, record: ShardRecord) -> None:
-        self.catalog.publish_shards([*self.catalog.manifest.shards, record])
+    def publish_new(self, record: ShardRecord) -> None:
+        """List a shard whose bytes were just written, in place of any with its serial.
 
-    def relist(self, new: ShardRecord) -> None:
-        """Put `new` in the place of the record with its serial."""
-        shards = self.catalog.manifest.shards
-        self.catalog.publish_shards(new if each.serial == new.serial else each for each in shards)
+        It is mapped first: a listed shard that cannot be mapped would stop every read.
+        """
+        with no_space_as_no_room(record.tier, record.size):
+            try:
+                self._mapped_ahead = (record, self._map(record))
+            except OSError:
+                self.tiers.remove(record)
+                raise
+        self.catalog.publish_shards(self._listed_with(record))
+        self._open_shards()
+        self._mapped_ahead = None
+
+    def _listed_with(self, new: ShardRecord) -> Iterable[ShardRecord]:
+        listed = {record.serial: record for record in self.catalog.manifest.shards}
+        return (listed | {new.serial: new}).values()
 
     def retire(self, records: Iterable[ShardRecord]) -> None:
         """Free shards that no row uses."""

@@ -28,7 +28,17 @@ class ShardCatalog(Protocol):
         """Replace the list of shards, in one step."""
 
     def persist(self) -> None:
-        """Bring the manifest and state on disk up to date."""
+        """Try to bring the manifest and state on disk up to date."""
+
+    def require_persisted(self) -> None:
+        """Raise unless what is on disk may now be changed without making it wrong."""
+
+    def was_linked(self, serial: int) -> bool:
+        """Whether a checkpoint may share the shard's file."""
+
+    @property
+    def arena_floor(self) -> int:
+        """The arena is not used below this offset."""
 
 
 class SpaceBudget(Protocol):
@@ -43,6 +53,9 @@ class SpaceBudget(Protocol):
 
         `unlisted_bytes` are in the tier already, but in no manifest yet.
         """
+
+    def claim_addresses(self, tier: Tier, size: int, *, use_reserve: bool = False) -> None:
+        """Raise NoRoom unless `size` more bytes can be mapped."""
 
     def shard_bytes(self, tier: Tier) -> int:
         """The most that a new shard should hold."""

@@ -13,6 +13,7 @@ from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.shards.shard import Shard
 from rbstorage.pool.buffers import Recycler
 from rbstorage.pool.prefetch import prefetch_if_cold
+from rbstorage.system import mmap
 from rbstorage.system.io import Bytes
 
 # Gives a shard's bytes, as `Shard` takes them, and its name in messages.
@@ -75,7 +76,8 @@ class PlaneReader:
         kind = self._manifest().kinds[record.kind]
         place = (record.ram_offset, record.name)
         if shard is not None and (shard.record.ram_offset, shard.record.name) == place:
-            return Shard(record, kind, shard.content, shard.label)  # It has only been sealed.
+            # It has only been sealed, and may be far smaller than it was allowed to grow.
+            return Shard(record, kind, mmap.shortened(shard.content, record.size), shard.label)
         return Shard(record, kind, *self._open_shard(record))
 
     def _locate(self, kind: int, ids: np.ndarray) -> tuple[_KindShards, np.ndarray]:

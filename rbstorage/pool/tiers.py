@@ -1,15 +1,17 @@
 """Making, mapping and freeing shards and columns, on disk or in the RAM arena."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
 from rbstorage.errors import CorruptStoreError
 from rbstorage.format import files
-from rbstorage.format.placement import Placed, Tier, arena_extents
+from rbstorage.format.paths import serial_in
+from rbstorage.format.placement import Placed, Tier, arena_extents, free_arena_offset
+from rbstorage.pool.protocols import ShardCatalog
 from rbstorage.system import io, mmap
-from rbstorage.system.directory import Directory
-from rbstorage.system.io import Piece
+from rbstorage.system.held_directory import HeldDirectory
+from rbstorage.system.io import OpenFile, Piece
 from rbstorage.system.mmap import PAGE_BYTES
 from rbstorage.units import round_up
 
@@ -37,18 +39,20 @@ class no_space_as_no_room:
 
 
 class Tiers:
-    def __init__(self, directory: Directory, arena_fd: int) -> None:
-        self.directory, self._arena_fd = directory, arena_fd
+    """Callers hold the store's lock."""
+
+    def __init__(self, directory: HeldDirectory, arena_fd: int, catalog: ShardCatalog) -> None:
+        self.directory, self._arena_fd, self._catalog = directory, arena_fd, catalog
+        self._file_system = directory.file_system()
 
     def label(self, item: Placed) -> str:
         is_file = item.ram_offset is None
         return self.directory.label(item.name) if is_file else f"{item.name} (in RAM)"
 
-    def _missing(self, item: Placed) -> CorruptStoreError:
-        return CorruptStoreError(
-            f"{self.label(item)} was removed while the run was using it. Keep cleaners of "
-            "temporary files away from scratch_dir, and load a checkpoint into a new storage."
-        )
+    def arena_offset(self, size: int, unlisted: Iterable[Placed] = ()) -> int:
+        """Where `size` bytes can go, beside what the manifest lists and what it soon will."""
+        items = [*self._catalog.manifest.placed, *unlisted]
+        return free_arena_offset(size, items, self._catalog.arena_floor)
 
     def create(self, item: Placed, pieces: Iterable[Piece], *, sparse: bool = False) -> None:
         if item.ram_offset is None:
@@ -62,49 +66,92 @@ class Tiers:
         if item.ram_offset is None:
             self.directory.create_allocated(item.name, item.size)
         elif item.size:
-            self._clear_extent(item.ram_offset, item.size)
-            io.allocate(self._arena_fd, item.ram_offset, item.size)
+            is_clear = self._clear_extent(item.ram_offset, item.size)
+            (io.allocate if is_clear else io.write_zeros)(
+                self._arena_fd, item.ram_offset, item.size
+            )
 
-    def _clear_extent(self, offset: int, size: int) -> None:
+    def _clear_extent(self, offset: int, size: int) -> bool:
         io.grow(self._arena_fd, offset + size)
-        io.punch(self._arena_fd, offset, round_up(size, PAGE_BYTES))
+        return io.punch(self._arena_fd, offset, round_up(size, PAGE_BYTES))
 
     def write(self, item: Placed, pieces: Iterable[Piece]) -> None:
         if item.ram_offset is None:
-            try:
-                # A new file of the same name would not be the one that readers have mapped.
-                self.directory.write(item.name, pieces, must_exist=True)
-            except FileNotFoundError:
-                raise self._missing(item) from None
+            self.directory.write(item.name, pieces)
         else:
-            for offset, buffers in pieces:
-                io.write_at(self._arena_fd, item.ram_offset + offset, buffers)
+            io.write_pieces(self._arena_fd, pieces, item.ram_offset)
+
+    def open_to_append(self, shard: Placed) -> OpenFile | None:
+        """None for a shard in RAM."""
+        try:
+            return self.directory.open_to_write(shard.name) if shard.ram_offset is None else None
+        except FileNotFoundError:
+            raise removed_error(self.label(shard)) from None
+
+    def append(self, shard: Placed, file: OpenFile | None, pieces: Iterable[Piece]) -> None:
+        if file is None:
+            self.write(shard, pieces)
+            return
+        # Other processes, and `resume`, could not find these planes.
+        if io.is_removed(file.fd):
+            raise removed_error(self.label(shard))
+        io.write_pieces(file.fd, pieces)
+        if self._file_system.network:
+            # A full server would otherwise drop the planes later, after rows refer to them.
+            io.flush(file.fd)
 
     def map(self, item: Placed, *, writable: bool) -> np.ndarray:
         if item.ram_offset is None:
             try:
                 return self.directory.map(item.name, item.size, writable=writable)
             except FileNotFoundError:
-                raise self._missing(item) from None
+                raise removed_error(self.label(item)) from None
         return mmap.map_range(self._arena_fd, item.ram_offset, item.size, writable=writable)
 
-    def remove(self, item: Placed) -> None:
-        """Free a shard, even one that other processes still map: they no longer read it."""
-        if item.ram_offset is None:
-            self.directory.remove_and_free(item.name)
-        else:
-            io.punch(self._arena_fd, item.ram_offset, round_up(item.size, PAGE_BYTES))
+    def remove(self, shard: Placed) -> None:
+        """Free an unlisted shard. Other processes may still map it, but they no longer read it."""
+        if shard.ram_offset is None:
+            self._catalog.require_persisted()
+            self._remove_file(shard.name)
+        elif not io.punch(self._arena_fd, shard.ram_offset, round_up(shard.size, PAGE_BYTES)):
+            self.free_arena_except(self._catalog.manifest.placed)
 
-    def remove_all_except(self, items: Collection[Placed]) -> None:
-        self.free_arena_except(items)
-        files.remove_data(self.directory, {item.name for item in items if item.ram_offset is None})
+    def _remove_file(self, name: str) -> None:
+        """Emptying a shard frees its space at once, but would destroy a checkpoint that shares it.
+
+        A column is never emptied, because users may hold views of it.
+        """
+        serial = serial_in(name)
+        if serial is None or self._catalog.was_linked(serial) or not self._file_system.counts_links:
+            self.directory.remove(name)
+        else:
+            self.directory.remove_and_free(name)
+
+    def remove_unlisted(self) -> None:
+        listed = self._catalog.manifest.placed
+        self.free_arena_except(listed)
+        self._catalog.require_persisted()
+        kept = {item.name for item in listed if item.ram_offset is None}
+        for name in set(files.data_files(self.directory)) - kept:
+            self._remove_file(name)
 
     def free_arena_except(self, items: Iterable[Placed]) -> None:
-        end = round_up(io.size_of(self._arena_fd), PAGE_BYTES)
+        """Where holes cannot be punched, only the end is freed, and the gaps wait to be reused."""
         offset = 0
-        for start, stop in [*arena_extents(items), (end, end)]:
+        for start, stop in arena_extents(items):
             io.punch(self._arena_fd, offset, start - offset)
             offset = max(offset, stop)
+        size = io.size_of(self._arena_fd)
+        if not io.punch(self._arena_fd, offset, round_up(size, PAGE_BYTES) - offset):
+            io.truncate(self._arena_fd, min(max(offset, self._catalog.arena_floor), size))
 
     def arena_bytes(self) -> int:
         return io.occupied_bytes(self._arena_fd)
+
+
+def removed_error(label: str) -> CorruptStoreError:
+    return CorruptStoreError(
+        f"{label} was removed while the run was using it. Nothing was written. Keep launchers and "
+        "cleaners of temporary files away from a live scratch_dir. To keep the rows, call "
+        "rbstorage.save now, and load that checkpoint into a new storage."
+    )

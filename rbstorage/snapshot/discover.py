@@ -1,5 +1,6 @@
 """Finding the stores under a directory, and reading one that a run may be changing."""
 
+import contextlib
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from rbstorage.errors import CorruptStoreError
-from rbstorage.format import files
+from rbstorage.format import files, owners
 from rbstorage.format.paths import LOCK_FILE, PRIVATE_DIR, SNAPSHOT_DIR, STATE_FILE
 from rbstorage.format.state import STATE_BYTES
 from rbstorage.snapshot.snapshot import Snapshot
@@ -35,7 +36,12 @@ def stores_below(folder: Path) -> Iterator[Path]:
 
 def is_held(root: Path) -> bool:
     """Whether a live run holds the store in `root`."""
-    return Directory(root).is_locked(LOCK_FILE)
+    try:
+        lock = Directory(root).open_to_read(LOCK_FILE)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    with contextlib.closing(lock):
+        return owners.is_in_use(lock.fd)
 
 
 def state_bytes(root: Path) -> bytes:

@@ -4,8 +4,12 @@ The run itself goes by the text in shared memory. A new text is written beside t
 one increment of `generation` switches to it, so a kill leaves either the old manifest or the new.
 
 The copy on disk is only for `resume` and the commands. It takes turns between two files, and the
-state file, which is written last, names the one that holds and its digest. If it cannot be
-written, the state file is removed: no copy is safer than one that is out of date.
+state file, which is written last, names the one that holds and its digest.
+
+A copy that could not be brought up to date still describes a whole store, as long as nothing that
+it refers to changes. So whatever overwrites rows or removes files first calls `require_persisted`,
+which tries again and otherwise raises. Only a full disk does not stop the run: then the state file
+is emptied, because no copy is safer than a wrong one.
 """
 
 import contextlib
@@ -15,6 +19,7 @@ from dataclasses import replace
 
 from rbstorage.format.manifest import Manifest
 from rbstorage.format.paths import MANIFEST_FILES, STATE_FILE
+from rbstorage.format.placement import arena_extents
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.state import (
     MAGIC,
@@ -30,16 +35,14 @@ from rbstorage.options import Options
 from rbstorage.space.footprint import LISTED_BYTES_PER_KIND, manifest_file_bytes
 from rbstorage.store.control import HEADER_BYTES, Header
 from rbstorage.system import io, process
-from rbstorage.system.directory import Directory
-
-_WITHDRAWN = -1
+from rbstorage.system.held_directory import DirectoryLostError, HeldDirectory
 
 
 class Catalog:
     """Callers hold the lock."""
 
     def __init__(
-        self, header: Header, control_fd: int, directory: Directory, options: Options
+        self, header: Header, control_fd: int, directory: HeldDirectory, options: Options
     ) -> None:
         self._own, self._fills = header.catalog, header.catalog.fills
         self._tally, self._journal = header.table.tally, header.journal
@@ -63,7 +66,13 @@ class Catalog:
 
     @property
     def is_persisted(self) -> bool:
-        return bool(self._own.persisted_generation == self._own.generation)
+        own = self._own
+        return own.written_generation == own.generation and not own.is_behind
+
+    @property
+    def manifest_file(self) -> tuple[int, int]:
+        """Which of the two files has the latest manifest that was written, and its digest."""
+        return self._own.slot, self._own.digest
 
     def state(self) -> State:
         """A copy of what the state file says, or is about to."""
@@ -80,6 +89,22 @@ class Catalog:
 
     def set_fill(self, kind: int, planes: int, data_bytes: int) -> None:
         self._fills[kind] = pack_fill(planes, data_bytes)
+
+    def was_linked(self, serial: int) -> bool:
+        return bool(serial < self._own.linked_below)
+
+    def expect_links(self, serials: Iterable[int]) -> None:
+        """Call it before the files of these shards get, or may have got, a second name."""
+        self._own.linked_below = max(self._own.linked_below, max(serials, default=0) + 1)
+
+    @property
+    def arena_floor(self) -> int:
+        return int(self._own.arena_floor)
+
+    def retire_arena(self) -> None:
+        """Never again use the part of the arena that the present columns lie in."""
+        ends = [stop for _, stop in arena_extents(self.manifest.columns)]
+        self._own.arena_floor = max([self.arena_floor, *ends])
 
     def publish_shards(self, shards: Iterable[ShardRecord]) -> None:
         shards = tuple(shards)
@@ -98,23 +123,30 @@ class Catalog:
         self.persist()
 
     def persist(self) -> None:
-        """The run does not depend on the copy, so a failure only withdraws it until next time."""
-        try:
-            if not self.is_persisted:
-                self._write_manifest()
-            self._directory.write(STATE_FILE, [(0, [self.state().packed()])])
-            self._own.persisted_generation = self._own.generation
-        except OSError:
-            self.withdraw()
-
-    def withdraw(self) -> None:
-        self._own.persisted_generation = _WITHDRAWN
+        """Bring the copy on disk up to date, or leave it behind if that fails."""
         with contextlib.suppress(OSError):
-            self._directory.remove(STATE_FILE)
+            self._write_copy()
+
+    def require_persisted(self) -> None:
+        """Raise OSError unless the copy is up to date, or there is none that could mislead."""
+        own = self._own
+        try:
+            # Opened now, so that the `persist` after a write cannot lack a descriptor.
+            self._directory.kept_open(STATE_FILE)
+            if not self.is_persisted:
+                self._write_copy()
+        except DirectoryLostError:
+            pass
+        except OSError as error:
+            if not io.is_disk_full(error):
+                raise
+            if own.has_state:
+                io.truncate(self._directory.kept_open(STATE_FILE), 0)
+                own.has_state = False
 
     def sync(self) -> None:
         if self.is_persisted:
-            self._directory.sync(STATE_FILE)
+            io.sync(self._directory.kept_open(STATE_FILE))
 
     def mark_clean(self) -> None:
         """Record on disk that every file is synced, and will not change again."""
@@ -124,17 +156,37 @@ class Catalog:
 
     def adopt_files(self, slot: int) -> None:
         """Go on from an earlier run's copy, whose manifest is in the file `slot`."""
-        self._own.file_bytes[:] = [self._directory.size(name) or 0 for name in MANIFEST_FILES]
-        self._own.slot = slot
+        own = self._own
+        own.file_bytes[:] = [self._directory.size(name) or 0 for name in MANIFEST_FILES]
+        own.slot = own.named_slot = slot
+        own.has_state = True
+
+    def _write_copy(self) -> None:
+        self._own.is_behind = True
+        try:
+            self._write_files()
+        except OSError:
+            self._write_files()  # A write that stopped half way has left a file that needs mending.
+        self._own.is_behind = False
+
+    def _write_files(self) -> None:
+        own, state_fd = self._own, self._directory.kept_open(STATE_FILE)
+        if own.written_generation != own.generation:
+            self._write_manifest()
+        if not own.has_state:
+            io.reserve(state_fd, STATE_BYTES)
+            own.has_state = True
+        io.write_at(state_fd, 0, [self.state().packed()])
+        own.named_slot = own.slot
 
     def _write_manifest(self) -> None:
         own, manifest = self._own, self.manifest
-        slot, text = 1 - own.slot, dump_manifest(manifest)
-        if own.persisted_generation <= 0:
-            self._directory.reserve(STATE_FILE, STATE_BYTES)
+        slot, text = 1 - own.named_slot, dump_manifest(manifest)
+        fd = self._directory.kept_open(MANIFEST_FILES[slot])
         if own.file_bytes[slot] < max(len(text), LISTED_BYTES_PER_KIND * len(manifest.kinds)):
             size = manifest_file_bytes(manifest)
-            self._directory.reserve(MANIFEST_FILES[slot], size)
+            io.reserve(fd, size)
             own.file_bytes[slot] = size
-        self._directory.write(MANIFEST_FILES[slot], [(0, [text.ljust(own.file_bytes[slot])])])
+        io.write_at(fd, 0, [text.ljust(own.file_bytes[slot])])
         own.slot, own.digest = slot, manifest_digest(text)
+        own.written_generation = own.generation

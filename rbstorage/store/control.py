@@ -29,7 +29,11 @@ class LockPart(Structure):
 class DirectoryPart(Structure):
     """Owned by `ScratchDirectory`."""
 
-    _fields_ = (("claimed", c_bool),)
+    _fields_ = (
+        ("claimed", c_bool),
+        # The device and inode of the lock file in the directory that was claimed.
+        ("lock_identity", c_uint64 * 2),
+    )
 
 
 class CatalogPart(Structure):
@@ -41,10 +45,17 @@ class CatalogPart(Structure):
         ("text_offsets", c_int64 * 2),
         ("text_sizes", c_int64 * 2),
         ("fills", Fills),
-        # What is on disk: its generation, which of the two files has it, and their sizes.
-        ("persisted_generation", c_int64),
+        # Shards with lower serials may be linked into a checkpoint.
+        ("linked_below", c_int64),
+        ("arena_floor", c_int64),
+        # The latest manifest on disk: its generation, which file has it, and its digest.
+        ("written_generation", c_int64),
         ("slot", c_uint64),
         ("digest", c_uint64),
+        # Whether there is a state file, which manifest file it names, and whether it is behind.
+        ("has_state", c_bool),
+        ("named_slot", c_uint64),
+        ("is_behind", c_bool),
         ("file_bytes", c_int64 * 2),
         ("clean", c_bool),
     )

@@ -19,6 +19,7 @@ class ScratchDirectory:
     ) -> None:
         self.location, self.directory = location, location.directory
         self._own, self._catalog, self._options = own, catalog, options
+        self._is_followed = False
 
     @property
     def is_claimed(self) -> bool:
@@ -27,6 +28,7 @@ class ScratchDirectory:
     def claim(self) -> None:
         """Before the first write: make sure that the directory is ours alone, and empty."""
         if self._own.claimed:
+            self._record_owner()
             return
         self.location.acquire()
         try:
@@ -39,7 +41,27 @@ class ScratchDirectory:
         self._catalog.publish(self._catalog.manifest)
 
     def mark_claimed(self) -> None:
+        self._own.lock_identity[:] = self.directory.lock_identity()
         self._own.claimed = True
+        self._record_owner()
+
+    def _record_owner(self) -> None:
+        """Each process that writes is named, since a worker may outlive the one that claimed."""
+        if not self.location.is_recorded:
+            with contextlib.suppress(OSError):
+                self.location.record_owner()
+
+    def refresh(self) -> None:
+        """Follow the process that claimed the directory, if it had to make it anew to do so."""
+        if self._is_followed or not self._own.claimed:
+            return
+        claimed = tuple(self._own.lock_identity)
+        if self.directory.lock_identity() != claimed:
+            with contextlib.suppress(FileNotFoundError):
+                found = self.location.reopened(create=False).directory
+                if found.lock_identity() == claimed:
+                    self.directory.switch_to(found)
+        self._is_followed = True
 
     def _remove_earlier_store(self) -> None:
         BACKENDS[self._options.backend].check_directory(self.directory)
@@ -50,7 +72,7 @@ class ScratchDirectory:
                 "rbstorage.resume(rb) before the first write to go on with it, or pass "
                 "existsok=True to overwrite it."
             )
-        files.remove_store(self.directory, keep_lock=True)
+        files.remove_store(self.directory)
 
     def is_blank(self) -> bool:
         """Whether no write ever landed here."""

@@ -5,30 +5,29 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rbstorage.format import files
+from rbstorage.format import files, owners
 from rbstorage.format.paths import LOCK_FILE, MANIFEST_FILES, PRIVATE_DIR
 from rbstorage.format.versions import MAX_MANIFEST_BYTES, load_manifest
 from rbstorage.snapshot import Folder, manifest_in
 from rbstorage.store.location import TEMPORARY_PREFIX, Location
 from rbstorage.system import locks, paths
 from rbstorage.system.directory import Directory
+from rbstorage.system.held_directory import HeldDirectory
 
 _AS_MKDTEMP_NAMES_IT = re.compile(rf"{TEMPORARY_PREFIX}[a-z0-9_]{{8}}")
 
 
 def find_leftovers(places: Iterable[Path], *, remove: bool) -> Iterator[tuple[Path, int]]:
     """The path and disk bytes of each such store that is in one of `places`, or is one."""
-    for directory in map(Directory, _candidates(places)):
-        location = _acquire(directory)
-        if location is None:
+    for path in _candidates(places):
+        directory = _acquire(path)
+        if directory is None:
             continue
-        try:
+        with contextlib.closing(directory):
             disk_bytes = files.occupied_bytes(directory)
             if remove:
-                location.remove_store()
-        finally:
-            location.lock.close()
-        yield directory.path, disk_bytes
+                Location(directory, run="", runs=1, is_new=True).remove_store()
+        yield path, disk_bytes
 
 
 def _candidates(places: Iterable[Path]) -> Iterator[Path]:
@@ -58,16 +57,14 @@ def _is_temporary(directory: Directory) -> bool:
     return roles == {"temporary"}
 
 
-def _acquire(directory: Directory) -> Location | None:
+def _acquire(path: Path) -> HeldDirectory | None:
     """Lock a dead run's temporary store. Without working locks, no run is known to be dead."""
     with contextlib.suppress(OSError):
-        if _is_temporary(directory):
-            lock = directory.open_lock(LOCK_FILE, create=False)
+        if _is_temporary(Directory(path)):
+            directory = HeldDirectory.open(path, LOCK_FILE, create=False)
+            fd = directory.lock.fd
+            is_free = locks.try_flock(fd) and not owners.live_owner(fd, flock_works=True)
             # A run may have resumed it, and made it its own, since the first look.
-            if (
-                locks.try_flock(lock.fd, if_unsupported=False)
-                and directory.is_still(LOCK_FILE, lock)
-                and _is_temporary(directory)
-            ):
-                return Location(directory, lock, runs=1, is_new=True)
+            if is_free and not directory.is_lost() and _is_temporary(directory):
+                return directory
     return None

@@ -1,16 +1,21 @@
-"""Where a store lives: making its directory, and locking it against other runs."""
+"""Where a store lives: making its directory, and locking it against other runs.
 
+The lock is an `flock`, backed by a record of the owner for file systems where that does not work.
+"""
+
+import contextlib
 import gc
 import time
+import uuid
 from pathlib import Path
 
 from rbstorage.errors import StorageFullError
-from rbstorage.format import files
+from rbstorage.format import files, owners
 from rbstorage.format.paths import LOCK_FILE, PRIVATE_DIR
 from rbstorage.options import Options
-from rbstorage.system import io, locks, paths
-from rbstorage.system.directory import Directory
+from rbstorage.system import held_directory, io, locks, paths, process
 from rbstorage.system.disk import temporary_root
+from rbstorage.system.held_directory import HeldDirectory
 from rbstorage.system.io import OpenFile
 from rbstorage.system.ranks import current_rank
 
@@ -22,55 +27,74 @@ _PATIENCE_SECONDS = (0, 0.02, 0.1)
 class Location:
     """Children share the open lock file, so the lock lasts while any process of the run does.
 
-    `runs` storages share the machine with this one. `is_new` if this run made the directory.
+    `run` is the same in all of them. `runs` storages share the machine with this one.
     """
 
-    def __init__(self, directory: Directory, lock: OpenFile, runs: int, is_new: bool) -> None:
-        self.directory, self.lock, self.runs, self._is_new = directory, lock, runs, is_new
+    def __init__(self, directory: HeldDirectory, run: str, runs: int, *, is_new: bool) -> None:
+        self.directory, self.run, self.runs, self._is_new = directory, run, runs, is_new
+        self._recorded_pid: int | None = None
+        self._has_acquired = False
 
     @classmethod
     def open(cls, options: Options) -> "Location":
-        rank, root = current_rank(), options.scratch_dir
-        made: Directory | None = None
+        rank, root, is_new = current_rank(), options.scratch_dir, False
         try:
             if root is None:
-                directory = made = Directory.make_temporary(temporary_root(), TEMPORARY_PREFIX)
+                root, is_new = (
+                    held_directory.make_temporary(temporary_root(), TEMPORARY_PREFIX),
+                    True,
+                )
             else:
                 root = rank.directory_in(root) if rank else root
-                directory = Directory(root)
-                made = None if paths.exists(root) else directory
-            lock = directory.open_lock(LOCK_FILE, create=True)
+                is_new = not paths.exists(root)
+            directory = HeldDirectory.open(root, LOCK_FILE, create=True)
         except OSError as error:
-            if made is not None:
-                made.remove_if_empty(PRIVATE_DIR)
-                made.remove_if_empty()
+            for path in (root / PRIVATE_DIR, root) if root and is_new else ():
+                held_directory.remove_if_empty(path)
             kind = StorageFullError if io.is_no_space(error) else type(error)
             reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             raise kind(
                 f"scratch_dir {root or temporary_root()} cannot be created or written: {reason}. "
                 "Choose another scratch_dir."
             ) from None
-        location = cls(directory, lock, rank.on_node if rank else 1, made is not None)
+        location = cls(directory, uuid.uuid4().hex, rank.on_node if rank else 1, is_new=is_new)
         if options.scratch_dir is None:
             location.acquire()  # Or `rbstorage clean` would take it for a dead run's.
         return location
 
-    @classmethod
-    def inherit(cls, root: Path, lock_fd: int, runs: int) -> "Location":
-        return cls(Directory(root), OpenFile(lock_fd), runs, is_new=False)
+    @property
+    def descriptors(self) -> tuple[int, int]:
+        return self.directory.handle.fd, self.directory.lock.fd
 
-    def reopened(self) -> "Location":
-        lock = self.directory.open_lock(LOCK_FILE, create=True)
-        return Location(self.directory, lock, self.runs, self._is_new)
+    @classmethod
+    def inherit(cls, root: Path, descriptors: list[int], run: str, runs: int) -> "Location":
+        handle, lock = map(OpenFile, descriptors)
+        return cls(HeldDirectory(root, handle, LOCK_FILE, lock), run, runs, is_new=False)
+
+    def reopened(self, *, create: bool) -> "Location":
+        """Whatever directory is at the path now."""
+        directory = HeldDirectory.open(self.directory.path, LOCK_FILE, create=create)
+        return Location(directory, self.run, self.runs, is_new=self._is_new)
 
     def try_acquire(self) -> bool:
-        if not locks.try_flock(self.lock.fd):
+        if self.directory.is_lost():
+            # Another storage has cleaned the directory up since this one was made.
+            self.directory.switch_to(self.reopened(create=True).directory)
+            self._recorded_pid = None
+        fd = self.directory.lock.fd
+        is_locked = locks.try_flock(fd)
+        if is_locked is False:
             return False
-        if self.directory.is_still(LOCK_FILE, self.lock):
+        owner = owners.live_owner(fd, flock_works=bool(is_locked))
+        if owner is None and not is_locked:
+            self.record_owner()
+            owner = owners.live_owner(fd, flock_works=False)
+        if (is_locked if owner is None else owner.run == self.run) and not self.directory.is_lost():
+            self._has_acquired = True
             return True
-        # Another storage has cleaned the directory up since this one was made.
-        self.directory.reopen_lock(LOCK_FILE, self.lock)
-        return locks.try_flock(self.lock.fd)
+        locks.release_flock(fd)
+        self._recorded_pid = None
+        return False
 
     def acquire(self) -> None:
         for seconds in _PATIENCE_SECONDS:
@@ -82,16 +106,42 @@ class Location:
         raise RuntimeError(
             f"{self.directory.path} is held by a live storage, and not even existsok=True or "
             "rbstorage.resume takes it over. Close that storage or end its run, workers included, "
-            "or choose another scratch_dir."
+            f"or choose another scratch_dir.{self._owner_in_words()}"
         )
 
-    def release(self) -> None:
-        locks.release_flock(self.lock.fd)
+    def _owner_in_words(self) -> str:
+        owner = owners.live_owner(self.directory.lock.fd, flock_works=False)
+        if owner is None:
+            return ""
+        words = f" The run is process {owner.process.pid} on {owner.process.host}."
+        if owner.process.is_alive() is None:
+            words += (
+                " It cannot be seen from here. If you are sure that it has ended, remove "
+                f"{self.directory.label(LOCK_FILE)}."
+            )
+        return words
+
+    @property
+    def is_recorded(self) -> bool:
+        return self._recorded_pid == process.current_id()
+
+    def record_owner(self) -> None:
+        """Name this process in the lock file. It is tried once, whether or not that works."""
+        self._recorded_pid = process.current_id()
+        owners.add_owner(self.directory.lock.fd, self.run)
+
+    def release(self, *, was_claimed: bool = False) -> None:
+        """Let the next run in. `was_claimed` if any process of this run has taken the directory."""
+        fd = self.directory.lock.fd
+        # A run that only looked at an earlier run's store leaves the file as it was.
+        if was_claimed or (self._has_acquired and self.is_recorded):
+            with contextlib.suppress(OSError):
+                io.truncate(fd, 0)
+        self._recorded_pid, self._has_acquired = None, False
+        locks.release_flock(fd)
 
     def remove_store(self) -> None:
         """Remove our files. The caller has acquired the directory."""
+        self.directory.close_kept_files()
         files.remove_store(self.directory)
-        self.lock.close()  # NFS keeps a deleted file that is still open, under another name.
-        self.directory.remove_if_empty(PRIVATE_DIR)
-        if self._is_new:
-            self.directory.remove_if_empty()
+        self.directory.remove_lock(and_directory=self._is_new)

@@ -27,16 +27,18 @@ def closed_error() -> RuntimeError:
 
 
 class StoreLock:
-    """`recover` mends a change that was cut off, and `refresh` follows others' changes."""
+    """`recover` mends a change that was cut off. The other two follow others' changes."""
 
     def __init__(
         self,
         own: LockPart,
         control: Control,
         recover: Callable[[], None],
+        follow_directory: Callable[[], None],
         refresh: Callable[[], None],
     ) -> None:
         self._own, self._control, self._recover, self._refresh = own, control, recover, refresh
+        self._follow_directory = follow_directory
         self._unlock_processes = locks.record_unlocker(control.files.control)
         self.reset_after_fork()
 
@@ -76,6 +78,7 @@ class StoreLock:
     def catch_up(self) -> None:
         if self._own.closed:
             raise closed_error()
+        self._follow_directory()
         if self._own.dirty:
             self._clean_up()
         self._refresh()
@@ -110,8 +113,11 @@ class StoreLock:
         """From now on, any process that takes the lock gets an error."""
         self._own.closed = True
 
-    def release(self, unmap: Callable[[], None]) -> None:
+    def release(self, let_go: Callable[[], None]) -> None:
         """Let go of the store in this process, once its other threads are out of it."""
         with self._thread_lock:
-            unmap()
-            self._control.close()
+            if self._control.is_open:
+                try:
+                    let_go()
+                finally:
+                    self._control.close()

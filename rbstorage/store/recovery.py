@@ -44,7 +44,7 @@ class Recovery:
                 self.start_afresh()
             self._space.expect_garbage()
             with contextlib.suppress(OSError):
-                self._tiers.remove_all_except(self._catalog.manifest.placed)
+                self._tiers.remove_unlisted()
         self._table.refresh()
 
     def start_afresh(self) -> None:
@@ -52,4 +52,4 @@ class Recovery:
         self._table.reset()
         self._space.reset()
         self._space.budget.reservation.release()
-        self._tiers.remove_all_except(())
+        self._tiers.remove_unlisted()

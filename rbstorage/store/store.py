@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing.context
 import multiprocessing.reduction
-import uuid
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,10 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from rbstorage.errors import CorruptStoreError
 from rbstorage.format import files
 from rbstorage.format.manifest import Column
+from rbstorage.format.paths import PRIVATE_DIR
+from rbstorage.format.placement import DISK
+from rbstorage.format.schema import show_keys
 from rbstorage.options import Options
-from rbstorage.pool import Pool, Tiers, check_memory, read_rows
+from rbstorage.pool import NoRoom, Pool, Tiers, check_memory, read_rows, removed_error
 from rbstorage.snapshot import Snapshot, Stats, stats_of
 from rbstorage.store.capacity.budget import Budget
 from rbstorage.store.capacity.manager import SpaceManager
@@ -29,13 +32,15 @@ from rbstorage.store.lifecycle.save import Saver
 from rbstorage.store.location import Location
 from rbstorage.store.lock import StoreLock, closed_error
 from rbstorage.store.recovery import Recovery
-from rbstorage.store.rows.columns import Origin, Rows, Schema, View
 from rbstorage.store.rows.indexing import flat_rows
 from rbstorage.store.rows.journal import Journal
+from rbstorage.store.rows.schema import Origin, Rows, Schema, View
 from rbstorage.store.rows.table import Table
 from rbstorage.store.rows.write import Write, find_planes
 from rbstorage.store.writer import Writer
 from rbstorage.system import process
+from rbstorage.system.held_directory import DirectoryLostError
+from rbstorage.system.io import OpenFile
 
 _IN_THIS_PROCESS: "weakref.WeakValueDictionary[str, Store]" = weakref.WeakValueDictionary()
 
@@ -44,18 +49,19 @@ class Store:
     """One process's handle on a store. Its methods take the lock; its properties do not."""
 
     def __init__(
-        self, options: Options, control: Control, location: Location, token: str, *, is_new: bool
+        self, options: Options, control: Control, location: Location, *, is_new: bool
     ) -> None:
         self.options, self.root = options, location.directory.path
-        self._control, self._token = control, token
+        self._control = control
         self._maker_id = process.current_id() if is_new else None
         self._last_stats: Stats | None = None
-        self._handles: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+        # For each child that is being started, our descriptors, and its handle on them.
+        self._packed: dict[Any, tuple[OpenFile, Any]] = {}
 
         header, fds, directory = control.header, control.files, location.directory
         limits = replace(options.limits, runs=location.runs)
-        tiers = Tiers(directory, fds.arena)
         catalog = Catalog(header, fds.control, directory, options)
+        tiers = Tiers(directory, fds.arena, catalog)
         scratch = ScratchDirectory(header.directory, location, catalog, options)
         budget = Budget(header, catalog, directory, limits)
         pool = Pool(catalog, budget, tiers, fds.digests)
@@ -63,7 +69,7 @@ class Store:
         table = Table(header, fds.hidden_rows, catalog, journal, budget, tiers)
         space = SpaceManager(header, catalog, budget, pool, table, options)
         recovery = Recovery(scratch, catalog, table, space, tiers)
-        lock = StoreLock(header.lock, control, recovery.recover, table.refresh)
+        lock = StoreLock(header.lock, control, recovery.recover, scratch.refresh, table.refresh)
         writer = Writer(scratch, catalog, table, space, options)
 
         self._lock, self._scratch, self._catalog = lock, scratch, catalog
@@ -74,13 +80,13 @@ class Store:
         self._closer = Closer(scratch, catalog, table, pool, space)
         if is_new:
             table.set_position(last_step=-1, rows_written=0)
-        _IN_THIS_PROCESS[token] = self
+        _IN_THIS_PROCESS[location.run] = self
 
     @classmethod
     def create(cls, options: Options) -> "Store":
         """A store with no rows. An earlier run's files stay as they are until the first write."""
         location = Location.open(options)
-        return cls(options, Control(), location, uuid.uuid4().hex, is_new=True)
+        return cls(options, Control(), location, is_new=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only for a child that is being started, which inherits the descriptors."""
@@ -88,10 +94,13 @@ class Store:
         if self.is_closed:
             raise closed_error()
         child, location = multiprocessing.context.get_spawning_popen(), self._scratch.location
-        if child not in self._handles:
-            fds = (location.lock.fd, *self._control.files)
-            self._handles[child] = list(map(multiprocessing.reduction.DupFd, fds))
-        return _attach, (self._token, self.options, self.root, location.runs, self._handles[child])
+        # A child that has a pid has started, and has its own copy.
+        self._packed = {c: each for c, each in self._packed.items() if not getattr(c, "pid", None)}
+        if child not in self._packed:
+            packed = process.pack_descriptors([*location.descriptors, *self._control.files])
+            self._packed[child] = packed, multiprocessing.reduction.DupFd(packed.fd)
+        place = (self.root, location.run, location.runs)
+        return _attach, (self.options, *place, self._packed[child][1])
 
     @property
     def is_maker(self) -> bool:
@@ -136,6 +145,10 @@ class Store:
         """A new object whenever a key is added or the rows are replaced."""
         return self._table.current_schema() or self._lock.hold(lambda: self._table.schema)
 
+    def is_inside(self, path: Path) -> bool:
+        """Whether the store's files now lie under `path`, which has no symbolic links."""
+        return self._scratch.directory.is_inside(path, PRIVATE_DIR)
+
     def write(self, write: Write, origin: Origin | None = None) -> None:
         """Write all of the rows or none. `origin` is that of the view that is written through."""
         schema = self.schema
@@ -146,7 +159,10 @@ class Store:
             is_current = self._table.schema is schema
             self._writer.write(write, planes if is_current else None)
 
-        self._lock.change(locked)
+        try:
+            self._lock.change(locked)
+        except DirectoryLostError:
+            raise removed_error(str(self.root)) from None
 
     def take(self, coordinates: Sequence[np.ndarray]) -> Rows:
         """Copies of the written rows at integer `coordinates` along the ring's first axes."""
@@ -185,6 +201,21 @@ class Store:
         """The columns in place, or with `copy` as they are between two writes."""
         return self._lock.hold(lambda: self._table.view(copy=copy))
 
+    def prepare_for_writes_to_view(self) -> None:
+        """They bypass the store, where a full disk could be SIGBUS, so take their space now."""
+
+        def locked() -> None:
+            if not self._space.budget.may_run_short_rewriting():
+                return
+            dense = [each for each in self._table.schema.with_values if each.kind is None]
+            try:
+                self._table.make_writable(slice(0, self.length), [c.number for c in dense])
+            except NoRoom as shortage:
+                keys = show_keys(column.field.key for column in dense)
+                raise self._space.full_error({DISK: shortage}, keys) from None
+
+        self._lock.change(locked)
+
     def set_length(self, length: int, *, trust: bool = False) -> None:
         """Show or hide rows. Unless told to `trust`, it stops at the first one never written."""
         self._lock.change(lambda: self._table.set_length(length, trust=trust))
@@ -221,7 +252,8 @@ class Store:
 
     def warn_if_ring_cannot_turn(self, checkpoint: Path) -> None:
         """Warn if the shards that a new checkpoint keeps leave the ring too little disk."""
-        self._lock.hold(lambda: self._saver.warn_if_ring_cannot_turn(checkpoint))
+        with contextlib.suppress(OSError, CorruptStoreError):  # The save itself has succeeded.
+            self._lock.hold(lambda: self._saver.warn_if_ring_cannot_turn(checkpoint))
 
     def load(self, checkpoint: Snapshot, *, keep_order: bool = False) -> np.ndarray | None:
         """Replace the rows with a checkpoint's.
@@ -269,8 +301,7 @@ class Store:
             if self.is_maker and not self.is_closed:
                 removed = self._lock.hold(lambda: self._shut(remove), catch_up=False)
         finally:
-            self._lock.release(self._unmap)
-            self._scratch.location.lock.close()
+            self._lock.release(self._let_go)
         return removed
 
     def _shut(self, remove: bool) -> bool:
@@ -285,21 +316,30 @@ class Store:
             removed = self._closer.leave(remove)
         return removed
 
-    def _unmap(self) -> None:
-        self._table.unmap()
-        self._pool.unmap()
+    def _let_go(self) -> None:
+        location = self._scratch.location
+        try:
+            self._table.detach_views()
+        finally:
+            self._pool.unmap()
+            self._packed = {}
+            if self.is_maker and location.directory.lock.is_open:
+                location.release(was_claimed=self.has_files)
+            location.directory.close()
 
     def _after_fork(self) -> None:
         self._lock.reset_after_fork()
-        self._unmap()
+        if self._control.is_open:
+            self._table.after_fork()
+            self._pool.unmap()
 
 
-def _attach(token: str, options: Options, root: Path, runs: int, handles: list[Any]) -> Store:
-    store = _IN_THIS_PROCESS.get(token)
+def _attach(options: Options, root: Path, run: str, runs: int, handle: Any) -> Store:
+    store = _IN_THIS_PROCESS.get(run)
     if store is None:
-        lock_fd, *fds = map(process.adopt_descriptor, handles)
-        location = Location.inherit(root, lock_fd, runs)
-        store = Store(options, Control(SharedFiles(*fds)), location, token, is_new=False)
+        fds = process.unpack_descriptors(handle, 2 + len(SharedFiles._fields))
+        location = Location.inherit(root, fds[:2], run, runs)
+        store = Store(options, Control(SharedFiles(*fds[2:])), location, is_new=False)
     return store
 
 

@@ -14,7 +14,7 @@ import uuid
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from rbstorage.errors import StorageFullError
+from rbstorage.errors import StorageFullError, warn
 from rbstorage.system import io, libc
 from rbstorage.system.locks import try_flock
 
@@ -31,9 +31,22 @@ def _set_aside(path: Path) -> Path:
     return path.with_name(f"{_prefix(path)}.rbstorage-old")
 
 
+def _whole_copy(path: Path) -> Path:
+    return path.with_name(f"{_prefix(path)}.rbstorage-copy")
+
+
+def _new_name(path: Path) -> Path:
+    return path.with_name(f"{_prefix(path)}.{uuid.uuid4().hex[:8]}.rbstorage-new")
+
+
 def put_back(path: Path) -> None:
-    """Without an exchange, a kill between two renames leaves the old directory aside."""
-    if path.name and not os.path.lexists(path) and _set_aside(path).is_dir():
+    """Bring the old directory back to `path`, if a kill has left it under another name."""
+    if not path.name:
+        return
+    if _whole_copy(path).is_dir():
+        _remove_tree(path)  # It may be half removed already.
+        os.rename(_whole_copy(path), path)
+    if not os.path.lexists(path) and _set_aside(path).is_dir():
         os.rename(_set_aside(path), path)
 
 
@@ -62,7 +75,7 @@ def _remove_leftovers(path: Path) -> None:
     pattern = re.compile(re.escape(_prefix(path)) + r"\.[0-9a-f]{8}\.rbstorage-new")
     for name in filter(pattern.fullmatch, os.listdir(path.parent)):
         with contextlib.suppress(OSError), _opened(path.parent / name) as fd:
-            if try_flock(fd):
+            if try_flock(fd) is not False:
                 _remove_tree(path.parent / name)
     _remove_tree(_set_aside(path))
 
@@ -134,35 +147,25 @@ def replacing(path: Path, ours: Collection[str] | None = None) -> Iterator[Path]
 
     Given `ours`, the other entries of `path` are kept.
     """
-    staging = path.with_name(f"{_prefix(path)}.{uuid.uuid4().hex[:8]}.rbstorage-new")
+    staging = _new_name(path)
     try:
         os.makedirs(path.parent, exist_ok=True)
         put_back(path)
         _remove_leftovers(path)
         os.mkdir(staging)
         with _opened(staging) as fd:
-            with contextlib.suppress(OSError):
-                try_flock(fd)
+            try_flock(fd)
             yield staging
             _sync_tree(staging)
             if ours is not None and path.exists():
                 ours = {*ours, *os.listdir(staging)}
                 _link_others(path, staging, ours)
                 _sync(staging)
-        if not os.path.lexists(path):
-            os.rename(staging, path)
-        else:
-            with contextlib.suppress(OSError):
-                shutil.copymode(path, staging)
-            old = staging if _exchange(staging, path) else _set_aside(path)
-            if old != staging:
-                os.rename(path, old)
-                os.rename(staging, path)
-            if ours is not None:
-                _move_others(old, path, ours)
-        _sync(path.parent)
-        _remove_tree(_set_aside(path))
-    except OSError as error:
+        old = _swap(staging, path)
+    except BaseException as error:
+        _remove_tree(staging)
+        if not isinstance(error, OSError):
+            raise
         put_back(path)
         if not io.is_no_space(error):
             raise
@@ -170,5 +173,46 @@ def replacing(path: Path, ours: Collection[str] | None = None) -> Iterator[Path]
             f"The disk filled up while saving to {path} ({error.strerror}), and any earlier "
             "checkpoint there is intact. Free some disk, or save to another."
         ) from None
+    # The new directory is in place, so nothing from here on may make the caller think otherwise.
+    try:
+        if old is not None and ours is not None:
+            _move_others(old, path, ours)
+        _sync(path.parent)
+    except OSError as error:
+        warn(f"{path} is saved, but tidying and syncing its parent directory failed: {error}.")
     finally:
-        _remove_tree(staging)
+        if old is not None:
+            _remove_tree(old)
+
+
+def _swap(staging: Path, path: Path) -> Path | None:
+    """Put `staging` at `path`. Returns where the old directory is now, if there was one."""
+    if not os.path.lexists(path):
+        os.rename(staging, path)
+        return None
+    with contextlib.suppress(OSError):
+        shutil.copymode(path, staging)
+    try:
+        return _exchange_or_rename(staging, path)
+    except OSError as error:
+        if error.errno != errno.EXDEV or os.path.ismount(path):
+            raise
+    _make_movable(path)
+    return _exchange_or_rename(staging, path)
+
+
+def _exchange_or_rename(staging: Path, path: Path) -> Path:
+    if _exchange(staging, path):
+        return staging
+    os.rename(path, _set_aside(path))
+    os.rename(staging, path)
+    return _set_aside(path)
+
+
+def _make_movable(path: Path) -> None:
+    """overlayfs cannot rename a directory of an image's layer, so put a copy in its place."""
+    copy = _new_name(path)
+    shutil.copytree(path, copy, symlinks=True, copy_function=_link_or_copy)
+    _sync_tree(copy)
+    os.rename(copy, _whole_copy(path))
+    put_back(path)

@@ -3,13 +3,12 @@
 import contextlib
 import os
 import stat
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
-from rbstorage.system import disk, io, locks, mmap
+from rbstorage.system import disk, io, mmap
 from rbstorage.system.io import OpenFile, Piece
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
@@ -29,44 +28,44 @@ class _Opened:
 
 
 class Directory:
-    """Names have at most one folder before them, as in "rbstore/state"."""
+    """Whatever directory is at `path` at each call. A live store uses `HeldDirectory` instead.
+
+    Names have at most one folder before them, as in "rbstore/state".
+    """
+
+    _fd: int | None = None
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._prefix = f"{path}/"
-
-    @classmethod
-    def make_temporary(cls, parent: Path, prefix: str) -> "Directory":
-        os.makedirs(parent, exist_ok=True)
-        return cls(Path(tempfile.mkdtemp(prefix=prefix, dir=parent)))
 
     def label(self, name: str) -> str:
         """The file as messages name it."""
         return str(self.path / name)
 
+    def _at(self, name: str) -> str:
+        """The file as system calls name it, together with `dir_fd=self._fd`."""
+        return f"{self.path}/{name}"
+
     def _open(self, name: str, flags: int) -> int:
-        return os.open(self._prefix + name, flags, 0o666)
+        return os.open(self._at(name), flags, 0o666, dir_fd=self._fd)
 
     def _opened(self, name: str, flags: int = os.O_RDONLY) -> _Opened:
         return _Opened(self._open(name, flags))
 
     def _make_folder_for(self, name: str) -> None:
         with contextlib.suppress(FileExistsError):
-            os.mkdir(self._prefix + os.path.dirname(name))
+            os.mkdir(self._at(os.path.dirname(name)), dir_fd=self._fd)
 
     def probe(self) -> disk.Disk:
-        return disk.probe_disk(self.path)
-
-    def file_system(self) -> disk.FileSystem:
-        return disk.file_system(self.path)
+        return disk.probe_disk(self.path if self._fd is None else self._fd)
 
     def device(self) -> int:
         """Equal for two directories on one volume."""
-        return os.stat(self.path).st_dev
+        return os.stat(self.path if self._fd is None else self._fd).st_dev
 
     def status(self, name: str, *, follow_links: bool = True) -> os.stat_result | None:
         try:
-            return os.stat(self._prefix + name, follow_symlinks=follow_links)
+            return os.stat(self._at(name), dir_fd=self._fd, follow_symlinks=follow_links)
         except _ABSENT:
             return None
 
@@ -78,21 +77,27 @@ class Directory:
         status = self.status(name)
         return status.st_size if status and stat.S_ISREG(status.st_mode) else None
 
-    def _entries(self, folder: str) -> list[os.DirEntry[str]]:
+    def _entries(self, folder: str) -> list[tuple[str, bool]]:
+        """Each name, and whether it is a folder and not a link to one."""
         try:
-            return list(os.scandir(self._prefix + folder))
+            opened = self._opened(folder, os.O_RDONLY | os.O_DIRECTORY)
         except _ABSENT:
             return []
+        with opened as fd, os.scandir(fd) as entries:
+            return [(entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries]
 
     def names_in(self, folder: str) -> list[str]:
-        return [f"{folder}/{entry.name}" for entry in self._entries(folder)]
+        return [f"{folder}/{name}" for name, _ in self._entries(folder)]
 
     def folders(self) -> list[str]:
-        """Without links to folders."""
-        return [entry.name for entry in self._entries("") if entry.is_dir(follow_symlinks=False)]
+        return [name for name, is_folder in self._entries("") if is_folder]
 
     def open_to_read(self, name: str) -> OpenFile:
-        return OpenFile(self._open(name, os.O_RDONLY))
+        # A named pipe must not make us wait.
+        return OpenFile(self._open(name, os.O_RDONLY | os.O_NONBLOCK))
+
+    def open_to_write(self, name: str, *, create: bool = False) -> OpenFile:
+        return OpenFile(self._open(name, os.O_RDWR | (os.O_CREAT if create else 0)))
 
     def read(self, name: str, offset: int, size: int) -> bytes:
         with self._opened(name) as fd:
@@ -102,14 +107,10 @@ class Directory:
         with self._opened(name, os.O_RDWR if writable else os.O_RDONLY) as fd:
             return mmap.map_range(fd, 0, size, writable=writable)
 
-    def write(self, name: str, pieces: Iterable[Piece], *, must_exist: bool = False) -> None:
-        """Write in place."""
-        fd = self._open(name, os.O_WRONLY if must_exist else os.O_WRONLY | os.O_CREAT)
-        try:
-            for offset, buffers in pieces:
-                io.write_at(fd, offset, buffers)
-        finally:
-            os.close(fd)
+    def write(self, name: str, pieces: Iterable[Piece]) -> None:
+        """Write into a file that exists."""
+        with self._opened(name, os.O_WRONLY) as fd:
+            io.write_pieces(fd, pieces)
 
     def create(self, name: str, pieces: Iterable[Piece], sparse_bytes: int = 0) -> None:
         """Write a new file, leaving none if that fails."""
@@ -117,10 +118,11 @@ class Directory:
         self.remove(name)
         try:
             self._make_folder_for(name)
-            self.write(name, pieces)
-            if sparse_bytes:
-                # XFS allocates ahead of appends, but not inside a file.
-                self.truncate(name, sparse_bytes)
+            with self._opened(name, os.O_WRONLY | os.O_CREAT) as fd:
+                io.write_pieces(fd, pieces)
+                if sparse_bytes:
+                    # XFS allocates ahead of appends, but not inside a file.
+                    io.truncate(fd, sparse_bytes)
         except BaseException:
             self.remove(name)
             raise
@@ -141,7 +143,8 @@ class Directory:
             io.fill_holes(fd, size)
 
     def truncate(self, name: str, size: int) -> None:
-        os.truncate(self._prefix + name, size)
+        with self._opened(name, os.O_WRONLY) as fd:
+            io.truncate(fd, size)
 
     def sync(self, name: str) -> None:
         with self._opened(name) as fd:
@@ -156,52 +159,35 @@ class Directory:
         self._make_folder_for(name)
         self.remove(name)
         try:
-            os.link(os.path.realpath(source._prefix + name), self._prefix + name)
+            # A checkpoint's file may be a symbolic link, and it is the target that is wanted.
+            found = os.path.realpath(source._at(name)) if source._fd is None else source._at(name)
+            os.link(found, self._at(name), src_dir_fd=source._fd, dst_dir_fd=self._fd)
         except OSError:
             return False
         return True
 
+    def move(self, name: str, new_name: str) -> None:
+        os.rename(self._at(name), self._at(new_name), src_dir_fd=self._fd, dst_dir_fd=self._fd)
+
     def remove(self, name: str) -> None:
-        io.remove(self._prefix + name)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._at(name), dir_fd=self._fd)
 
     def remove_and_free(self, name: str) -> None:
-        """Unlink a file and free its blocks even though an idle process still maps it."""
+        """Unlink a file and free its blocks even though an idle process still maps it.
+
+        That empties the file for every name that it has, so the caller must know of no other.
+        """
         try:
             opened = self._opened(name, os.O_WRONLY | os.O_NOFOLLOW)
         except OSError:
             self.remove(name)
             return
         with opened as fd:
-            os.unlink(self._prefix + name)
-            if os.fstat(fd).st_nlink == 0:
+            self.remove(name)
+            if io.is_removed(fd):
                 io.truncate(fd, 0)
 
-    def remove_if_empty(self, folder: str = "") -> None:
-        """With no `folder`, the directory itself."""
+    def remove_if_empty(self, folder: str) -> None:
         with contextlib.suppress(OSError):
-            os.rmdir(self._prefix + folder)
-
-    def open_lock(self, name: str, *, create: bool) -> OpenFile:
-        if not create:
-            return OpenFile(self._open(name, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK))
-        os.makedirs(self._prefix + os.path.dirname(name), exist_ok=True)
-        return OpenFile(self._open(name, os.O_RDWR | os.O_CREAT))
-
-    def reopen_lock(self, name: str, lock: OpenFile) -> None:
-        """Point `lock`'s own descriptor at the file that has the name now."""
-        fresh = self.open_lock(name, create=True)
-        os.dup2(fresh.fd, lock.fd, inheritable=False)
-        fresh.close()
-
-    def is_still(self, name: str, file: OpenFile) -> bool:
-        """Whether `name` leads to `file`, and has not been removed or replaced."""
-        status = self.status(name)
-        return status is not None and os.path.samestat(os.fstat(file.fd), status)
-
-    def is_locked(self, name: str) -> bool:
-        try:
-            opened = self._opened(name, os.O_RDONLY | os.O_NONBLOCK)
-        except _ABSENT:
-            return False
-        with opened as fd:
-            return not locks.try_flock(fd, shared=True)
+            os.rmdir(self._at(folder), dir_fd=self._fd)

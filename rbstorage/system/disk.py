@@ -45,6 +45,16 @@ class FileSystem:
     copy_on_write: bool  # overwriting allocated blocks may need new ones
     network: bool
 
+    @property
+    def rewrites_in_place(self) -> bool:
+        """Whether allocated blocks can always be overwritten. On XFS, `cp` makes them shared."""
+        return self.in_ram or self.name in ("ext2", "ext3", "ext4")
+
+    @property
+    def counts_links(self) -> bool:
+        """Whether `st_nlink` can be believed."""
+        return not self.network and not self.name.startswith("fuse")
+
 
 @dataclass(frozen=True)
 class Mount:
@@ -58,9 +68,9 @@ class Mount:
     options: tuple[str, ...]
 
 
-def probe_disk(path: Path) -> Disk:
-    """The volume that holds `path`, or would hold it once created."""
-    stat = os.statvfs(_nearest_existing(path))
+def probe_disk(path: Path | int) -> Disk:
+    """The volume that holds a path or a descriptor, or would hold the path once created."""
+    stat = os.statvfs(path if isinstance(path, int) else _nearest_existing(path))
     block_bytes = stat.f_frsize or stat.f_bsize
     total_bytes, free_bytes = stat.f_blocks * block_bytes, max(stat.f_bavail, 0) * block_bytes
     if total_bytes == 0:

@@ -8,7 +8,7 @@ import struct
 import sys
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rbstorage.system import libc
@@ -19,9 +19,9 @@ Bytes = Any
 # Buffers to lay end to end, from an offset.
 Piece = tuple[int, Sequence[Bytes]]
 
-HAS_MEMFD = hasattr(os, "memfd_create")
-
-_NO_SPACE = frozenset({errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM})
+_DISK_FULL = frozenset({errno.ENOSPC, errno.EDQUOT, errno.EFBIG})
+_UNSUPPORTED = frozenset({errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL})
+_MFD_CLOEXEC = 1
 _IOV_MAX = 1024
 # Linux moves at most 2 GB in one call.
 _CALL_BYTES = 2**30
@@ -49,8 +49,13 @@ def _close(fd: int) -> None:
         os.close(fd)
 
 
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in _DISK_FULL
+
+
 def is_no_space(error: OSError) -> bool:
-    return error.errno in _NO_SPACE
+    """On disk, in memory or among addresses."""
+    return error.errno in _DISK_FULL or error.errno == errno.ENOMEM
 
 
 def write_at(fd: int, offset: int, buffers: Sequence[Bytes]) -> None:
@@ -69,6 +74,22 @@ def write_at(fd: int, offset: int, buffers: Sequence[Bytes]) -> None:
             offset += size
 
 
+def write_pieces(fd: int, pieces: Iterable[Piece], start: int = 0) -> None:
+    for offset, buffers in pieces:
+        write_at(fd, start + offset, buffers)
+
+
+def append(fd: int, data: bytes) -> None:
+    """To a file that was opened for appending."""
+    if os.write(fd, data) < len(data):
+        raise OSError(errno.ENOSPC, "Short write")
+
+
+def flush(fd: int) -> None:
+    """Have a network file system send what was written, and report its errors, as closing does."""
+    os.close(os.dup(fd))
+
+
 def read_at(fd: int, offset: int, size: int) -> bytes:
     """Read `size` bytes, or fewer where the file ends."""
     parts = []
@@ -80,6 +101,14 @@ def read_at(fd: int, offset: int, size: int) -> bytes:
 
 def size_of(fd: int) -> int:
     return os.fstat(fd).st_size
+
+
+def inode_of(fd: int) -> int:
+    return os.fstat(fd).st_ino
+
+
+def is_removed(fd: int) -> bool:
+    return os.fstat(fd).st_nlink == 0
 
 
 def occupied_bytes(fd: int) -> int:
@@ -106,9 +135,13 @@ def reserve(fd: int, size: int) -> None:
 def allocate(fd: int, offset: int, size: int) -> None:
     """Take the blocks of a range that holds no data yet."""
     if not _try_fallocate(fd, offset, size):
-        zeros = memoryview(bytes(2**20))
-        for at in range(0, size, len(zeros)):
-            write_at(fd, offset + at, [zeros[: size - at]])
+        write_zeros(fd, offset, size)
+
+
+def write_zeros(fd: int, offset: int, size: int) -> None:
+    zeros = memoryview(bytes(2**20))
+    for at in range(0, size, len(zeros)):
+        write_at(fd, offset + at, [zeros[: size - at]])
 
 
 def fill_holes(fd: int, size: int) -> None:
@@ -123,7 +156,7 @@ def _try_fallocate(fd: int, offset: int, size: int) -> bool:
     try:
         os.posix_fallocate(fd, offset, size)
     except OSError as error:
-        if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+        if error.errno not in _UNSUPPORTED:
             raise
         return False
     return True
@@ -142,7 +175,7 @@ def sync(fd: int) -> None:
     try:
         os.fsync(fd)
     except OSError as error:
-        if error.errno != errno.EINVAL:  # Some network file systems cannot sync a directory.
+        if error.errno not in _UNSUPPORTED:  # Some network file systems cannot sync a directory.
             raise
 
 
@@ -152,18 +185,38 @@ def start_writeback(fd: int) -> None:
         libc.sync_file_range(fd, 0, 0, _SYNC_FILE_RANGE_WRITE)
 
 
+def _has_memfd() -> bool:
+    try:
+        os.close(libc.memfd_create("rbstorage", _MFD_CLOEXEC))
+    except OSError as error:
+        return error.errno not in (errno.ENOSYS, errno.EPERM, errno.EACCES)
+    return True
+
+
+HAS_MEMFD = _has_memfd()
+
+
 def memory_file(name: str) -> int:
-    """A nameless file that child processes can share; in RAM wherever memfd exists."""
+    """A nameless file that child processes can share; in RAM wherever memfd exists.
+
+    Elsewhere it is on a disk that may fill, so it needs `reserve` before it is mapped.
+    """
     if HAS_MEMFD:
-        return os.memfd_create(f"rbstorage-{name}")
+        return libc.memfd_create(f"rbstorage-{name}", _MFD_CLOEXEC)
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
 
-def punch(fd: int, offset: int, size: int) -> None:
-    """Free a range of a memfd; it reads as zeros afterwards."""
-    if size > 0:
-        libc.fallocate(fd, _KEEP_SIZE_AND_PUNCH_HOLE, offset, size)
+def punch(fd: int, offset: int, size: int) -> bool:
+    """Free a range of a memfd, so that it reads as zeros. False in sandboxes that cannot."""
+    try:
+        if size > 0:
+            libc.fallocate(fd, _KEEP_SIZE_AND_PUNCH_HOLE, offset, size)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        return False
+    return True
 
 
 def remove(path: StrPath) -> None:

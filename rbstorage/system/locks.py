@@ -4,14 +4,13 @@ A *record lock* belongs to one process, so it keeps the workers of a run apart. 
 to an open file, which children share, so it keeps one run apart from the next.
 """
 
+import contextlib
 import errno
 import fcntl
 import functools
 import time
 from collections.abc import Callable
 
-# Lustre without its flock option, and NFS without a lock daemon.
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _DEADLOCK_PAUSE_SECONDS = 0.001
 
 
@@ -32,22 +31,35 @@ def record_unlocker(fd: int) -> Callable[[], object]:
     return functools.partial(fcntl.lockf, fd, fcntl.LOCK_UN)
 
 
-def try_flock(fd: int, *, shared: bool = False, if_unsupported: bool = True) -> bool:
-    """Whether the lock was taken; `if_unsupported` on a file system that has no locks."""
-    return _flock(fd, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, if_unsupported)
+def share_records(fd: int) -> None:
+    """Let `others_share_records` see this process, until it ends or closes the file."""
+    fcntl.lockf(fd, fcntl.LOCK_SH)
+
+
+def others_share_records(fd: int) -> bool:
+    """Afterwards this process may count as sharing them."""
+    try:
+        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return True
+    share_records(fd)
+    return False
+
+
+def try_flock(fd: int, *, shared: bool = False) -> bool | None:
+    """Whether the lock was taken; None where locks do not work.
+
+    Lustre, NFS and Cray's DVS each say that with an error of their own.
+    """
+    try:
+        fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        return None
+    return True
 
 
 def release_flock(fd: int) -> None:
-    _flock(fd, fcntl.LOCK_UN, True)
-
-
-def _flock(fd: int, operation: int, if_unsupported: bool) -> bool:
-    try:
-        fcntl.flock(fd, operation | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError as error:
-        if error.errno not in _NO_LOCKS:
-            raise
-        return if_unsupported
-    return True
+    with contextlib.suppress(OSError):
+        fcntl.flock(fd, fcntl.LOCK_UN)

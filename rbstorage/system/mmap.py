@@ -5,21 +5,27 @@ import errno
 import mmap
 import resource
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from rbstorage.system import libc
+from rbstorage.units import round_up
 
 PAGE_BYTES = mmap.PAGESIZE
 
+_WRITABLE = mmap.PROT_READ | mmap.PROT_WRITE
+_MAP_NORESERVE = 0x4000
+_MREMAP_TO_ADDRESS = 3
 _MADV_POPULATE_WRITE = 23
+_FUTEX_WAKE_OP_PRIVATE, _FUTEX_ADD_ZERO = 5 | 128, 1 << 28
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 
 class _Mapping:
     def __init__(self, address: int, size: int, writable: bool) -> None:
         # Kept here, because a module's names are gone by the time that the last mapping is.
-        self._unmap, self._range = libc.munmap, (address, size)
+        self._unmap, self.address, self.size = libc.munmap, address, size
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
@@ -28,19 +34,24 @@ class _Mapping:
         }
 
     def __del__(self) -> None:
-        self._unmap(*self._range)
+        if self.size:
+            self._unmap(self.address, self.size)
+
+
+def _map(fd: int, offset: int, size: int, protection: int, flags: int) -> _Mapping:
+    try:
+        address = libc.mmap(None, size, protection, flags, fd, offset)
+    except OSError as error:
+        raise OSError(error.errno, f"Cannot map {size:,} bytes: {error.strerror}") from None
+    return _Mapping(address, size, protection == _WRITABLE)
 
 
 def map_range(fd: int, offset: int, size: int, *, writable: bool) -> np.ndarray:
     """The bytes of a file from a page boundary, shared with every process that maps them."""
     if size == 0:
         return np.zeros(0, np.uint8)
-    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-    try:
-        address = libc.mmap(None, size, protection, mmap.MAP_SHARED, fd, offset)
-    except OSError as error:
-        raise OSError(error.errno, f"Cannot map {size:,} bytes: {error.strerror}") from None
-    return np.asarray(_Mapping(address, size, writable))
+    protection = _WRITABLE if writable else mmap.PROT_READ
+    return np.asarray(_map(fd, offset, size, protection, mmap.MAP_SHARED))
 
 
 def _advise(address: int, size: int, advice: int) -> None:
@@ -75,8 +86,66 @@ def major_faults() -> int:
 
 def can_write(part: np.ndarray) -> bool:
     """Make a contiguous part of a mapping writable now, while a full disk is not yet SIGBUS."""
+    address, size = part.ctypes.data, part.nbytes
     try:
-        _advise(part.ctypes.data, part.nbytes, _MADV_POPULATE_WRITE)
+        try:
+            _advise(address, size, _MADV_POPULATE_WRITE)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            # Linux before 5.14. The kernel adds 0 to a word of each page for us, atomically, and
+            # what would be a signal in our own code is an error in its.
+            for page in range(address - address % PAGE_BYTES, address + size, PAGE_BYTES):
+                libc.futex(page, _FUTEX_WAKE_OP_PRIVATE, 0, 0, page, _FUTEX_ADD_ZERO)
     except OSError as error:
         return error.errno not in (errno.EFAULT, errno.ENOMEM)
     return True
+
+
+def _mapping_of(mapped: np.ndarray) -> _Mapping:
+    base: Any = mapped
+    while not isinstance(base, _Mapping):
+        base = base.base
+    return base
+
+
+def shortened(mapped: np.ndarray, size: int) -> np.ndarray:
+    """Give back the addresses after `size` bytes. No view may touch them again."""
+    mapping, kept = _mapping_of(mapped), round_up(size, PAGE_BYTES)
+    if 0 < kept < mapping.size:
+        # In this order, Ctrl-C leaks the addresses. In the other, they could be unmapped twice.
+        old_size, mapping.size = mapping.size, kept
+        libc.munmap(mapping.address + kept, old_size - kept)
+    return mapped[:size]
+
+
+def make_copy_on_write(mapped: np.ndarray, fd: int) -> None:
+    """From now on, writes to a mapping of the whole file `fd` stay in this process."""
+    _move_over(_map(fd, 0, len(mapped), _WRITABLE, mmap.MAP_PRIVATE | _MAP_NORESERVE), mapped)
+
+
+def replace_by_copy(mapped: np.ndarray, size: int) -> None:
+    """Cut a mapping off from its file. It keeps its first `size` bytes, and then has zeros."""
+    copy = _map(-1, 0, len(mapped), _WRITABLE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    np.asarray(copy)[:size] = mapped[:size]
+    _move_over(copy, mapped)
+
+
+def _move_over(source: _Mapping, mapped: np.ndarray) -> None:
+    """One step, so that views of `mapped` are good at every moment."""
+    size, source.size = source.size, 0
+    try:
+        libc.mremap(source.address, size, size, _MREMAP_TO_ADDRESS, _mapping_of(mapped).address)
+    except OSError:
+        source.size = size
+        raise
+
+
+def spare_addresses() -> int | None:
+    """The bytes that `ulimit -v` still lets this process map; None if there is no limit."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY:
+        return None
+    import psutil
+
+    return int(limit - psutil.Process().memory_info().vms)

@@ -1,10 +1,15 @@
-"""This process and the machine that it runs on."""
+"""Processes: telling one from another, and passing descriptors to a child."""
 
 import functools
 import os
-from collections.abc import Callable
+import socket
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from rbstorage.system.io import OpenFile
+
+_CLOCK_SLACK_SECONDS = 2
 
 
 def current_id() -> int:
@@ -22,12 +27,67 @@ def boot_id() -> str:
         return str(round(psutil.boot_time()))
 
 
+class Identity(NamedTuple):
+    """One process among all that any machine ever ran."""
+
+    host: str
+    boot: str
+    # A container numbers its processes apart from the others on the machine.
+    namespace: str
+    pid: int
+    started: float
+
+    @classmethod
+    def current(cls) -> "Identity":
+        pid = os.getpid()
+        return cls(socket.gethostname(), boot_id(), _pid_namespace(), pid, _start_time(pid) or 0)
+
+    def is_alive(self) -> bool | None:
+        """None where that cannot be seen from here."""
+        if self.boot != boot_id():
+            return False if self.host == socket.gethostname() else None
+        if self.namespace != _pid_namespace():
+            return None
+        started = _start_time(self.pid)
+        return started is not None and abs(started - self.started) < _CLOCK_SLACK_SECONDS
+
+
+def _pid_namespace() -> str:
+    link = "/proc/self/ns/pid"
+    return os.readlink(link) if os.path.islink(link) else ""
+
+
+def _start_time(pid: int) -> float | None:
+    """Seconds after the boot, which setting the clock does not change. None once it has ended."""
+    import psutil
+
+    try:
+        found = psutil.Process(pid)
+        if found.status() == psutil.STATUS_ZOMBIE:
+            return None
+        return round(found.create_time() - psutil.boot_time(), 2)
+    except psutil.NoSuchProcess:
+        return None
+
+
 def call_in_forked_children(function: Callable[[], None]) -> None:
     os.register_at_fork(after_in_child=function)
 
 
-def adopt_descriptor(handle: Any) -> int:
-    """The descriptor in a `multiprocessing` handle, kept from programs that this one starts."""
-    fd: int = handle.detach()
-    os.set_inheritable(fd, False)
-    return fd
+def pack_descriptors(fds: Sequence[int]) -> OpenFile:
+    """One socket that carries all of `fds`: forkserver passes a child only about 250 in all."""
+    sender, receiver = socket.socketpair()
+    with sender, receiver:
+        socket.send_fds(sender, [b"."], fds)
+        return OpenFile(receiver.detach())
+
+
+def unpack_descriptors(handle: Any, count: int) -> list[int]:
+    """The descriptors in the socket that `multiprocessing` has passed as `handle`."""
+    with socket.socket(fileno=handle.detach()) as receiver:
+        _, fds, _, _ = socket.recv_fds(receiver, 1, count)
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    if len(fds) < count:
+        raise OSError("A worker could not open the storage's files. Raise ulimit -n.")
+    return fds

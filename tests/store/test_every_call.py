@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import inspect
 import itertools
 import os
 import sys
@@ -17,6 +18,7 @@ from tests.injection import FailsOnce, Quota, inject
 from tests.runs import ON_DISK, THOROUGH, Run, cases, noise
 
 ROWS, BATCH = 8, 5
+SET = inspect.unwrap(rbstorage.SafeMemmapStorage.set).__code__
 # For each write, whether the quota is exceeded.
 SCENARIO = (False, False, False, True, False)
 
@@ -81,8 +83,7 @@ def test_failing_each_call_in_turn(config, name, tmp_path, monkeypatch, mechanis
         try:
             play_with_failure(tmp_path / "rb", config, number, code, monkeypatch)
         except Exception as error:
-            error.add_note(f"when call {number} of {calls} failed")
-            raise
+            raise AssertionError(f"when call {number} of {calls} failed") from error
         assert not any(tmp_path.iterdir())
 
 
@@ -111,7 +112,7 @@ class Interrupter:
             raise KeyboardInterrupt
 
     def _inside_set(self, frame):
-        while frame and frame.f_code.co_qualname != "SafeMemmapStorage.set":
+        while frame and frame.f_code is not SET:
             frame = frame.f_back
         return frame is not None
 
@@ -133,8 +134,7 @@ def interrupt_until_written(run, interrupter):
         try:
             run.check()
         except Exception as error:
-            error.add_note(f"after Ctrl-C at {interrupter.latest}")
-            raise
+            raise AssertionError(f"after Ctrl-C at {interrupter.latest}") from error
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 from tensordict import TensorDict
-from torchrl.data import TensorDictReplayBuffer
+from torchrl.data import TensorDictReplayBuffer, TensorDictRoundRobinWriter
 
 import rbstorage
 from rbstorage import FrameStack, SafeMemmapStorage
@@ -48,6 +49,17 @@ FRAMES += [frame(number, (3, 16, 18), noise=number % 5 == 0) for number in range
 seeds = st.integers(0, 2**16)
 
 
+class Marking(TensorDictRoundRobinWriter):
+    """A user's writer, which patches each batch once it is written."""
+
+    def extend(self, data):
+        index = super().extend(data)
+        steps = (index[:, 0] if index.ndim > 1 else index).unique()
+        action = self._storage[steps]["action"]
+        self._storage[steps] = TensorDict(action=-action.abs(), batch_size=action.shape)
+        return index
+
+
 class Machine(RuleBasedStateMachine):
     options = None
 
@@ -63,19 +75,29 @@ class Machine(RuleBasedStateMachine):
         width=st.sampled_from([None, 2, 3]),
         layout=st.sampled_from(list(LAYOUTS)),
         dtype=st.sampled_from(list(DTYPES)),
+        writer=st.sampled_from([TensorDictRoundRobinWriter, Marking]),
     )
-    def start(self, capacity, width, layout, dtype):
+    def start(self, capacity, width, layout, dtype, writer):
+        self.writer, self.views, self.directories = writer, [], 0
+        self.top = Path(self.held.enter_context(tempfile.TemporaryDirectory()))
         self.step_shape = (width,) if width else ()
         self.capacity, self.max_size = capacity, capacity * (width or 1)
         self.pixels = lambda first: DTYPES[dtype](LAYOUTS[layout](torch.stack(FRAMES[first:][:4])))
         self.frames = {"pixels": FrameStack(4)} if layout == "vector" else "auto"
         self.rb = self.new_buffer()
-        self.dense = reference(self.max_size, ndim=1 + len(self.step_shape))
+        self.dense = reference(self.max_size, ndim=1 + len(self.step_shape), writer=writer())
 
     def new_buffer(self):
         ndim = 1 + len(self.step_shape)
-        storage = SafeMemmapStorage(self.max_size, ndim=ndim, frames=self.frames, **self.options)
-        return TensorDictReplayBuffer(storage=self.held.enter_context(storage))
+        options = {"scratch_dir": self.new_path(), "auto_cleanup": True, **self.options}
+        storage = SafeMemmapStorage(self.max_size, ndim=ndim, frames=self.frames, **options)
+        return TensorDictReplayBuffer(
+            storage=self.held.enter_context(storage), writer=self.writer()
+        )
+
+    def new_path(self):
+        self.directories += 1
+        return self.top / str(self.directories)
 
     def rows(self, count, seed):
         """Time first, as the storage has it."""
@@ -175,6 +197,44 @@ class Machine(RuleBasedStateMachine):
         with tempfile.TemporaryDirectory() as path:
             rbstorage.save(old, path)
             self.rb.loads(path)
+
+    @precondition(lambda self: self.steps)
+    @rule()
+    def keep_a_view(self):
+        self.views.append((self.rb.storage, self.rb.storage[:], self.steps))
+
+    @precondition(lambda self: self.steps and self.views)
+    @rule(seed=seeds)
+    def load_under_views_and_scribble_on_them(self, seed):
+        """They keep their values, and no longer reach the store."""
+        own = [view for storage, view, _ in self.views if storage is self.rb.storage]
+        before = [view["action"].clone() for view in own]
+        self.rb.load_state_dict(self.rb.state_dict())
+        for view, action in zip(own, before, strict=True):
+            assert_same(view["action"], action)
+            view["action"].fill_(seed)
+            with pytest.raises(RuntimeError, match="emptied or loaded"):
+                view["pixels"].clone()
+        self.views.clear()
+
+    @precondition(lambda self: self.steps)
+    @rule(seed=seeds)
+    def rename_the_directory_and_start_a_run_in_its_place(self, seed):
+        path = Path(self.rb.storage.scratch_dir)
+        if not path.is_relative_to(self.top) or not path.exists():
+            return
+        path.rename(self.new_path())
+        rows = self.rows(1, seed)
+        with SafeMemmapStorage(9, scratch_dir=path, auto_cleanup=True, frames=self.frames) as other:
+            other.set(range(rows.numel()), rows.reshape(-1))
+            self.extend(3, seed + 1)
+            assert_same(other[torch.arange(rows.numel())], rows.reshape(-1))
+
+    @invariant()
+    def kept_views_show_the_present_values(self):
+        for storage, view, steps in self.views:
+            if storage is self.rb.storage and (count := min(steps, self.steps)):
+                assert_same(view["action"][:count], self.dense.storage[:count]["action"])
 
     @invariant()
     def rows_agree(self):

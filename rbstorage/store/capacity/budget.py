@@ -36,20 +36,21 @@ from rbstorage.store.capacity.reservation import Reservation
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.control import Header
 from rbstorage.system import disk, io, memory, mmap
-from rbstorage.system.directory import Directory
+from rbstorage.system.held_directory import HeldDirectory
 from rbstorage.system.mmap import PAGE_BYTES
 from rbstorage.units import format_size
 
 _MOST_CREDIT_BYTES = 2**25
 _CREDIT_SECONDS = 0.1
 _SHARDS_PER_ROOM = 32
+_KEPT_ADDRESS_BYTES = 2**26
 
 
 class Budget:
     """Callers hold the lock."""
 
     def __init__(
-        self, header: Header, catalog: Catalog, directory: Directory, limits: Limits
+        self, header: Header, catalog: Catalog, directory: HeldDirectory, limits: Limits
     ) -> None:
         self._own, self._journal, self._catalog = header.budget, header.journal, catalog
         self.directory = directory
@@ -57,14 +58,14 @@ class Budget:
         self._probed = (-math.inf, Room())
         self._measured: Footprint | None = None
         self._file_system = directory.file_system()
-        self.is_copy_on_write = self._file_system.copy_on_write
+        self.rewrites_in_place = self._file_system.rewrites_in_place
         # Network file systems report blocks of a megabyte, but allocate far less.
         self.block_bytes = min(directory.probe().block_bytes, 2**16)
         self.reservation = Reservation(
             header.reservation,
             directory,
             self.block_bytes,
-            self.is_copy_on_write,
+            self._file_system.copy_on_write,
             lambda: self._in_use().disk_bytes,
         )
 
@@ -127,6 +128,13 @@ class Budget:
         if tier is DISK:
             self.reservation.make_room(size + unlisted_bytes)
 
+    def claim_addresses(self, tier: Tier, size: int, *, use_reserve: bool = False) -> None:
+        """Under `ulimit -v` every mapping counts, and sampling needs some addresses to go on."""
+        spare = mmap.spare_addresses()
+        kept = _KEPT_ADDRESS_BYTES // 2 if use_reserve else _KEPT_ADDRESS_BYTES
+        if spare is not None and size > spare - kept:
+            raise NoRoom(tier, size, f"ulimit -v leaves {format_size(spare)} of address space")
+
     def shard_bytes(self, tier: Tier) -> int:
         """The most that a new shard should hold, so that the reserve stays a small share."""
         probed_at, room = self._probed
@@ -139,10 +147,17 @@ class Budget:
         return most if limit is None else min(most, limit // 4)
 
     def before_writing(self, part: np.ndarray) -> None:
-        """A copy-on-write file system needs new blocks even for a file that has its space."""
-        if self.is_copy_on_write and not mmap.can_write(part):
+        """Rewriting blocks that are shared, or copied on write, takes new space."""
+        if not self.rewrites_in_place and not mmap.can_write(part):
             reason = f"{self._file_system.name} has no room to rewrite a column"
             raise NoRoom(DISK, part.nbytes, reason)
+
+    def may_run_short_rewriting(self) -> bool:
+        """Whether rewriting every column could take more than the disk has free."""
+        if self.rewrites_in_place:
+            return False
+        size = sum(column.size for column in self._catalog.manifest.columns)
+        return self.directory.probe().free_bytes < 2 * size + _MOST_CREDIT_BYTES
 
     def reason(self, tier: Tier) -> str:
         """What limits a tier, in words."""

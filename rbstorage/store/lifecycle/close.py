@@ -5,7 +5,6 @@ import contextlib
 from rbstorage.errors import warn
 from rbstorage.format import files
 from rbstorage.format.backends import BACKENDS
-from rbstorage.format.paths import PRIVATE_DIR
 from rbstorage.format.versions import dump_manifest
 from rbstorage.pool import Pool
 from rbstorage.snapshot import manifest_in
@@ -14,6 +13,7 @@ from rbstorage.store.catalog import Catalog
 from rbstorage.store.directory import ScratchDirectory
 from rbstorage.store.rows.table import Table
 from rbstorage.system import io
+from rbstorage.system.directory import Directory
 from rbstorage.units import format_size
 
 
@@ -34,7 +34,7 @@ class Closer:
 
     def finish(self) -> None:
         """Put everything on disk, sync it, and only then mark the store as clean."""
-        if self._table.tally.columns and self._directory.exists(PRIVATE_DIR):
+        if self._table.tally.columns and not self._directory.is_lost():
             self._write_out()
         self._kept_identity = self._catalog.manifest.identity
 
@@ -75,7 +75,7 @@ class Closer:
         return True
 
     def leave(self, remove: bool) -> bool:
-        """Free the RAM and the directory. Returns whether files were removed."""
+        """Free the RAM, and remove the store if need be. Returns whether files were removed."""
         scratch = self._scratch
         # Users may still hold views of the columns.
         columns = [*self._table.schema.columns, *self._catalog.manifest.columns]
@@ -86,18 +86,20 @@ class Closer:
         if is_blank or (remove and scratch.is_claimed):
             scratch.location.remove_store()
             return True
-        scratch.location.release()
         return False
 
     def remove_after_closing(self) -> bool:
         """Remove the files that `finish` left, unless another run has taken them since."""
         identity, self._kept_identity = self._kept_identity, None
-        if identity is None or not files.has_data(self._directory):
+        if identity is None or not files.has_data(Directory(self._directory.path)):
             return False
-        location = self._scratch.location.reopened()
-        with contextlib.closing(location.lock):
-            manifest = manifest_in(self._directory) if location.try_acquire() else None
+        location = self._scratch.location.reopened(create=True)
+        with contextlib.closing(location.directory):
+            if not location.try_acquire():
+                return False
+            manifest = manifest_in(location.directory)
             if manifest is None or manifest.identity != identity:
+                location.release()
                 return False
             location.remove_store()
         return True

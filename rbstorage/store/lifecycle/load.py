@@ -200,6 +200,7 @@ class Loader:
     def _adopt(self, checkpoint: Snapshot, shape: Shape, order: np.ndarray) -> None:
         """Take the shards as they are, so that ids stay the same."""
         saved = checkpoint.manifest
+        self._catalog.expect_links(record.serial for record in saved.shards)
         self._writer.add_columns(_resized(saved, self._catalog.manifest, shape))
         try:
             with progress_bar("Loading", sum(record.size for record in saved.shards)) as advance:
@@ -249,7 +250,8 @@ def _resized(saved: Manifest, blank: Manifest, shape: Shape) -> Manifest:
         for number, kind in enumerate(saved.kinds)
     )
     columns = tuple(replace(column, rows=rows, digest=None) for column in saved.columns)
-    return replace(blank, shape=shape, kinds=kinds, columns=columns, next_serial=saved.next_serial)
+    next_serial = max(saved.next_serial, blank.next_serial)
+    return replace(blank, shape=shape, kinds=kinds, columns=columns, next_serial=next_serial)
 
 
 def _decoded(checkpoint: Snapshot, order: np.ndarray) -> Iterator[Batch]:

@@ -15,6 +15,7 @@ from rbstorage.errors import CorruptStoreError, StorageFullError, warn
 from rbstorage.format import files
 from rbstorage.format.manifest import Column, Manifest
 from rbstorage.format.paths import STATE_FILE
+from rbstorage.format.placement import DISK
 from rbstorage.format.schema import show_keys
 from rbstorage.geometry import ring_shape
 from rbstorage.options import Options
@@ -86,9 +87,9 @@ class Resumer:
         return Resumed(tally.length, renumbered=dropped > 0)
 
     def _inspect(self, check: Callable[[Snapshot], None]) -> Snapshot:
-        if self._directory.size(STATE_FILE) is None:
+        if not self._directory.size(STATE_FILE):
             raise CorruptStoreError(
-                f"{self._directory.label(STATE_FILE)} is missing: it was removed, or the run ended "
+                f"{self._directory.label(STATE_FILE)} is missing or empty: it was removed, or the run ended "
                 f"while the disk had no room for it. {_INSTEAD}"
             )
         left = Snapshot(Folder(self._directory))
@@ -99,8 +100,7 @@ class Resumer:
         self._check_options(left.manifest)
         verify(left)
         check(left)
-        for column in (column for column in left.manifest.columns if column.size):
-            self._secure_space(column, will_write=left.redo is not None or not left.is_clean)
+        self._mend(left)
         return left
 
     def _check_options(self, left: Manifest) -> None:
@@ -120,20 +120,20 @@ class Resumer:
                     f"has {name}={given!r}. {remedy}"
                 )
 
-    def _secure_space(self, column: Column, will_write: bool) -> None:
-        """A store that was copied here may have holes, and filling one on a full disk is SIGBUS."""
+    def _mend(self, left: Snapshot) -> None:
         try:
-            self._directory.fill_holes(column.name, column.size)
-            if will_write:
-                self._space.budget.before_writing(self._pool.tiers.map(column, writable=True))
+            for column in (column for column in left.manifest.columns if column.size):
+                # A copy of a store may have holes, and filling one on a full disk is SIGBUS.
+                self._directory.fill_holes(column.name, column.size)
+            self._space.budget.claim_addresses(DISK, sum(item.size for item in left.on_disk))
+            self._table.mend_columns(left.manifest, left.tally.length, left.redo)
         except (NoRoom, OSError) as error:
-            if isinstance(error, NoRoom) or io.is_no_space(error):
-                raise StorageFullError(
-                    f"There is no room to write to {self._directory.label(column.name)}. Free some "
-                    "disk and resume again."
-                ) from None
-            if isinstance(error, PermissionError):
+            if isinstance(error, OSError) and not io.is_no_space(error):
                 raise
+            raise StorageFullError(
+                f"There is no room to take up {self._directory.path} ({error}). Make room, and "
+                "resume again."
+            ) from None
 
     def _take_over(self, left: Snapshot, end_flags: EndFlags) -> None:
         catalog, lost = self._catalog, rows_in_ram(left)
@@ -149,15 +149,17 @@ class Resumer:
         files.remove_backend_metadata(self._directory)
         self._space.budget.reservation.remove_file()
         catalog.adopt_files(left.state.manifest_slot)
-        self._table.take_over(manifest, left.tally, left.redo, doubt=len(lost) > 0)
+        catalog.expect_links(record.serial for record in manifest.shards)
+        self._table.take_over(manifest, left.tally, doubt=len(lost) > 0)
         self._scratch.mark_claimed()
+        catalog.require_persisted()
         catalog.sync()  # After a power cut it must not say that it is clean.
         if len(lost):
             self._drop(left.oldest_first(), lost, end_flags(manifest.columns))
-        self._pool.tiers.remove_all_except(manifest.placed)
+        self._pool.tiers.remove_unlisted()
         for record in manifest.shards:
             # A shard that was open has an unused tail, which does no harm if it stays.
-            if (self._directory.size(record.name) or 0) > record.size:
+            if record.serial in left.open_serials:
                 with contextlib.suppress(OSError):
                     self._directory.truncate(record.name, record.size)
         self._space.take_up_shards()

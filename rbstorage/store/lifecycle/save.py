@@ -5,13 +5,17 @@ open shards are copied.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+import xxhash
+
 from rbstorage.errors import CorruptStoreError, StorageFullError, warn
 from rbstorage.format.backends import BACKENDS
-from rbstorage.format.manifest import as_bytes, column_digest
+from rbstorage.format.manifest import as_bytes
 from rbstorage.format.paths import MANIFEST_FILES, RESERVATION_FILE, STATE_FILE
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.shards.shard import PIECE_BYTES
@@ -27,7 +31,7 @@ from rbstorage.store.capacity.manager import SpaceManager
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.rows.table import Table
 from rbstorage.system.directory import Directory
-from rbstorage.system.io import Bytes, Piece
+from rbstorage.system.io import Piece
 from rbstorage.terminal import progress_bar
 from rbstorage.units import format_size
 
@@ -91,7 +95,7 @@ class Saver:
         linked = {}
         for live in manifest.shards if self._table.tally.length >= manifest.width else ():
             old = earlier.get(live.serial)
-            if manifest.is_final(live) and target.link(live.name, self._directory):
+            if manifest.is_final(live) and self._link(live, target):
                 linked[live.serial] = live
             elif (
                 old is not None
@@ -101,6 +105,12 @@ class Saver:
             ):
                 linked[live.serial] = old
         return linked
+
+    def _link(self, record: ShardRecord, target: Directory) -> bool:
+        if target.device() != self._directory.device():
+            return False
+        self._catalog.expect_links([record.serial])
+        return target.link(record.name, self._directory)
 
     def _bytes_to_copy(self, linked: dict[int, ShardRecord]) -> int:
         manifest, block_bytes = self._catalog.manifest, self._space.budget.block_bytes
@@ -123,11 +133,11 @@ class Saver:
                 shards.append(copy.record)
         columns = []
         for column, array in zip(manifest.columns, self._table.arrays, strict=True):
-            rows = array[:length]
-            column = replace(column, rows=length, ram_offset=None, digest=column_digest(rows))
+            column, digest = replace(column, rows=length, ram_offset=None), xxhash.xxh3_128()
             if column.size:
-                put(column.name, [*_in_pieces(as_bytes(rows)), *column.trailer])
-            columns.append(column)
+                pieces = _copied_pieces(as_bytes(array[:length]), digest.update)
+                put(column.name, itertools.chain(pieces, column.trailer))
+            columns.append(replace(column, digest=digest.hexdigest()))
         saved = replace(manifest, role="checkpoint", columns=tuple(columns), shards=tuple(shards))
         text = dump_manifest(saved)
         counts = Tally(tally.columns, length, length, tally.last_step, tally.rows_written, 0)
@@ -161,5 +171,9 @@ class Saver:
             )
 
 
-def _in_pieces(data: Bytes) -> Iterator[Piece]:
-    return ((at, [data[at : at + PIECE_BYTES]]) for at in range(0, len(data), PIECE_BYTES))
+def _copied_pieces(data: np.ndarray, add_to_digest: Callable[[bytes], None]) -> Iterator[Piece]:
+    """Writes through a view take no lock, so the digest is of the very bytes that are saved."""
+    for offset in range(0, len(data), PIECE_BYTES):
+        piece = data[offset : offset + PIECE_BYTES].tobytes()
+        add_to_digest(piece)
+        yield offset, [piece]

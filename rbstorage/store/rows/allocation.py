@@ -9,13 +9,13 @@ from dataclasses import replace
 import numpy as np
 
 from rbstorage.format.manifest import Column, Manifest, as_bytes
+from rbstorage.format.paths import RESERVATION_FILE
 from rbstorage.format.placement import DISK, RAM
 from rbstorage.pool import NoRoom, Tiers, no_space_as_no_room
 from rbstorage.space.footprint import bookkeeping_bytes
 from rbstorage.space.forecast import tiers_for
 from rbstorage.space.room import Room
 from rbstorage.store.capacity.budget import Budget
-from rbstorage.store.rows.columns import map_column
 from rbstorage.units import round_up
 
 
@@ -33,6 +33,7 @@ class ColumnAllocator:
         budget, new = self._budget, wanted.columns[len(self.columns) :]
         overhead = bookkeeping_bytes(wanted, budget.block_bytes)
         overhead -= bookkeeping_bytes(self._manifest, budget.block_bytes)
+        budget.claim_addresses(DISK, sum(column.size for column in new))
         spare = Room(budget.spare(DISK) - overhead, budget.spare(RAM))
         tiers = tiers_for(new, spare, budget.block_bytes)
         if tiers is None:
@@ -53,7 +54,7 @@ class ColumnAllocator:
     def move_to_ram(self, number: int, rows: np.ndarray) -> None:
         """`rows` are the column's first, as far as any was ever touched."""
         moved = self.columns[number] = self._allocate(self._in_ram(self.columns[number]))
-        map_column(moved, self._tiers)[: len(rows)] = rows
+        self._tiers.write(moved, [(0, [as_bytes(rows)])])
 
     def move_to_disk(self, number: int, rows: np.ndarray) -> None:
         """The column stays in RAM if the disk has no room for it."""
@@ -66,9 +67,22 @@ class ColumnAllocator:
         else:
             self.columns[number] = moved
 
+    def rewrite(self, number: int, rows: np.ndarray) -> bool:
+        """Give a column on disk a new file, which no view maps. False if there is no room."""
+        column, directory = self.columns[number], self._tiers.directory
+        try:
+            self._budget.claim(DISK, column.size, use_reserve=True)
+            # `resume` removes a file of this name, so a kill leaves nothing behind.
+            directory.create_allocated(RESERVATION_FILE, column.size)
+            directory.write(RESERVATION_FILE, [(0, [as_bytes(rows)]), *column.trailer])
+            directory.move(RESERVATION_FILE, column.name)
+        except (NoRoom, OSError):
+            directory.remove(RESERVATION_FILE)
+            return False
+        return True
+
     def _in_ram(self, column: Column) -> Column:
-        beside = replace(self._manifest, columns=tuple(self.columns))
-        return replace(column, ram_offset=beside.arena_offset(column.size))
+        return replace(column, ram_offset=self._tiers.arena_offset(column.size, self.columns))
 
     def _allocate(self, column: Column) -> Column:
         if not column.size:

@@ -15,10 +15,15 @@ class HiddenRows:
         self._fd, self._max_rows = fd, max_rows
         self._mapped: np.ndarray | None = None
 
+    def prepare(self) -> None:
+        """Raise now, if `mark` would."""
+        self.mark(slice(0, 0), PARTLY)
+
     @property
     def _marks(self) -> np.ndarray:
         if self._mapped is None:
-            io.grow(self._fd, self._max_rows)
+            if io.size_of(self._fd) < self._max_rows:
+                (io.grow if io.HAS_MEMFD else io.reserve)(self._fd, self._max_rows)
             self._mapped = mmap.map_range(self._fd, 0, self._max_rows, writable=True)
         return self._mapped
 

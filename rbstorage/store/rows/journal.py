@@ -1,6 +1,6 @@
 """Keeping the redo record of the write that is under way.
 
-The record goes into a file whose space was taken in advance. Failing that it goes into RAM, which
+The record goes into a file whose space was taken in advance. On a full disk it goes into RAM, which
 still survives the death of a worker but not that of the run. The state file then says that the
 rows are *in doubt* until the write is over, so that `resume` does not trust them.
 """
@@ -15,7 +15,7 @@ from rbstorage.store.capacity.budget import Budget
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.control import JournalPart
 from rbstorage.system import io
-from rbstorage.system.directory import Directory
+from rbstorage.system.held_directory import HeldDirectory
 from rbstorage.system.mmap import PAGE_BYTES
 from rbstorage.units import round_up
 
@@ -27,10 +27,19 @@ class Journal:
     """Callers hold the lock."""
 
     def __init__(
-        self, own: JournalPart, ram_fd: int, directory: Directory, catalog: Catalog, budget: Budget
+        self,
+        own: JournalPart,
+        ram_fd: int,
+        directory: HeldDirectory,
+        catalog: Catalog,
+        budget: Budget,
     ) -> None:
         self._own, self._ram_fd, self._directory = own, ram_fd, directory
         self._catalog, self._budget = catalog, budget
+
+    @property
+    def _fd(self) -> int:
+        return self._directory.kept_open(REDO_FILE)
 
     def _worth_keeping(self, size: int) -> bool:
         if size <= _ALWAYS_KEPT_BYTES:
@@ -41,7 +50,7 @@ class Journal:
         if size > self._own.file_bytes:
             size = round_up(size, PAGE_BYTES)
             self._budget.claim(DISK, size - self._own.file_bytes, use_reserve=True)
-            self._directory.reserve(REDO_FILE, size)
+            io.reserve(self._fd, size)
             self._own.file_bytes = size
 
     def prepare_for(self, change: Change) -> None:
@@ -56,12 +65,15 @@ class Journal:
         packed = change.packed()
         try:
             self._reserve(change.record_bytes)
-            self._directory.write(REDO_FILE, [(0, packed)])
+            io.write_at(self._fd, 0, packed)
             self._own.place = _ON_DISK
-        except (NoRoom, OSError):
+        except (NoRoom, OSError) as error:
+            if isinstance(error, OSError) and not io.is_disk_full(error):
+                raise
             io.write_at(self._ram_fd, 0, packed)
             self._own.in_doubt = True
             self._catalog.persist()
+            self._catalog.require_persisted()
             self._own.place = _IN_RAM
 
     def pending(self, commits: int) -> Change | None:
@@ -71,9 +83,7 @@ class Journal:
         return unpack(self._read, commits, self._catalog.manifest.columns)
 
     def _read(self, offset: int, size: int) -> bytes:
-        if self._own.place == _ON_DISK:
-            return self._directory.read(REDO_FILE, offset, size)
-        return io.read_at(self._ram_fd, offset, size)
+        return io.read_at(self._fd if self._own.place == _ON_DISK else self._ram_fd, offset, size)
 
     def clear(self) -> None:
         """Persist the state that follows the change, and give back what a large record took."""
@@ -84,7 +94,8 @@ class Journal:
             if was == _IN_RAM:
                 io.truncate(self._ram_fd, 0)
             elif was == _ON_DISK and not self._worth_keeping(own.file_bytes):
-                self._directory.truncate(REDO_FILE, _ALWAYS_KEPT_BYTES)
+                self._catalog.require_persisted()  # Until then, `resume` needs the record.
+                io.truncate(self._fd, _ALWAYS_KEPT_BYTES)
                 own.file_bytes = _ALWAYS_KEPT_BYTES
 
     def discard(self) -> None:
@@ -100,5 +111,7 @@ class Journal:
         self._own.file_bytes = self._directory.size(REDO_FILE) or 0
 
     def remove_file(self) -> None:
+        self._catalog.require_persisted()
+        self._directory.close_kept_files()
         self._directory.remove(REDO_FILE)
         self._own.file_bytes = 0

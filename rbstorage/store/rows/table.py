@@ -12,7 +12,7 @@ commit the new planes are in the pool, so what is left is to copy values and ids
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -27,17 +27,11 @@ from rbstorage.store.capacity.budget import Budget
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.control import Header
 from rbstorage.store.rows.allocation import ColumnAllocator
-from rbstorage.store.rows.columns import (
-    Origin,
-    Schema,
-    StaleViewError,
-    View,
-    map_column,
-    unwritable,
-)
 from rbstorage.store.rows.hidden import BY_PATCH, BY_WRITER, PARTLY, HiddenRows
 from rbstorage.store.rows.journal import NOWHERE, Journal
-from rbstorage.store.rows.write import Write, column_values, unaliased
+from rbstorage.store.rows.mappings import ColumnMappings, runs_of, unwritable
+from rbstorage.store.rows.schema import Origin, Schema, StaleViewError, View
+from rbstorage.store.rows.write import Write, column_values
 from rbstorage.units import format_size
 
 _UNMAPPED = -1
@@ -57,6 +51,7 @@ class Table:
         self._own, self._recorded, self._hidden_fd = header.table, header.journal, hidden_rows_fd
         self._catalog, self._journal, self._budget, self._tiers = catalog, journal, budget, tiers
         self.tally: Tally = header.table.tally
+        self._mappings = ColumnMappings(tiers, hidden_rows_fd)
         self.unmap()
 
     def unmap(self) -> None:
@@ -66,13 +61,23 @@ class Table:
         # By column number. Other owners only read them, but for the pool's compaction of ids.
         self.arrays: list[np.ndarray] = []
         self._hidden = HiddenRows(self._hidden_fd, 0)
+        self._mappings.forget_unused()
+
+    def after_fork(self) -> None:
+        self.unmap()
+        self._mappings.after_fork()
+
+    def detach_views(self) -> None:
+        """On closing: from now on, writes to this process's views do not reach the files."""
+        self.unmap()
+        self._mappings.detach_from_files(self._catalog.manifest)
 
     def refresh(self) -> None:
         """Map the columns again if any process has added, moved or dropped some."""
         if self._epoch != self._own.epoch:
             self.unmap()
             manifest = self._catalog.manifest
-            self.arrays = [map_column(column, self._tiers) for column in manifest.columns]
+            self.arrays = [self._mappings.map(each, manifest.identity) for each in manifest.columns]
             self._hidden = HiddenRows(self._hidden_fd, manifest.max_rows)
             self.schema, self._epoch = Schema(manifest), self._own.epoch
 
@@ -100,6 +105,7 @@ class Table:
             raise StaleViewError
 
     def view(self, *, copy: bool) -> View:
+        self._mappings.note_view()
         arrays = [array.copy() for array in self.arrays] if copy else self.arrays
         return View(self.schema, self.tally.length, arrays, self._origin, self.tally.commits)
 
@@ -143,8 +149,12 @@ class Table:
         own, tally, overwrites = self._own, self.tally, self.overwrites(write)
         change = self._change_for(write, ids, overwrites)
         after = change.state.tally
-        if self._budget.is_copy_on_write:
-            self._make_writable(write.where, change)
+        self.make_writable(write.where, change.values)
+        if change.written and after.high > after.length:
+            self._hidden.prepare()
+        self._catalog.require_persisted()
+        # The record must name the manifest as it is on disk by now.
+        change.state.manifest_slot, change.state.manifest_digest = self._catalog.manifest_file
         if not self._catalog.is_persisted:
             self._warn_of_metadata()
         try:
@@ -168,7 +178,8 @@ class Table:
                 values[column.number] = np.zeros((len(write.rows), *column.row_shape), column.dtype)
             self._warn_of_missing(missing)
         if overwrites:
-            values = {number: unaliased(array) for number, array in values.items()}
+            # The input may be a view of these very rows, or change between its two uses.
+            values = {number: array.copy() for number, array in values.items()}
         written = BY_WRITER if write.whole else BY_PATCH if len(values) == len(columns) else PARTLY
         state = self._catalog.state()
         after = state.tally
@@ -215,10 +226,11 @@ class Table:
                 "the rows could not be reopened after a kill."
             )
 
-    def _make_writable(self, where: slice | np.ndarray, change: Change) -> None:
-        """Go on with copies in RAM of columns that their file system can no longer rewrite."""
-        mapped = list(zip(self.schema.columns, self.arrays, strict=True))
-        stuck = unwritable(mapped, where, change.values, self._budget)
+    def make_writable(self, where: slice | np.ndarray, numbers: Collection[int]) -> None:
+        """Move to RAM the columns whose file system has no room to rewrite rows. Raises NoRoom."""
+        if self._budget.rewrites_in_place:
+            return
+        stuck = unwritable(self.schema.columns, self.arrays, where, numbers, self._budget)
         if not stuck:
             return
         manifest, shortage = self._catalog.manifest, stuck[min(stuck)]
@@ -230,7 +242,7 @@ class Table:
             raise shortage from None
         self._publish(replace(manifest, columns=tuple(allocator.columns)))
         with contextlib.suppress(OSError):
-            self._tiers.remove_all_except(self._catalog.manifest.placed)
+            self._tiers.remove_unlisted()
         moved = [manifest.columns[number] for number in stuck]
         self._warn_of_ram(moved, shortage.reason, " until the storage is closed")
 
@@ -243,9 +255,9 @@ class Table:
         self._own.tally = after
 
     def finish_recorded_change(self) -> None:
-        self.refresh()
         change = self._journal.pending(self.tally.commits)
         if change is not None:
+            self.refresh()
             self._apply(change, change.rows)
             self._own.revision += 1
 
@@ -277,12 +289,14 @@ class Table:
     def empty(self) -> bool:
         """Drop the rows. Returns whether their ids are gone too, so that no plane is in use."""
         own, tally = self._own, self.tally
-        own.times_emptied += 1
         self._hidden.forget(tally.high)
+        own.times_emptied += 1
         own.tally = Tally(tally.columns, 0, tally.high, -1, 0, tally.commits + 1)
         own.warned_of_gap = own.warned_of_metadata = False
         self._catalog.persist()
-        with contextlib.suppress(NoRoom):  # Then the frames stay until their rows are overwritten.
+        # After a failure, the frames stay until their rows are overwritten.
+        with contextlib.suppress(NoRoom, OSError):
+            self._catalog.require_persisted()
             for ids in self.id_columns():
                 self._budget.before_writing(ids)
                 ids[...] = 0
@@ -292,8 +306,11 @@ class Table:
     def reset(self) -> None:
         """Drop the rows and the schema, and unlist every file."""
         own, catalog = self._own, self._catalog
-        catalog.withdraw()
-        self._hidden.forget(self.tally.high)
+        HiddenRows(self._hidden_fd, catalog.manifest.max_rows).forget(self.tally.high)
+        self.unmap()
+        is_detached = self._mappings.detach_from_arena(catalog.manifest, self.tally.high)
+        if not is_detached or self._mappings.others_have_views():
+            catalog.retire_arena()
         self._journal.discard()
         # A redo record applies if it is one commit ahead, so skip past the one on disk.
         own.tally = Tally(last_step=-1, commits=self.tally.commits + 2)
@@ -310,15 +327,22 @@ class Table:
     def show_loaded(self, length: int) -> None:
         self._own.tally = Tally(len(self.arrays), length, length, -1, 0, self.tally.commits + 1)
 
-    def take_over(self, manifest: Manifest, tally: Tally, redo: Change | None, doubt: bool) -> None:
-        """Go on with an earlier run's columns. If this is cut off, it is safe to repeat."""
+    def mend_columns(self, manifest: Manifest, length: int, redo: Change | None) -> None:
+        """Finish an earlier run's last write, in its files. It is safe to repeat. Raises NoRoom."""
         for column in (column for column in manifest.columns if column.size):
-            array = map_column(column, self._tiers)
+            array = self._mappings.map(column)
             if redo and column.number in redo.values:
+                for run in runs_of(redo.rows, gap=0):
+                    self._budget.before_writing(array[run])
                 array[redo.rows] = redo.values[column.number]
             # Hidden rows may refer to frames that were never recorded.
-            if column.kind is not None and array[tally.length :].any():
-                array[tally.length :] = 0
+            if column.kind is not None and array[length:].any():
+                for run in runs_of(length + np.flatnonzero(array[length:].any(axis=1)), gap=0):
+                    self._budget.before_writing(array[run])
+                    array[run] = 0
+
+    def take_over(self, manifest: Manifest, tally: Tally, *, doubt: bool) -> None:
+        """Go on with an earlier run's columns, once they are mended."""
         self._journal.adopt_file()
         self._journal.set_in_doubt(doubt)
         length = manifest.in_whole_steps(tally.length)
@@ -350,11 +374,20 @@ class Table:
         self._journal.remove_file()
 
     def freeze(self) -> None:
-        """For closing: move columns from RAM to disk where they fit, and record their digests."""
+        """For closing: give each column a file that nobody will change, and record its digest."""
         manifest, length = self._catalog.manifest, self.tally.length
         allocator = ColumnAllocator(manifest, self._budget, self._tiers)
-        for column in (column for column in manifest.columns if column.in_ram):
-            allocator.move_to_disk(column.number, self.arrays[column.number][:length])
-        pairs = zip(allocator.columns, self.arrays, strict=True)
-        columns = (replace(column, digest=column_digest(array[:length])) for column, array in pairs)
+        is_viewed, exposed = self._mappings.others_have_views(), set()
+        for column, array in zip(manifest.columns, self.arrays, strict=True):
+            if column.in_ram:
+                allocator.move_to_disk(column.number, array[:length])
+                continue
+            may_be_viewed = is_viewed and column.kind is None and column.size
+            if may_be_viewed and not allocator.rewrite(column.number, array[:length]):
+                exposed.add(column.number)
+        columns = []
+        for column in allocator.columns:
+            rows = self._mappings.map(column)[:length]
+            digest = None if column.number in exposed else column_digest(rows)
+            columns.append(replace(column, digest=digest))
         self._catalog.publish(replace(manifest, columns=tuple(columns)))

@@ -6,9 +6,7 @@ import numpy as np
 
 from rbstorage.format.schema import Batch, Leaf, mismatch
 from rbstorage.kernel import Distinct, find_distinct
-from rbstorage.store.rows.columns import Schema, is_in_a_column
-
-_COPIED_BELOW_BYTES = 2**14
+from rbstorage.store.rows.schema import Schema
 
 # By kind.
 Planes = dict[int, Distinct]
@@ -32,7 +30,7 @@ class Write:
     landed: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
-        rows = self.rows = np.ascontiguousarray(self.rows, np.int64)
+        rows = self.rows = np.array(self.rows, np.int64)
         self.given_rows = len(rows)
         self.where = _as_run(rows)
         if not isinstance(self.where, slice):
@@ -48,6 +46,11 @@ class Write:
             self.low, self.high = self.where.start, self.where.stop
         else:
             self.low, self.high = int(rows.min()), int(rows.max()) + 1
+
+    def copy_input(self) -> None:
+        self.batch = {
+            key: Leaf(given, values.copy()) for key, (given, values) in self.batch.items()
+        }
 
 
 def _as_run(rows: np.ndarray) -> slice | np.ndarray:
@@ -95,10 +98,3 @@ def column_values(
         shape = (count, *column.row_shape)
         values[column.number] = array if array.shape == shape else array.reshape(shape)
     return values
-
-
-def unaliased(array: np.ndarray) -> np.ndarray:
-    """The input may be a view of the very rows that it replaces."""
-    if array.nbytes < _COPIED_BELOW_BYTES:
-        return array.copy()
-    return array.copy() if is_in_a_column(array) else np.ascontiguousarray(array)

@@ -1,5 +1,6 @@
 """`resume` takes up a closed or killed run, or says why not and changes nothing."""
 
+import errno
 import os
 import re
 import shutil
@@ -269,7 +270,7 @@ def test_a_resumed_store_no_longer_counts_as_closed(tmp_path, monkeypatch):
 
 def test_a_kill_with_no_redo_record_on_disk_is_refused(tmp_path):
     def no_room(journal, size):
-        raise OSError
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     def script():
         rb = write(buffer(scratch_dir=tmp_path), 0, 64)

@@ -1,0 +1,59 @@
+"""The lock file's record of who uses a store: one line of JSON for each process that writes.
+
+It keeps a second run out where `flock` does not work. Lines are only appended, and the earliest
+whose process is alive decides, so of two runs that start together exactly one wins.
+"""
+
+import json
+from typing import NamedTuple
+
+import msgspec
+
+from rbstorage.system import io, locks
+from rbstorage.system.process import Identity
+
+_LONGEST_BYTES = 2**24
+
+
+class _Line(msgspec.Struct):
+    run: str
+    inode: int
+    host: str
+    boot: str
+    namespace: str
+    pid: int
+    started: float
+
+
+class Owner(NamedTuple):
+    run: str
+    process: Identity
+
+
+def add_owner(lock_fd: int, run: str) -> None:
+    line = _Line(run, io.inode_of(lock_fd), *Identity.current())
+    # It starts a new line, in case a full disk cut the last one short.
+    io.append(lock_fd, b"\n" + json.dumps(msgspec.structs.asdict(line)).encode())
+
+
+def live_owner(lock_fd: int, *, flock_works: bool) -> Owner | None:
+    """Without `flock`, a process on another machine cannot be seen, and so counts as alive."""
+    for text in io.read_at(lock_fd, 0, min(io.size_of(lock_fd), _LONGEST_BYTES)).splitlines():
+        try:
+            line = msgspec.convert(json.loads(text), _Line)
+        except (ValueError, RecursionError):
+            continue
+        process = Identity(line.host, line.boot, line.namespace, line.pid, line.started)
+        is_alive = process.is_alive()
+        # A line with another inode came here with a copy of the directory.
+        if (is_alive and line.inode == io.inode_of(lock_fd)) or (
+            is_alive is None and not flock_works
+        ):
+            return Owner(line.run, process)
+    return None
+
+
+def is_in_use(lock_fd: int) -> bool:
+    """For an onlooker, which must close `lock_fd` straight afterwards."""
+    is_free = locks.try_flock(lock_fd, shared=True)
+    return is_free is False or live_owner(lock_fd, flock_works=bool(is_free)) is not None

@@ -1,0 +1,46 @@
+"""What the table hands out: its schema, copies of rows, and views."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rbstorage.format.manifest import Manifest
+
+
+class Schema:
+    """The keys of a store, and the shape of its ring."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.identity, self.shape, self.width = manifest.identity, manifest.shape, manifest.width
+        self.columns, self.kinds = manifest.columns, manifest.kinds
+        self.by_key = {column.field.key: column for column in self.columns}
+        self.with_values = [each for each in self.columns if not each.field.is_empty_container]
+
+
+class Rows(NamedTuple):
+    """Copies of rows that were picked in `shape`: a flat array for each of `schema.with_values`."""
+
+    schema: Schema
+    shape: tuple[int, ...]
+    arrays: list[np.ndarray]
+
+
+class Origin(NamedTuple):
+    """It changes when a store is emptied or loaded, after which its row numbers mean other rows."""
+
+    identity: str
+    times_emptied: int
+
+
+class View(NamedTuple):
+    """The columns at their whole capacity, by number. `commits` changes with every write."""
+
+    schema: Schema
+    length: int
+    arrays: list[np.ndarray]
+    origin: Origin
+    commits: int
+
+
+class StaleViewError(RuntimeError):
+    """The store was emptied or loaded after the view was taken."""
