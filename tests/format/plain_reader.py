@@ -1,6 +1,7 @@
 """A reader written from docs/format.md alone. It shares no code with rbstorage."""
 
 import json
+import json.scanner
 import math
 import re
 import struct
@@ -88,6 +89,18 @@ def read_column(root, column, rows):
     return np.fromfile(root / name, dtype, rows * math.prod(shape)).reshape(rows, *shape)
 
 
+def read_value(plane):
+    def parse_array(place, scan):
+        text, after_bracket = place
+        items, end = json.decoder.JSONArray(place, scan)
+        return tuple(items) if text[after_bracket] == "\t" else items, end
+
+    decoder = json.JSONDecoder()
+    decoder.parse_array = parse_array
+    decoder.scan_once = json.scanner.py_make_scanner(decoder)
+    return decoder.decode(plane.decode("ascii"))
+
+
 def read(root):
     """Each key's values for the written rows: an array, or a list of JSON values."""
     root = Path(root)
@@ -114,7 +127,7 @@ def read(root):
         )
         values = values[:length]
         if field["dtype"] == "json":
-            values = [json.loads(planes[id]) if id else None for id in values.flat]
+            values = [read_value(planes[id]) if id else None for id in values.flat]
         elif layout:
             dtype, arranged = carrier(field["dtype"]), [layout["view"][a] for a in layout["order"]]
             zeros = bytes(math.prod(arranged[-layout["plane_ndim"] :]) * dtype.itemsize)
