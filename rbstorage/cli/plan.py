@@ -17,6 +17,7 @@ from rbstorage.planner.machine import find_machine
 from rbstorage.planner.profile import Profile, from_shape
 from rbstorage.planner.result import show
 from rbstorage.planner.sizing import make_plan
+from rbstorage.system import paths
 from rbstorage.units import parse_shape
 
 _LARGEST_SIDE, _DEEPEST_STACK = 4096, 256
@@ -65,7 +66,8 @@ def _users_factory(name: str) -> Any:
     """What MODULE:FUNCTION or FILE.py:FUNCTION names."""
     module, _, path = name.rpartition(":")
     is_file = module.endswith(".py")
-    sys.path.insert(0, os.path.dirname(os.path.abspath(module)) if is_file else os.getcwd())
+    module = str(paths.expanded(module)) if is_file else module
+    sys.path.insert(0, os.path.dirname(module) if is_file else os.getcwd())
     found = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
     first, *rest = path.removesuffix("()").split(".")
     if first not in found:

@@ -170,6 +170,13 @@ def test_an_option_is_not_taken_for_a_missing_path(cli, tmp_path):
     cli("inspect", tmp_path, "--png", "--json").assert_refused("--png needs a path")
 
 
+def test_a_script_is_found_under_the_home_directory(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "train.py").write_text("other = 1")
+    cli("plan", "--steps", "1M", "--env", "~/train.py:make").assert_refused("has no 'make'")
+
+
 def test_a_script_that_exits_on_import_is_wrong_usage(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     (tmp_path / "train.py").write_text("raise SystemExit(0)")
