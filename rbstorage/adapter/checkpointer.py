@@ -15,7 +15,7 @@ from rbstorage.adapter.compat import buffers
 from rbstorage.adapter.compat.caller import LoadMethod
 from rbstorage.adapter.compat.restore import replace_rows
 from rbstorage.adapter.compat.storage_attrs import StoreBacked
-from rbstorage.adapter.stock import STOCK_METADATA, load_dense, read_stock
+from rbstorage.adapter.stock import STOCK_METADATA, Position, load_dense, read_stock
 from rbstorage.adapter.tree import check_containers
 from rbstorage.errors import CorruptStoreError
 from rbstorage.format.paths import SNAPSHOT_DIR
@@ -57,14 +57,14 @@ def load_snapshot(storage: StoreBacked, snapshot: Snapshot, method: LoadMethod) 
 
 
 class Checkpointer(TensorStorageCheckpointer):
-    """Writes one subdirectory of the path and no more. Hooks get the stock format."""
+    """Writes one subdirectory of the path and no more; with a save hook, the stock format."""
 
     def dumps(self, storage: StoreBacked, path: Any) -> None:
         if buffers.save_hooks(self):
             super().dumps(storage, path)
             return
         save, store = CURRENT_SAVE.get(), storage._store
-        target = paths.absolute(path) / SNAPSHOT_DIR
+        target = paths.expanded(path) / SNAPSHOT_DIR
         if save is not None and target.is_relative_to(save.staging):
             final = save.final / target.relative_to(save.staging)
             paths.make_directories(target)
@@ -73,6 +73,11 @@ class Checkpointer(TensorStorageCheckpointer):
             return
         if not storage.initialized:
             raise RuntimeError("Cannot save a non-initialized storage.")
+        if paths.resolved(store.root).is_relative_to(paths.resolved(target)):
+            raise ValueError(
+                f"A checkpoint replaces the whole of {target}, which holds scratch_dir. Save to "
+                "another path."
+            )
         sizes = map(buffers.sampler_and_writer_bytes, buffers.buffers_of(storage))
         other_bytes = max(sizes, default=0)
         with atomic_dir.replacing(target) as staging:
@@ -82,19 +87,35 @@ class Checkpointer(TensorStorageCheckpointer):
         note_checkpoint(store, target)
 
     def loads(self, storage: StoreBacked, path: Any) -> None:
-        path = paths.absolute(path)
+        path = paths.expanded(path)
         ours, stock = path / SNAPSHOT_DIR, path / STOCK_METADATA
         for directory in (path.parent, ours):
             atomic_dir.put_back(directory)
         if paths.is_present(stock):
             data, length, position = read_stock(path, storage)
-            for hook in buffers.load_hooks(self) if length else ():
-                data = hook(data, out=None)
-            load_dense(storage, data, length, position, "loads")
+            self._load_through_hooks(storage, data, length, position)
         elif paths.is_present(ours):
-            load_snapshot(storage, Snapshot.open(ours), "loads")
-            storage._store.track_checkpoint(ours)
+            self._load_ours(storage, ours)
         elif paths.is_present(path):
             raise CorruptStoreError(f"{ours} is missing, so {path} holds no saved storage.")
         else:
             raise FileNotFoundError(f"There is no checkpoint at {path}.")
+
+    def _load_ours(self, storage: StoreBacked, path: Path) -> None:
+        snapshot = Snapshot.open(path)
+        if not buffers.load_hooks(self) or not snapshot.length:
+            load_snapshot(storage, snapshot, "loads")
+            storage._store.track_checkpoint(path)
+            return
+        check_containers(snapshot)
+        tally, width = snapshot.tally, snapshot.manifest.width
+        position = Position(tally.last_step + 1, tally.rows_written // width)
+        with storage._temporary_ring(snapshot) as data:
+            self._load_through_hooks(storage, data, snapshot.length, position)
+
+    def _load_through_hooks(
+        self, storage: StoreBacked, data: Any, length: int, position: Position
+    ) -> None:
+        for hook in buffers.load_hooks(self) if length else ():
+            data = hook(data, out=None)
+        load_dense(storage, data, length, position, "loads")

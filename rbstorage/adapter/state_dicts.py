@@ -12,7 +12,7 @@ import torch
 from tensordict import TensorDict, is_tensor_collection
 
 from rbstorage.adapter.checkpointer import load_snapshot
-from rbstorage.adapter.compat.caller import calling_buffer
+from rbstorage.adapter.compat.caller import calling_buffer, is_in_distributed_checkpoint
 from rbstorage.adapter.compat.storage_attrs import StoreBacked
 from rbstorage.adapter.stock import Position, load_dense
 from rbstorage.adapter.view import RowReader
@@ -22,6 +22,9 @@ from rbstorage.store import View, closed_error
 _FILES = "rbstorage_files"
 # Trainers turn a state dict into a TensorDict and save each entry under its name.
 _SLASH, _DOT = "--", "-_"
+_LEAVE_OUT = (
+    "Leave the buffer out of that checkpoint, and use rbstorage.save(rb, path) and rb.loads(path)."
+)
 
 
 def state_dict(storage: StoreBacked, reader: RowReader) -> dict[str, Any]:
@@ -37,6 +40,12 @@ def state_dict(storage: StoreBacked, reader: RowReader) -> dict[str, Any]:
             saved = data if isinstance(data, torch.Tensor) else data.state_dict()
             length = copy.length - copy.length % copy.schema.width
             return {"_storage": saved, "initialized": True, "_len": length}
+    if is_in_distributed_checkpoint():
+        raise RuntimeError(
+            "torch.distributed.checkpoint loads into tensors whose names and sizes it knows in "
+            "advance, and those of a SafeMemmapStorage with frames, text, a tensorclass or a "
+            f"pytree change as it is written. {_LEAVE_OUT}"
+        )
     contents = {
         name.replace("/", _SLASH).replace(".", _DOT): torch.frombuffer(data, dtype=torch.uint8)
         for name, data in store.save_to_memory().items()
@@ -65,6 +74,12 @@ def load_state_dict(storage: StoreBacked, state: Mapping[str, Any]) -> None:
         storage._store.empty()
         return
     if isinstance(data, Mapping) and not is_tensor_collection(data):
+        if not data:
+            raise RuntimeError(
+                f"The state dict counts {int(state['_len']):,} rows, but holds 0 keys. That is "
+                "what torch.distributed.checkpoint makes of a storage that has not been written "
+                f"to, since it loads only the keys that are there. {_LEAVE_OUT}"
+            )
         data = TensorDict().load_state_dict(data, strict=False)
         if data.ndim < storage.ndim:
             data.auto_batch_size_(storage.ndim)

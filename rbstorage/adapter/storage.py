@@ -4,12 +4,14 @@ The storage has no rows of its own. They are all in the store, which child proce
 which stays open for as long as the storage or a lazy view of its frames is in use.
 """
 
+import contextlib
+import math
 import multiprocessing.context
 import multiprocessing.util
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -18,22 +20,27 @@ from torch.utils._pytree import tree_map
 
 from rbstorage.adapter import state_dicts
 from rbstorage.adapter.checkpointer import Checkpointer
-from rbstorage.adapter.compat import buffers, writers
+from rbstorage.adapter.compat import buffer_methods, buffers, writers
 from rbstorage.adapter.compat.caller import calling_writer
 from rbstorage.adapter.compat.storage_attrs import StoreBacked
 from rbstorage.adapter.indexing import as_coordinates
 from rbstorage.adapter.view import RowReader, StoreHandle
 from rbstorage.adapter.writing import prepare_schema_write, prepare_write
+from rbstorage.errors import warn
+from rbstorage.format.schema import Key, show_keys
 from rbstorage.options import FrameStack, parse_options
 from rbstorage.snapshot import Snapshot, Stats
-from rbstorage.store import Store, Write
-from rbstorage.system.paths import StrPath
+from rbstorage.store import Store
+from rbstorage.system.paths import StrPath, expanded
 from rbstorage.units import format_size
 
 Size = int | float | str | None
 # Below zero, multiprocessing runs a finalizer at exit only after it has ended the workers.
 _AFTER_WORKERS = -10
 _THIS_PROCESS_ONLY = ("_store", "_reader")
+_Storage = TypeVar("_Storage", bound="SafeMemmapStorage")
+
+buffer_methods.install()
 
 
 class SafeMemmapStorage(StoreBacked):
@@ -73,6 +80,8 @@ class SafeMemmapStorage(StoreBacked):
     """
 
     _default_checkpointer = Checkpointer
+    # The keys that this process has warned of, for integer images in a float key.
+    _warned_images: frozenset[Key] = frozenset()
 
     def __init__(
         self,
@@ -126,8 +135,21 @@ class SafeMemmapStorage(StoreBacked):
     def _has_transforms(self) -> bool:
         return any(map(buffers.has_transforms, buffers.buffers_of(self)))
 
+    @torch.compiler.disable
     def _view_of_ring(self) -> Any:
         return self._reader.whole_ring()
+
+    @contextlib.contextmanager
+    def _temporary_ring(self, snapshot: Snapshot) -> Iterator[Any]:
+        shape = snapshot.manifest.shape
+        with SafeMemmapStorage(
+            math.prod(shape),
+            ndim=len(shape),
+            backend="zarr" if snapshot.manifest.backend == "zarr" else "memmap",
+            preflight="off",
+        ) as temporary:
+            temporary._store.load(snapshot)
+            yield temporary._view_of_ring()
 
     def _set_schema(self, data: Any) -> None:
         self._store.write(prepare_schema_write(self._store.schema, self.ndim, data))
@@ -166,22 +188,31 @@ class SafeMemmapStorage(StoreBacked):
         try:
             # A writer's `write_at` passes `set_cursor=False` too, but it writes whole rows.
             is_whole = set_cursor or calling_writer(self)[1]
-            write = prepare_write(store.schema, self._options, cursor, data, is_whole=is_whole)
-            if set_cursor and self._starts_past_the_end(write):
-                cursor = writers.close_gap(self, cursor)
-                write = prepare_write(store.schema, self._options, cursor, data, is_whole=is_whole)
+            write, cast = prepare_write(store.schema, self._options, cursor, data, is_whole)
+            has_gap = set_cursor and len(write.rows) and write.rows[0] > store.length
+            if has_gap and writers.close_gap(self, cursor, write.step_shape):
+                write, cast = prepare_write(store.schema, self._options, cursor, data, is_whole)
+            if cast:
+                self._warn_of_integer_images(cast)
             write.moves_cursor, write.is_revision = set_cursor, True
             store.write(write)
+        except writers.WriterWasAhead:
+            raise
         except BaseException:
             if write is None or not write.landed:
-                writers.roll_back(self, cursor)
+                writers.roll_back(self, cursor, set_cursor=set_cursor)
             raise
         if set_cursor:
             self._note_cursor(cursor)
 
-    def _starts_past_the_end(self, write: Write) -> bool:
-        store = self._store
-        return bool(len(write.rows) and write.rows[0] > store.length and store.has_schema)
+    def _warn_of_integer_images(self, keys: list[Key]) -> None:
+        if new := [key for key in dict.fromkeys(keys) if key not in self._warned_images]:
+            self._warned_images = self._warned_images.union(new)
+            warn(
+                f"{show_keys(new)} holds floats, but received integer images. They are stored "
+                "unscaled, so 255 becomes 255.0 and not 1.0. If the earlier rows went through "
+                "ToTensorImage, put these through it too."
+            )
 
     @torch.compiler.disable
     def get(self, index: Any) -> Any:
@@ -273,7 +304,7 @@ class SafeMemmapStorage(StoreBacked):
         self._reader.clear_caches()
         return self._store.close(remove=True)
 
-    def __enter__(self) -> Self:
+    def __enter__(self: _Storage) -> _Storage:
         return self
 
     def __exit__(
@@ -283,6 +314,28 @@ class SafeMemmapStorage(StoreBacked):
         traceback: TracebackType | None,
     ) -> None:
         self.close()
+
+    def dumps(self, path: StrPath) -> None:
+        """Save the rows alone. `rbstorage.save` saves a whole buffer.
+
+        Args:
+            path: a directory, which is made if it is missing. Other files in it are kept.
+
+        Raises:
+            RuntimeError: if nothing has been written yet.
+            ValueError: if `scratch_dir` is in the subdirectory that the checkpoint replaces.
+            StorageFullError: if the disk has no room for the checkpoint.
+
+        Examples:
+            >>> from tempfile import TemporaryDirectory
+            >>> with TemporaryDirectory() as path, SafeMemmapStorage(10) as storage:
+            ...     storage.set(0, torch.tensor(1))
+            ...     storage.dumps(path)
+            ...     storage.loads(path)
+            ...     len(storage)
+            1
+        """
+        super().dumps(expanded(path))
 
     def loads(self, path: StrPath) -> None:
         """Replace the rows with those that `dumps` saved, of this storage or of a stock one.
@@ -308,7 +361,7 @@ class SafeMemmapStorage(StoreBacked):
         """
         self._is_being_filled = not isinstance(self.checkpointer, Checkpointer)
         try:
-            super().loads(path)
+            super().loads(expanded(path))
         finally:
             self._is_being_filled = False
 

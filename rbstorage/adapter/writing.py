@@ -11,15 +11,19 @@ import numpy as np
 from rbstorage.adapter.indexing import Shape, any_rows, is_integer, lead_shape
 from rbstorage.adapter.tree import Flattener
 from rbstorage.errors import SchemaError
+from rbstorage.format.schema import Key
 from rbstorage.geometry import ring_shape
 from rbstorage.options import Options
 from rbstorage.store import Schema, Write
 
 
 def prepare_write(
-    schema: Schema, options: Options, cursor: Any, data: Any, *, is_whole: bool
-) -> Write:
-    """Unless it `is_whole`, the write is a patch, which leaves alone the keys that it lacks."""
+    schema: Schema, options: Options, cursor: Any, data: Any, is_whole: bool
+) -> tuple[Write, list[Key]]:
+    """The write, and the float keys for which `data` has integer images.
+
+    Unless it `is_whole`, the write is a patch, which leaves alone the keys that it lacks.
+    """
     shape, ndim, is_first = schema.shape, options.ndim, not schema.columns
     is_one_step = is_integer(cursor)
     if ndim > 1 and (is_whole or is_first) and not isinstance(cursor, tuple):
@@ -30,7 +34,7 @@ def prepare_write(
     rows = any_rows(cursor, shape)
     flattener = Flattener(schema.by_key, ndim, is_patch=not is_whole)
     batch = flattener.flatten(data, rows.shape, as_items=not is_one_step and rows.ndim > 0)
-    return Write(rows.reshape(-1), batch, shape[1:], whole=is_whole)
+    return Write(rows.reshape(-1), batch, shape[1:], whole=is_whole), flattener.integer_images
 
 
 def _step_shape(data: Any, ndim: int, is_one_step: bool) -> Shape:

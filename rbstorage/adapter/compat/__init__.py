@@ -7,5 +7,7 @@ saves (`adapter/stock.py` and `adapter/state_dicts.py`).
 - `tensordicts`, `text_guard`: building and taking apart tensordicts.
 - `buffers`: a replay buffer's parts and locks.
 - `storage_attrs`: the private attributes that torchrl expects of a storage.
-- `writers`, `restore`: keeping writers and samplers in step after a failed write, or a load.
+- `writers`, `restore`, `renumber`: keeping writers and samplers in step after a failed write, or a
+  load.
+- `buffer_methods`: the three methods of `ReplayBuffer` that are wrapped.
 """

@@ -23,7 +23,7 @@ def member_storages(storage: Any) -> Sequence[Any]:
     return getattr(storage, "_storages", [storage])
 
 
-def _member_buffers(rb: Any) -> Sequence[Any]:
+def member_buffers(rb: Any) -> Sequence[Any]:
     return getattr(rb, "_rbs", None) or ()
 
 
@@ -50,7 +50,7 @@ def sampler_and_writer_bytes(rb: Any) -> int:
     It must be checked beforehand: torchrl writes through mappings, where a full disk is SIGBUS.
     """
     size = 0
-    for buffer in _member_buffers(rb) or (rb,):
+    for buffer in member_buffers(rb) or (rb,):
         sampler, writer, rows = buffer._sampler, buffer._writer, len(buffer._storage)
         # Two trees of float64, a list of rows, pairs of a rank and a row, and generations.
         size += _FIXED_BYTES + 16 * getattr(sampler, "_max_capacity", 0)
@@ -74,7 +74,7 @@ def paused_for_saving(rb: Any) -> Iterator[None]:
         # Prefetch threads need the locks, so they must finish first.
         if hasattr(rb, "_capture_prefetch_state"):
             held.enter_context(rb._capture_prefetch_state(clone_queue=False))
-        for buffer in (rb, *_member_buffers(rb)):
+        for buffer in (rb, *member_buffers(rb)):
             held.enter_context(buffer._replay_lock)
             held.enter_context(buffer._write_lock)
             if getattr(buffer._sampler, "_max_priority", (0,))[0] is None:

@@ -3,7 +3,7 @@
 `rb.loads` and `rb.load_state_dict` restore the storage first, and then the sampler and the writer
 exactly as they were saved. A storage of another capacity renumbers its rows, so their saved state
 would point at the wrong ones. torchrl has no hook after a load, so their own load methods are
-wrapped, for one call, with the correction.
+wrapped, for one call, with the correction. If the load fails first, `buffer_methods` unwraps them.
 """
 
 import json
@@ -13,17 +13,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torchrl.data.replay_buffers.samplers import PrioritizedSampler
-from torchrl.data.replay_buffers.writers import RoundRobinWriter
+from torchrl.data import PrioritizedSampler, PrioritizedSliceSampler, RoundRobinWriter
 
-from rbstorage.adapter.compat import writers
-from rbstorage.adapter.compat.buffers import buffers_of, is_consuming
+from rbstorage.adapter.compat import renumber, writers
+from rbstorage.adapter.compat.buffers import buffers_of, is_consuming, member_buffers
 from rbstorage.adapter.compat.caller import LoadMethod, calling_buffer
 from rbstorage.adapter.compat.storage_attrs import StoreBacked
+from rbstorage.errors import CorruptStoreError
 from rbstorage.system import paths
 
 # Told whether rows must keep their numbers; returns what `Store.load` does.
 Load = Callable[[bool], np.ndarray | None]
+_RESTORE_PREFETCHED = "_restore_prefetch_queue_locked"
 
 
 def replace_rows(storage: StoreBacked, load: Load, method: LoadMethod) -> None:
@@ -32,8 +33,9 @@ def replace_rows(storage: StoreBacked, load: Load, method: LoadMethod) -> None:
     caller = None if call is None else call.buffer
     buffers = buffers_of(storage) if caller is None else [caller]
     for buffer in buffers:
-        for part in (buffer._writer, buffer._sampler):
-            vars(part).pop(method, None)  # Left by a load that failed further on.
+        forget_corrections(buffer)
+    if call is not None and call.path is not None:
+        _check_other_parts(caller, call.path)
     keep_order = any(map(_needs_row_numbers, buffers))
     try:
         order = load(keep_order)
@@ -45,21 +47,72 @@ def replace_rows(storage: StoreBacked, load: Load, method: LoadMethod) -> None:
     if caller is not None:
         # torchrl 0.13 does not save this, and later versions go on to restore their own.
         writers.restore_write_count(caller._writer, storage)
-    if caller is not None and isinstance(caller._sampler, PrioritizedSampler):
-        _carry_priorities(caller._sampler, method, order)
+        _correct_sampler(caller._sampler, storage, method, order)
     if order is None:
         return
     _renumber_index(storage)
     cursor = storage._len_along_dim0 % storage._max_size_along_dim0()
     for buffer in buffers:
         writers.move_cursor(buffer._writer, cursor)
-    if caller is not None:
+    if caller is None:
+        return
+    moved = renumber.Renumbering(order, storage._width)
 
-        def load_writer(load: Callable[[Any], None], source: Any) -> None:
-            load(source)
-            writers.move_cursor(caller._writer, cursor)
+    def load_writer(load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        load(*args, **kwargs)
+        writers.move_cursor(caller._writer, cursor)
+        moved.apply_to_writer(caller._writer)
 
-        _wrap_next_call(caller._writer, method, load_writer)
+    def load_prefetched(load: Callable[..., None], state: Any, **kwargs: Any) -> None:
+        load(moved.prefetched(state), **kwargs)
+
+    _Correction(caller._writer, method, load_writer)
+    if hasattr(caller, _RESTORE_PREFETCHED) and caller._prefetch:
+        _Correction(caller, _RESTORE_PREFETCHED, load_prefetched)
+
+
+def forget_corrections(rb: Any) -> None:
+    """Remove those that a failed load did not reach, which would spoil a later call or pickle."""
+    for buffer in (rb, *member_buffers(rb)):
+        for part in (buffer, getattr(buffer, "_writer", None), getattr(buffer, "_sampler", None)):
+            for each in list(getattr(part, "__dict__", {}).values()):
+                if type(each) is _Correction:
+                    each.remove()
+
+
+class _Correction:
+    """Stands in for one call of a method of `part`. `wrapper` gets the method and its arguments."""
+
+    def __init__(self, part: Any, method: str, wrapper: Callable[..., None]) -> None:
+        self._part, self._method, self._wrapper = part, method, wrapper
+        self._shadowed = vars(part).get(method)
+        setattr(part, method, self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self.remove()
+        self._wrapper(getattr(self._part, self._method), *args, **kwargs)
+
+    def remove(self) -> None:
+        if self._shadowed is None:
+            delattr(self._part, self._method)
+        else:
+            setattr(self._part, self._method, self._shadowed)
+
+
+def _check_other_parts(rb: Any, path: Path) -> None:
+    """torchrl would miss these files only after the rows were replaced."""
+    names = ["buffer_metadata.json"]
+    if type(rb._writer).loads is RoundRobinWriter.loads:
+        names.append("writer/metadata.json")
+    if type(rb._sampler) in (PrioritizedSampler, PrioritizedSliceSampler):
+        files = ("sampler_metadata.json", "sumtree.memmap", "mintree.memmap")
+        names += [f"sampler/{name}" for name in files]
+    for name in names:
+        if not paths.file_bytes(path / name):
+            raise CorruptStoreError(
+                f"{path / name} is missing or empty. Nothing was changed. Use another checkpoint, "
+                f"or load the rows alone with rb.storage.loads({str(path / 'storage')!r})."
+            )
 
 
 def continue_after_resume(rb: Any, storage: StoreBacked, *, renumbered: bool) -> None:
@@ -70,6 +123,7 @@ def continue_after_resume(rb: Any, storage: StoreBacked, *, renumbered: bool) ->
     cursor = storage._len_along_dim0
     if storage._is_full:
         cursor = (storage._store.last_step + 1) % cursor
+    storage._last_cursor = storage._last_cursor_index
     writers.move_cursor(writer, cursor)
     writers.restore_write_count(writer, storage)
     steps = torch.arange(storage._len_along_dim0)
@@ -86,12 +140,18 @@ def _needs_row_numbers(buffer: Any) -> bool:
     return not isinstance(buffer._writer, RoundRobinWriter) or is_consuming(buffer)
 
 
-def _wrap_next_call(part: Any, method: str, wrapper: Callable[[Any, Any], None]) -> None:
-    def once(source: Any) -> None:
-        delattr(part, method)
-        wrapper(getattr(part, method), source)
+def _correct_sampler(
+    sampler: Any, storage: StoreBacked, method: str, order: np.ndarray | None
+) -> None:
+    if isinstance(sampler, PrioritizedSampler):
+        _carry_priorities(sampler, method, order)
+    elif order is not None:
 
-    setattr(part, method, once)
+        def load_sampler(load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            load(*args, **kwargs)
+            renumber.Renumbering(order, storage._width).apply_to_sampler(sampler)
+
+        _Correction(sampler, method, load_sampler)
 
 
 def _carry_priorities(sampler: Any, method: str, order: np.ndarray | None) -> None:
@@ -120,7 +180,7 @@ def _carry_priorities(sampler: Any, method: str, order: np.ndarray | None) -> No
         if highest is not None and len(order):
             sampler._max_priority = (highest, (old_rows == int(row)).int().argmax())
 
-    _wrap_next_call(sampler, method, load_sampler)
+    _Correction(sampler, method, load_sampler)
 
 
 def _renumber_index(storage: StoreBacked) -> None:

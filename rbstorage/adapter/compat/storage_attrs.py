@@ -7,6 +7,7 @@ sees the same. `LazyMemmapStorage.__init__` is never called, because it would ma
 
 import abc
 import time
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from torchrl.data import LazyMemmapStorage
 from rbstorage.adapter.indexing import any_rows, lead_shape
 from rbstorage.geometry import ring_shape
 from rbstorage.options import Options
+from rbstorage.snapshot import Snapshot
 from rbstorage.store import Store, closed_error
 
 _POLL_SECONDS = 0.01
@@ -43,6 +45,10 @@ class StoreBacked(LazyMemmapStorage):
     @abc.abstractmethod
     def _view_of_ring(self) -> Any:
         """Every row in place, whether it was written or not."""
+
+    @abc.abstractmethod
+    def _temporary_ring(self, snapshot: Snapshot) -> AbstractContextManager[Any]:
+        """Every row of a checkpoint, in a view that can be changed without changing it."""
 
     @abc.abstractmethod
     def _set_schema(self, data: Any) -> None:

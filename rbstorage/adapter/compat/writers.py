@@ -4,20 +4,27 @@ A writer moves its cursor and its write count before it calls `storage.set`. The
 of the rows or none, so after a failure the writer is ahead of it, and must be moved back.
 """
 
+import math
 from typing import Any
 
 import torch
-from torchrl.data.replay_buffers.writers import RoundRobinWriter, TensorDictMaxValueWriter
+from torchrl.data import RoundRobinWriter, TensorDictMaxValueWriter, TensorDictRoundRobinWriter
 
 from rbstorage.adapter.compat.buffers import buffers_of, is_consuming
 from rbstorage.adapter.compat.caller import calling_writer
 from rbstorage.adapter.compat.storage_attrs import StoreBacked
+from rbstorage.geometry import ring_shape
 
 
-def roll_back(storage: StoreBacked, cursor: Any) -> None:
+class WriterWasAhead(RuntimeError):
+    """The writer has been moved back, and nothing was written."""
+
+
+def roll_back(storage: StoreBacked, cursor: Any, *, set_cursor: bool) -> None:
     """Undo what a writer did before the `set` that has failed."""
     writer, is_write_at = calling_writer(storage)
-    if writer is None:
+    # Of a writer's own calls, only that of `write_at` does not set the cursor.
+    if writer is None or is_write_at == set_cursor:
         return
     steps = torch.as_tensor(cursor).reshape(-1).tolist()
     writer._write_count = max(writer._write_count - len(steps), 0)
@@ -30,29 +37,39 @@ def roll_back(storage: StoreBacked, cursor: Any) -> None:
         writer._cursor = steps[0]
 
 
-def close_gap(storage: StoreBacked, cursor: Any) -> Any:
-    """The cursor to use for a write that would start past the end.
+def close_gap(storage: StoreBacked, cursor: Any, step_shape: tuple[int, ...]) -> bool:
+    """For a write that would start past the end: move it there, in place, if that is due.
 
     Ctrl-C can stop a writer after it has moved its cursor and before it calls `set`. The rows
     that follow would then stay hidden behind the gap for the rest of the lap.
     """
     writer, is_write_at = calling_writer(storage)
     if is_write_at or not isinstance(writer, RoundRobinWriter):
-        return cursor
+        return False
+    store, width = storage._store, math.prod(step_shape)
     # Without a lock between processes, the gap may be another's write that is under way.
-    is_in_turn = storage._store.is_maker or any(
-        getattr(buffer, "shared", False) for buffer in buffers_of(storage)
-    )
-    if not is_in_turn:
-        return cursor
-    capacity = storage._max_size_along_dim0()
-    gap = int(torch.as_tensor(cursor).reshape(-1)[0]) - storage._len_along_dim0
+    if not store.is_maker and not any(getattr(rb, "shared", False) for rb in buffers_of(storage)):
+        return False
+    steps, end = torch.as_tensor(cursor).reshape(-1), store.length // width
+    gap = int(steps[0]) - end
+    counted = writer._write_count - len(steps) - gap
+    # A subclass may put its cursor where it likes. Only an interrupted write counts the gap too.
+    is_subclass = type(writer) not in (RoundRobinWriter, TensorDictRoundRobinWriter)
+    if is_subclass and counted != store.rows_written // width:
+        return False
+    if not isinstance(cursor, torch.Tensor):
+        # `add` would go on to return the old number, and to give it to the sampler.
+        writer._cursor, writer._write_count = end, max(counted, 0)
+        raise WriterWasAhead(
+            f"An interrupted write left the writer at row {cursor:,} of a storage that has "
+            f"{end:,}. The writer has been moved back, and nothing was written. Call add() again."
+        )
+    capacity = ring_shape(storage._options.max_size, step_shape)[0]
     writer._cursor = (writer._cursor - gap) % capacity
     writer._write_count = max(writer._write_count - gap, 0)
-    if isinstance(cursor, torch.Tensor):
-        # In place, because the writer goes on to give this tensor to the sampler.
-        return cursor.sub_(gap).remainder_(capacity)
-    return cursor - gap
+    # In place, because the writer goes on to give this tensor to the sampler.
+    cursor.sub_(gap).remainder_(capacity)
+    return True
 
 
 def _rank_again(writer: Any, storage: StoreBacked, slots: set[int]) -> None:

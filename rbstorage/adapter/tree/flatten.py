@@ -32,6 +32,7 @@ from rbstorage.format.schema import (
     show_key,
     show_keys,
 )
+from rbstorage.geometry import find_layout
 
 _NUMBERS = (bool, int, float, complex, np.ndarray, np.number, np.bool_)
 
@@ -45,6 +46,8 @@ class Flattener:
 
     def __init__(self, columns: Mapping[Key, Column], ndim: int, *, is_patch: bool) -> None:
         self._columns, self._ndim, self._is_patch = columns, ndim, is_patch
+        # The float keys into which integer images were cast.
+        self.integer_images: list[Key] = []
 
     def flatten(self, data: Any, lead: Shape, *, as_items: bool) -> Batch:
         """With `as_items`, a list holds one item for each index of the first axis."""
@@ -189,6 +192,8 @@ class Flattener:
         field = column.field
         if dtype != field.dtype:
             tensor = tensors.cast(tensor, field, shape[len(lead) :])
+            if "int" in dtype and tensor.is_floating_point() and _is_image(field, shape):
+                self.integer_images.append(key)
         array = tensors.to_array(tensor)
         if shape != lead + field.shape:
             array = self._reshaped(array, field, lead)
@@ -222,6 +227,11 @@ class Flattener:
             column.field if column and column.field.dtype == JSON else Field(key, JSON, (), tags),
             texts,
         )
+
+
+def _is_image(field: Field, given: Shape) -> bool:
+    """A single number that fills a patch is none."""
+    return bool(_squeezed(given)) and find_layout(field, None, find_images=True) is not None
 
 
 def _squeezed(shape: Shape) -> Shape:

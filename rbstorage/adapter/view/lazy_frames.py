@@ -4,6 +4,9 @@ Slice samplers take `storage[:]` for every batch, so a view must cost nothing un
 `LazyFrames` has a shape and strides but no memory. View operations give another `LazyFrames`. Any
 other operation decodes the rows under it into a `Window`, runs there, and writes back what it
 changed.
+
+torch.compile breaks its graph at such an operation, but would then try to compile the store's own
+code, so every way into that is closed to it.
 """
 
 import functools
@@ -63,6 +66,7 @@ class LazyFrames(LazyTensor):
         torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, self._refusal("this"))
         return self
 
+    @torch.compiler.disable
     def materialize(self) -> torch.Tensor:
         return self._open().view.contiguous()
 
@@ -79,6 +83,7 @@ class LazyFrames(LazyTensor):
         raise RuntimeError(self._refusal(action))
 
     @classmethod
+    @torch.compiler.disable
     def __torch_dispatch__(
         cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -114,6 +119,10 @@ class LazyFrames(LazyTensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return self.materialize()
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        """`TensorDict.bytes` counts these attributes. With no inverse, torch does not trace it."""
+        return ["_layout"], None
 
     def tolist(self) -> Any:
         return self.materialize().tolist()
