@@ -50,7 +50,13 @@ def note_checkpoint(store: Store, path: Path) -> None:
 def load_snapshot(storage: StoreBacked, snapshot: Snapshot, method: LoadMethod) -> None:
     check_containers(snapshot)
     try:
-        replace_rows(storage, lambda keep: storage._store.load(snapshot, keep_order=keep), method)
+        replace_rows(
+            storage,
+            lambda keep: storage._store.load(snapshot, keep_order=keep),
+            method,
+            # The store refuses a run's own files, and has better advice than "a file is missing".
+            check_files=snapshot.manifest.role == "checkpoint",
+        )
     except CorruptStoreError:
         snapshot.check_unchanged()  # What looks like damage may be a save to the same path.
         raise

@@ -27,14 +27,16 @@ Load = Callable[[bool], np.ndarray | None]
 _RESTORE_PREFETCHED = "_restore_prefetch_queue_locked"
 
 
-def replace_rows(storage: StoreBacked, load: Load, method: LoadMethod) -> None:
+def replace_rows(
+    storage: StoreBacked, load: Load, method: LoadMethod, *, check_files: bool = True
+) -> None:
     """Run `load`, for a buffer that is in `method` or for a direct call on the storage."""
     call = calling_buffer(storage, method)
     caller = None if call is None else call.buffer
     buffers = buffers_of(storage) if caller is None else [caller]
     for buffer in buffers:
         forget_corrections(buffer)
-    if call is not None and call.path is not None:
+    if check_files and call is not None and call.path is not None:
         _check_other_parts(caller, call.path)
     keep_order = any(map(_needs_row_numbers, buffers))
     try:
