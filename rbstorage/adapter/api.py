@@ -12,7 +12,6 @@ from rbstorage.adapter.compat.restore import continue_after_resume
 from rbstorage.adapter.storage import SafeMemmapStorage
 from rbstorage.adapter.tree import check_containers
 from rbstorage.format.manifest import Column
-from rbstorage.format.paths import PRIVATE_DIR
 from rbstorage.system import atomic_dir, paths
 
 _BUFFER_METADATA = "buffer_metadata.json"
@@ -83,9 +82,8 @@ def save(rb: Any, path: paths.StrPath) -> None:
 
 
 def _check_target(path: Path, storages: list[SafeMemmapStorage]) -> None:
-    stores = (paths.resolved(storage._store.root) / PRIVATE_DIR for storage in storages)
-    in_use = [paths.working_directory(), *stores]
-    if paths.is_mount_point(path) or any(each.is_relative_to(path) for each in in_use):
+    holds_store = any(storage._store.is_inside(path) for storage in storages)
+    if paths.is_mount_point(path) or holds_store or paths.working_directory().is_relative_to(path):
         raise ValueError(
             f"A checkpoint replaces its whole directory, and {path} is a mount point or holds the "
             f"working directory or scratch_dir. Save to {path / 'checkpoint'} instead."

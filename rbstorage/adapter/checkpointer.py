@@ -79,7 +79,7 @@ class Checkpointer(TensorStorageCheckpointer):
             return
         if not storage.initialized:
             raise RuntimeError("Cannot save a non-initialized storage.")
-        if paths.resolved(store.root).is_relative_to(paths.resolved(target)):
+        if store.is_inside(paths.resolved(target)):
             raise ValueError(
                 f"A checkpoint replaces the whole of {target}, which holds scratch_dir. Save to "
                 "another path."

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_map
 from rbstorage.adapter import state_dicts
 from rbstorage.adapter.checkpointer import Checkpointer
 from rbstorage.adapter.compat import buffer_methods, buffers, writers
-from rbstorage.adapter.compat.caller import calling_writer
+from rbstorage.adapter.compat.caller import calling_writer, is_about_to_edit
 from rbstorage.adapter.compat.storage_attrs import StoreBacked
 from rbstorage.adapter.indexing import as_coordinates
 from rbstorage.adapter.view import RowReader, StoreHandle
@@ -242,6 +242,8 @@ class SafeMemmapStorage(StoreBacked):
         coordinates = as_coordinates(index, self.ndim)
         if coordinates is not None:
             return self._reader.take(coordinates)
+        if is_about_to_edit():
+            self._store.prepare_for_writes_to_view()
         view = self._reader.written_rows()
         if isinstance(index, np.ndarray) and index.dtype == bool:
             index = torch.tensor(index)  # tensordict 0.13 cannot take a numpy mask.

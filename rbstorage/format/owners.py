@@ -17,6 +17,7 @@ _LONGEST_BYTES = 2**24
 
 class _Line(msgspec.Struct):
     run: str
+    has_flock: bool
     inode: int
     host: str
     boot: str
@@ -31,7 +32,9 @@ class Owner(NamedTuple):
 
 
 def add_owner(lock_fd: int, run: str) -> None:
-    line = _Line(run, io.inode_of(lock_fd), *Identity.current())
+    """The run holds the `flock` already, if that works here."""
+    has_flock = locks.try_flock(lock_fd) is not None
+    line = _Line(run, has_flock, io.inode_of(lock_fd), *Identity.current())
     # It starts a new line, in case a full disk cut the last one short.
     io.append(lock_fd, b"\n" + json.dumps(msgspec.structs.asdict(line)).encode())
 
@@ -43,6 +46,8 @@ def live_owner(lock_fd: int, *, flock_works: bool) -> Owner | None:
             line = msgspec.convert(json.loads(text), _Line)
         except (ValueError, RecursionError):
             continue
+        if line.has_flock and flock_works:
+            continue  # The lock itself says whether that run is alive.
         process = Identity(line.host, line.boot, line.namespace, line.pid, line.started)
         is_alive = process.is_alive()
         # A line with another inode came here with a copy of the directory.

@@ -91,6 +91,17 @@ _LOADS = {
     **_places(_code(ReplayBuffer.load_state_dict), "_storage", "load_state_dict"),
 }
 
+_EDITS = {
+    place: name
+    for name in ("set_", "set_at_", "update_")
+    for place in _places(_code(getattr(ReplayBuffer, name)), "_storage")
+}
+
+
+def is_about_to_edit() -> bool:
+    """Whether a buffer is taking a view of its storage in order to write through it."""
+    return bool(_innermost_call(_EDITS, _WRITER_DEPTH)[0])
+
 
 def calling_writer(storage: Any) -> tuple[Any, bool]:
     """The writer whose own write to `storage` is under way, or None; and if it is `write_at`."""

@@ -89,8 +89,8 @@ class Resumer:
     def _inspect(self, check: Callable[[Snapshot], None]) -> Snapshot:
         if not self._directory.size(STATE_FILE):
             raise CorruptStoreError(
-                f"{self._directory.label(STATE_FILE)} is missing or empty: it was removed, or the run ended "
-                f"while the disk had no room for it. {_INSTEAD}"
+                f"{self._directory.label(STATE_FILE)} is missing or empty: it was removed, or the "
+                f"run ended while the disk had no room for it. {_INSTEAD}"
             )
         left = Snapshot(Folder(self._directory))
         if reason := _reason_to_doubt(left):
