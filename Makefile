@@ -2,14 +2,18 @@ PYTHON ?= python3
 PYTEST_ARGS ?= -n 2
 VENV ?= .venv
 BIN := $(VENV)/bin
+MICROMAMBA ?= micromamba
+# A version, such as 3.10, makes VENV an environment of conda-forge's Python in place of PYTHON.
+CONDA_FORGE_PYTHON :=
 
 # torchrl's compiled extension, which prioritized samplers need, loads only with the torch that it
 # was built against, and its metadata does not say which.
 PINS := torch==2.14.1 torchvision==0.29.1 torchrl==0.15.0
 # Its RayCollector calls a function that later versions of Ray have dropped.
 PINS_0_13 := torch==2.12.1 torchvision==0.27.1 torchrl==0.13.3 ray==2.49.2
+PINS_NEWEST := torch==2.16.0 torchvision==0.29.2 torchrl==0.15.0
 
-.PHONY: demo test lint bench test-torchrl-0.13
+.PHONY: demo test lint bench test-conda test-newest test-torchrl-0.13
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/rbstorage demo
@@ -26,11 +30,22 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks
 
+test-conda:
+	$(MAKE) test VENV=.venv-conda CONDA_FORGE_PYTHON=3.10
+
+test-newest:
+	$(MAKE) test VENV=.venv-newest CONDA_FORGE_PYTHON=3.14 PINS="$(PINS_NEWEST)"
+
 test-torchrl-0.13:
 	$(MAKE) test VENV=.venv-torchrl-0.13 PINS="$(PINS_0_13)"
 
 $(BIN)/pip:
+ifdef CONDA_FORGE_PYTHON
+	$(MICROMAMBA) create --yes --prefix "$(abspath $(VENV))" \
+		--override-channels --channel conda-forge python=$(CONDA_FORGE_PYTHON) pip
+else
 	$(PYTHON) -m venv $(VENV)
+endif
 
 # One stamp for each extra of pyproject.toml.
 $(VENV)/.installed-%: pyproject.toml Makefile | $(BIN)/pip
