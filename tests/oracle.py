@@ -1,5 +1,7 @@
 """Synthetic frame stacks, and the dense reference that every backend is compared with."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,9 @@ from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 ON_TORCHRL_0_13 = torchrl.__version__.startswith("0.13")
+HAS_ZARR_PYTHON = sys.version_info >= (3, 11)
+NO_ZARR_PYTHON = "zarr-python 3 needs Python 3.11"
+needs_zarr_python = pytest.mark.skipif(not HAS_ZARR_PYTHON, reason=NO_ZARR_PYTHON)
 
 
 def skip_on_torchrl_0_13(fault):

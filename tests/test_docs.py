@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import rbstorage
+from tests.oracle import HAS_ZARR_PYTHON, NO_ZARR_PYTHON
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,10 +32,14 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)
-    for code in runnable(page):
+    blocks = runnable(page)
+    possible = [code for code in blocks if HAS_ZARR_PYTHON or "import zarr" not in code]
+    for code in possible:
         exec(compile(code, str(page), "exec"), vars(module))
     vars(module).clear()
     gc.collect()
+    if possible != blocks:
+        pytest.skip(f"all ran but the code that imports zarr: {NO_ZARR_PYTHON}")
 
 
 def anchors(page):

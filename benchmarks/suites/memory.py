@@ -32,21 +32,21 @@ def run(scale: Scale, directory: Path) -> Report:
     peers = [module for name, module in PEER_MODULES.items() if name in everyone()]
     context.set_forkserver_preload([__name__, "rbstorage.adapter.storage", *peers])
     report = Report()
-    with ProcessPoolExecutor(1, mp_context=context, max_tasks_per_child=1) as processes:
-        for name, steps in scale.lengths(MAIN_RECORDINGS).items():
-            recording = record(name, min(steps, scale.memory_rows))
-            usages = {
-                contender: processes.submit(_measure, contender, recording, directory).result()
-                for contender in everyone()
+    for name, steps in scale.lengths(MAIN_RECORDINGS).items():
+        recording = record(name, min(steps, scale.memory_rows))
+        usages: dict[str, Usage] = {}
+        for contender in everyone():
+            with ProcessPoolExecutor(1, mp_context=context) as process:
+                measuring = process.submit(_measure, contender, recording, directory)
+                usages[contender] = measuring.result()
+        report.tables.append(_table(name, len(recording), usages))
+        report.figures[name] = {
+            contender: {
+                "disk": usage.disk_bytes / len(recording),
+                "ram": usage.ram_bytes / len(recording),
             }
-            report.tables.append(_table(name, len(recording), usages))
-            report.figures[name] = {
-                contender: {
-                    "disk": usage.disk_bytes / len(recording),
-                    "ram": usage.ram_bytes / len(recording),
-                }
-                for contender, usage in usages.items()
-            }
+            for contender, usage in usages.items()
+        }
     return report
 
 

@@ -7,12 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import zarr
 
 import rbstorage
 from tests.buffers import SNAPSHOT, buffer, rows_of, write
 from tests.format.samples import filled, plain
-from tests.oracle import steps
+from tests.oracle import needs_zarr_python, steps
 
 pytestmark = pytest.mark.usefixtures("cleaned_up")
 
@@ -49,7 +48,8 @@ CASES = {
 
 
 @pytest.mark.filterwarnings("ignore::rbstorage.StorageWarning")
-def test_zarr_python_and_tensorstore_read_a_wrapped_ring_after_close_and_after_save(tmp_path):
+@pytest.mark.parametrize("tool", [pytest.param("zarr", marks=needs_zarr_python), "tensorstore"])
+def test_another_tool_reads_a_wrapped_ring_after_close_and_after_save(tmp_path, tool):
     expected = {}
     for name, make in CASES.items():
         rb = make(tmp_path / name)
@@ -62,15 +62,17 @@ def test_zarr_python_and_tensorstore_read_a_wrapped_ring_after_close_and_after_s
             assert not (tmp_path / name / "zarr.json").exists()
         else:
             expected[name] = rows
-    judge = [sys.executable, "-I", Path(__file__).with_name("zarr_judge.py"), tmp_path]
+    judge = [sys.executable, "-I", Path(__file__).with_name("zarr_judge.py"), tool]
     subprocess.run([*judge, *(tmp_path / name for name in expected)], check=True)
     for name, rows in expected.items():
-        for tool in ("zarr", "tensorstore"):
-            with np.load(tmp_path / f"{name}-with_{tool}.npz") as seen:
-                assert plain({tuple(key.split("/")): seen[key] for key in seen}) == rows, name
+        with np.load(tmp_path / f"{name}.npz") as seen:
+            assert plain({tuple(key.split("/")): seen[key] for key in seen}) == rows, name
 
 
+@needs_zarr_python
 def test_the_group_says_where_the_ring_ends(tmp_path):
+    import zarr
+
     write(buffer(config="zarr-zstd", scratch_dir=tmp_path), 0, 70).storage.close()
     facts = zarr.open_group(tmp_path, mode="r").attrs["rbstorage"]
     assert (facts["shape"], facts["rows"], facts["last_step"]) == ([64], 64, 5)

@@ -1,31 +1,56 @@
-"""Reads zarr groups with zarr-python and tensorstore, and saves what each saw as .npz files."""
+"""Reads zarr groups with zarr-python or tensorstore, and saves what it saw as .npz files."""
 
+import json
 import sys
 from pathlib import Path
 
 import numpy as np
-import tensorstore
-import zarr
 
 
-def with_zarr(path):
-    return zarr.open_array(path, mode="r")[:]
+class ZarrPython:
+    def __init__(self, root):
+        import zarr
+
+        self.group = zarr.open_group(root, mode="r")
+        self.keys = self.group.attrs["rbstorage"]["keys"]
+        for entry in self.keys:
+            array = self.group[entry["array"]]
+            assert array.metadata.dimension_names[0] == "row" and array.shards
+
+    def attributes(self, name):
+        return self.group[name].attrs
+
+    def values(self, name):
+        return self.group[name][:]
 
 
-def with_tensorstore(path):
-    spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(path)}}
-    return tensorstore.open(spec, read=True).result().read().result()
+class TensorStore:
+    """It has no notion of a group, so the list of keys comes from the file."""
+
+    def __init__(self, root):
+        self.root = root
+        self.keys = json.loads((root / "zarr.json").read_text())["attributes"]["rbstorage"]["keys"]
+
+    def open(self, name):
+        import tensorstore
+
+        spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(self.root / name)}}
+        return tensorstore.open(spec, read=True).result()
+
+    def attributes(self, name):
+        return self.open(name).spec().to_json()["metadata"]["attributes"]
+
+    def values(self, name):
+        return self.open(name).read().result()
 
 
-def read_group(root, read):
-    group, result = zarr.open_group(root, mode="r"), {}
-    for entry in group.attrs["rbstorage"]["keys"]:
-        array, values = group[entry["array"]], read(root / entry["array"])
-        about = array.attrs
-        assert array.metadata.dimension_names[0] == "row" and array.shards
+def read_group(group):
+    result = {}
+    for entry in group.keys:
+        about, values = group.attributes(entry["array"]), group.values(entry["array"])
         if "planes" in about:
-            slots = group[about["planes"]].attrs["slots"]
-            planes = read(root / about["planes"])[(values >> 24) * slots + (values & 0xFFFFFF)]
+            slots = group.attributes(about["planes"])["slots"]
+            planes = group.values(about["planes"])[(values >> 24) * slots + (values & 0xFFFFFF)]
             planes = planes.reshape(len(values), *(about["view"][axis] for axis in about["order"]))
             values = planes.transpose(0, *1 + np.argsort(about["order"]))
             values = values.reshape(len(values), *about["shape"])
@@ -35,7 +60,7 @@ def read_group(root, read):
 
 
 if __name__ == "__main__":
+    reader = {"zarr": ZarrPython, "tensorstore": TensorStore}[sys.argv[1]]
     for root in map(Path, sys.argv[2:]):
-        for read in (with_zarr, with_tensorstore):
-            np.savez(Path(sys.argv[1], f"{root.name}-{read.__name__}"), **read_group(root, read))
+        np.savez(f"{root}.npz", **read_group(reader(root)))
     assert "rbstorage" not in sys.modules

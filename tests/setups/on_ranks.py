@@ -45,12 +45,11 @@ def train_in_a_common_directory(rank):
 def start_a_buffer(name, max_size, **options):
     """Write until preflight has spoken, and return what it said."""
     options |= {"compression": "none", "min_free": 0, "auto_cleanup": True, "preflight": "warn"}
-    with (
-        warnings.catch_warnings(record=True, action="always") as caught,
-        SafeMemmapStorage(max_size, scratch_dir=VOLUME / name, **options) as storage,
-    ):
-        for steps in torch.arange(2000).split(100):
-            storage.set(steps, transitions(1, steps))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with SafeMemmapStorage(max_size, scratch_dir=VOLUME / name, **options) as storage:
+            for steps in torch.arange(2000).split(100):
+                storage.set(steps, transitions(1, steps))
     return " ".join(str(each.message) for each in caught if each.category is StorageWarning)
 
 
