@@ -155,14 +155,12 @@ def test_a_batch_has_one_text_for_each_row_even_if_they_are_equal(rb):
 @pytest.mark.parametrize("words", ["abc", "aaa"])
 def test_text_is_changed_by_index_and_never_lost_in_a_view(rb, words):
     rb.extend(TensorDict({"word": NonTensorStack(*words), "number": [0, 1, 2]}, [3]))
-    with pytest.raises(SchemaError, match='"word" is text'):
-        rb.set_at_("word", NonTensorData("q"), 1)
-    with pytest.raises(SchemaError, match='"word" is text'):
-        rb.update_({"word": NonTensorStack(*"xyz")})
+    rb.update_({"word": NonTensorStack(*"xyz")})
+    rb.set_at_("word", NonTensorData("q"), 1)
     rb.set_("number", torch.ones(3))
     rb.update_({"number": torch.zeros(3)})
-    rb[2] = TensorDict(word="z")
-    assert rb[:].get("word").tolist() == rb[[0, 1, 2]].get("word").tolist() == [*words[:2], "z"]
+    rb[2] = TensorDict(word="w")
+    assert rb[:].get("word").tolist() == rb[[0, 1, 2]].get("word").tolist() == list("xqw")
 
 
 def test_too_many_keys_are_refused(rb):

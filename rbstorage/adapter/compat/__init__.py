@@ -4,7 +4,8 @@ A new version of either should need changes only here, unless it changes what th
 saves (`adapter/stock.py` and `adapter/state_dicts.py`).
 
 - `caller`: which of torchrl's methods is calling the storage.
-- `tensordicts`, `text_guard`: building and taking apart tensordicts.
+- `tensordicts`: building and taking apart tensordicts.
+- `text_view`, `text_leaves`: the tensordicts and non-tensor data of a view that has text.
 - `buffers`: a replay buffer's parts and locks.
 - `storage_attrs`: the private attributes that torchrl expects of a storage.
 - `writers`, `restore`, `renumber`: keeping writers and samplers in step after a failed write, or a

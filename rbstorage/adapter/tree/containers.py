@@ -15,10 +15,9 @@ import torch
 from tensordict import LazyStackedTensorDict, is_tensorclass
 
 from rbstorage.adapter.compat import tensordicts
-from rbstorage.adapter.compat.text_guard import TextGuard
+from rbstorage.adapter.compat.text_view import uncached, with_text
 from rbstorage.adapter.indexing import Shape
 from rbstorage.errors import SchemaError
-from rbstorage.format.schema import Key
 
 TENSORDICT = "tensordict"
 INT_KEY = ' {"key": "int"}'
@@ -83,15 +82,13 @@ class Container:
         self.named_class = _find_class(details["class"]) if "class" in details else None
         self.is_tensorclass = self.named_class is not None and is_tensorclass(self.named_class)
 
-    def make(
-        self, items: dict[Any, Any], lead: Shape, own_axes: int, texts: Mapping[Key, Key] | None
-    ) -> Any:
+    def make(self, items: dict[Any, Any], lead: Shape, own_axes: int, has_lazy_text: bool) -> Any:
         """The last `own_axes` of `lead` are the storage's own, and keep their names.
 
-        A tensordict that is given `texts` refuses in-place writes to them: see `TextGuard`.
+        A tensordict with lazy text in or below `items` becomes a `TextView`.
         """
         if self.is_collection:
-            return self._make_collection(items, lead, own_axes, texts)
+            return self._make_collection(items, lead, own_axes, has_lazy_text)
         if self.kind in ("list", "tuple"):
             values = [items[name] for name in sorted(items, key=int)]
             if self.named_class is not None and issubclass(self.named_class, tuple):
@@ -100,21 +97,21 @@ class Container:
         return collections.OrderedDict(items) if self.kind == "ordereddict" else items
 
     def _make_collection(
-        self, items: dict[str, Any], lead: Shape, own_axes: int, texts: Mapping[Key, Key] | None
+        self, items: dict[str, Any], lead: Shape, own_axes: int, has_lazy_text: bool
     ) -> Any:
         size = torch.Size((*lead, *self.extra_shape))
         if "stack" in self._details:
             members = (items[name] for name in sorted(items, key=int))
-            return LazyStackedTensorDict(*members, stack_dim=len(lead) + self._details["stack"])
+            stack = LazyStackedTensorDict(*members, stack_dim=len(lead) + self._details["stack"])
+            return uncached(stack) if has_lazy_text else stack
         names = self._details.get("names")
         if names is not None:
             names = [*[None] * (len(lead) - own_axes), *names[self._ndim - own_axes :]]
-        if texts:
-            data = TextGuard.from_entries(items, size, texts)
-        else:
-            data = tensordicts.from_entries(items, size)
+        data = tensordicts.from_entries(items, size)
         if names is not None and any(names):
             data.names = names
+        if has_lazy_text:
+            data = with_text(data)
         if self.named_class is not None and self.is_tensorclass:
             return tensordicts.wrap_in_tensorclass(self.named_class, data)
         return data

@@ -1,6 +1,5 @@
-"""From stored JSON texts to the non-tensor data of a batch or a view."""
+"""From stored JSON texts to the non-tensor data of a batch."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -28,12 +27,8 @@ def _stack(texts: Any, make: Callable[[bytes], Any]) -> Any:
     )
 
 
-def decode_values(texts: np.ndarray, parent: Container | None, *, is_view: bool) -> Any:
-    """`texts` as the non-tensor data that `parent` would hold.
-
-    A batch has one object for each row, even if they are equal. A view covers the whole ring, so
-    rows with equal texts share an object.
-    """
+def decode_values(texts: np.ndarray, parent: Container | None) -> Any:
+    """`texts` as the non-tensor data that `parent` would hold."""
     extra = parent.extra_shape if parent else ()
     if not texts.size:
         return NonTensorData(data=None, batch_size=(*texts.shape, *extra), device="cpu")
@@ -42,10 +37,10 @@ def decode_values(texts: np.ndarray, parent: Container | None, *, is_view: bool)
     if parent is None or not parent.is_collection:
         if not texts.ndim or (is_uniform and not first):
             return decode_value(first)
-    elif is_uniform and (is_view or parent.is_tensorclass):
+    elif is_uniform and parent.is_tensorclass:
         return NonTensorData(data=decode_value(first), batch_size=texts.shape, device="cpu")
 
     def make(text: bytes) -> Any:
         return _nest(decode_value(text), extra)
 
-    return _stack(texts, functools.cache(make) if is_view else make)
+    return _stack(texts, make)

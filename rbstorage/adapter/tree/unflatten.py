@@ -19,8 +19,7 @@ class _Node:
     def __init__(self, container: Container) -> None:
         self.container = container
         self.children: dict[Any, _Node | Column] = {}
-        # From the key of each text below, as seen from here, to its key within the row.
-        self.texts: dict[Key, Key] = {}
+        self.has_text = False
 
 
 class Unflattener:
@@ -28,26 +27,26 @@ class Unflattener:
 
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
-        self._parents: dict[int, Container | None] = {}
+        # The container of each column, by its number.
+        self.parents: dict[int, Container | None] = {}
         top = _Node(Container("dict", 0))
         for column in schema.columns:
             field = column.field
             pairs = zip(field.key, field.containers, strict=False)
             node = top
             names = ["", *(int(name) if tag.endswith(INT_KEY) else name for name, tag in pairs)]
-            for depth, (name, tag) in enumerate(zip(names, field.containers, strict=False)):
+            for name, tag in zip(names, field.containers, strict=False):
                 if name not in node.children:
                     node.children[name] = _Node(Container(tag, len(schema.shape)))
                 node = node.children[name]  # type: ignore[assignment]
-                if field.dtype == JSON:
-                    node.texts[field.key[depth:]] = field.key
+                node.has_text |= field.dtype == JSON
             if not field.is_empty_container:
                 node.children[names[-1]] = column
-                self._parents[column.number] = None if node is top else node.container
+                self.parents[column.number] = None if node is top else node.container
         self._root = top.children[""]
 
     def leaves(
-        self, columns: Sequence[Column], arrays: Sequence[np.ndarray], lead: Shape, *, is_view: bool
+        self, columns: Sequence[Column], arrays: Sequence[np.ndarray], lead: Shape
     ) -> dict[int, Any]:
         """Tensors that share the memory of `arrays`, which are flat along rows, and texts."""
         leaves: dict[int, Any] = {}
@@ -56,16 +55,16 @@ class Unflattener:
             if len(lead) != 1:
                 array = array.reshape(lead + field.shape)
             if field.dtype == JSON:
-                leaves[number] = decode_values(array, self._parents[number], is_view=is_view)
+                leaves[number] = decode_values(array, self.parents[number])
             else:
                 leaves[number] = to_tensor(array, field.dtype)
         return leaves
 
     def build(
-        self, leaves: Mapping[int, Any], lead: Shape, own_axes: int, *, guard_text: bool = False
+        self, leaves: Mapping[int, Any], lead: Shape, own_axes: int, *, is_view: bool = False
     ) -> Any:
         """The last `own_axes` of `lead` are the storage's own, and keep their names."""
-        return _build(self._root, leaves, lead, own_axes, guard_text)
+        return _build(self._root, leaves, lead, own_axes, is_view)
 
     def shaped_like(self, tensors: Mapping[Key, torch.Tensor]) -> Any:
         """Other tensors in this structure."""
@@ -74,10 +73,10 @@ class Unflattener:
 
 
 def _build(
-    node: _Node | Column, leaves: Mapping[int, Any], lead: Shape, own_axes: int, guard_text: bool
+    node: _Node | Column, leaves: Mapping[int, Any], lead: Shape, own_axes: int, is_view: bool
 ) -> Any:
     if not isinstance(node, _Node):
         return leaves[node.number]
     children = node.children.items()
-    items = {name: _build(child, leaves, lead, own_axes, guard_text) for name, child in children}
-    return node.container.make(items, lead, own_axes, node.texts if guard_text else None)
+    items = {name: _build(child, leaves, lead, own_axes, is_view) for name, child in children}
+    return node.container.make(items, lead, own_axes, is_view and node.has_text)
