@@ -237,6 +237,8 @@ def test_writes_end_as_on_the_stock_storage(empty, words, write):
         (lambda rb: rb.storage[1:2].set_(INFO_TASK, "x"), "axc"),
         (lambda rb: rb.set_("info", flat("xyz")), "xyz"),
         (lambda rb: rb.set_at_(INFO_TASK, text("xy"), torch.tensor([True, False, True])), "xby"),
+        (lambda rb: rb[:].unlock_().select(INFO_TASK, inplace=True).set_(INFO_TASK, "x"), "xxx"),
+        (lambda rb: torch.stack(list(flat("xy")), out=rb.storage[1:]["info"]), "axy"),
         (lambda rb: rb.storage[:].detach().set_at_(INFO_TASK, "x", 0), "xbc"),
         (lambda rb: rb.set_(INFO_TASK, ["x", "y", "z"]), "xyz"),
         (lambda rb: rb.set_at_(INFO_TASK, "x", np.array([0, 2])), "xbx"),
@@ -291,12 +293,14 @@ def test_text_that_is_refused_changes_no_key(rb, value, message):
         ("abc", lambda rb: rb[:].get("task").__setitem__(0, "x")),
         ("abc", lambda rb: rb[:].get("task")[1:].update_(text("xy"))),
         ("abc", lambda rb: rb[:].get("task")[1].update_(NonTensorData("x"))),
+        ("abc", lambda rb: torch.cat([flat("x"), flat("yz")], out=rb.storage[0:])),
+        ("aaa", lambda rb: rb[:].split_keys(["task"])[0].set_at_("task", NonTensorData("x"), 1)),
         ("aaa", lambda rb: rb[:].get("task").update_(NonTensorData("x", batch_size=[3]))),
     ],
 )
 def test_text_taken_out_of_a_view_refuses_writes(empty, words, write):
     empty.extend(flat(words))
-    with pytest.raises(SchemaError, match='"task" is text that was taken out.*set_at_'):
+    with pytest.raises(SchemaError, match=r'"task" is text that was taken out.*set_at_'):
         write(empty)
     assert words_in(empty[:]) == list(words)
 

@@ -63,10 +63,14 @@ class _ReadOnlyFields(dict[str, Any]):
         return dict, (dict(self),)
 
 
-def read_only(data: NonTensorData, refuse: Callable[[], NoReturn]) -> NonTensorData:
+def read_only(data: NonTensorData, values: StackedValues, names: Names = None) -> NonTensorData:
+    """`data`, which is the one value that all of `values` have."""
     fields = vars(data)["_non_tensordict"] = _ReadOnlyFields(data._non_tensordict)
-    fields.refuse = refuse
-    return data
+    fields.refuse = values.refuse
+    if values.shape:
+        # `set_at_` writes to what this returns.
+        vars(data)["maybe_to_stack"] = lambda: ReadOnlyStack.of(values, names)
+    return named(data, names)
 
 
 class ReadOnlyStack(NonTensorStack):
@@ -86,7 +90,7 @@ class ReadOnlyStack(NonTensorStack):
     def of(cls, values: StackedValues, names: Names = None) -> "ReadOnlyStack":
         stack = object.__new__(cls)
         # An empty stack has the attributes that this version of tensordict expects.
-        vars(stack).update(vars(stack_of([], (0, *values.shape[1:]))))
+        stack.__dict__.update(vars(stack_of([], (0, *values.shape[1:]))))
         stack._batch_size, stack._td_dim_name = values.shape, names[0] if names else None
         stack._values, stack._names, stack._members = values, names, (None, [])
         return stack
@@ -127,8 +131,13 @@ class ReadOnlyStack(NonTensorStack):
 
     __setitem__ = _update = update_at_ = _set_str = _set_at_str = _refuse
 
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(out := (kwargs or {}).get("out"), cls):
+            out._refuse()
+        return NonTensorStack.__torch_function__(func, types, args, kwargs)
+
     def maybe_to_stack(self) -> "ReadOnlyStack":
-        """`set_at_` writes to what this returns."""
         return self
 
     def _memmap_(self, **options: Any) -> Any:

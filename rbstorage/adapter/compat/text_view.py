@@ -69,13 +69,12 @@ class _Entries(MutableMapping[str, Any]):
     def shows_positions(self) -> bool:
         return threading.get_ident() in self.shown_to
 
-    def nested(self) -> Iterator[tuple[str, "_Entries"]]:
+    def subtree(self, path: Key = ()) -> Iterator[tuple[Key, "_Entries"]]:
+        """Those of the tensordicts below, which tensordict's methods reach into, and then these."""
         for name, value in self.held.items():
             if isinstance(value, TextView) and isinstance(value._tensordict, _Entries):
-                yield name, value._tensordict
-
-    def subtree(self) -> list["_Entries"]:
-        return [self, *(each for _, entries in self.nested() for each in entries.subtree())]
+                yield from value._tensordict.subtree((*path, name))
+        yield path, self
 
     def __getitem__(self, name: str) -> Any:
         value = self.held[name]
@@ -181,12 +180,12 @@ class TextView(TensorDict):
 
     @_td_dim_names.setter
     def _td_dim_names(self, names: Names) -> None:
-        vars(self)["_td_dim_names"] = names
+        self.__dict__["_td_dim_names"] = names
         if isinstance(self._tensordict, _Entries):
             self._tensordict.names = names
 
     def _set_str(self, key: str, value: Any, *, inplace: Any, **options: Any) -> Any:
-        target = _held(self).get(key)
+        target: Any = _held(self).get(key)
         if inplace is False or not _has_text(target):
             return super()._set_str(key, value, inplace=inplace, **options)
         if isinstance(target, Text):
@@ -199,7 +198,7 @@ class TextView(TensorDict):
         return self
 
     def _set_at_str(self, key: str, value: Any, idx: Any, **options: Any) -> Any:
-        target = _held(self).get(key)
+        target: Any = _held(self).get(key)
         if not isinstance(target, Text):
             return super()._set_at_str(key, value, idx, **options)
         target.prepare_write(idx, value)()
@@ -241,6 +240,10 @@ class TextView(TensorDict):
             write()
         return self
 
+    def _stack_onto_(self, list_item: list[Any], dim: int) -> Any:
+        """For `torch.stack(out=view)`, where tensordict would replace the text, not write to it."""
+        return self.update_(torch.stack(list_item, dim))
+
     def flatten_keys(self, separator: str = ".", *args: Any, **kwargs: Any) -> Any:
         def texts(data: TextView, prefix: str) -> Iterator[tuple[str, Text]]:
             for name, value in _held(data).items():
@@ -272,30 +275,32 @@ def _on_positions(method: Callable[..., Any], *, derives: bool) -> Callable[...,
         entries = self._tensordict
         if not isinstance(entries, _Entries) or entries.shows_positions:
             return method(self, *args, **kwargs)
-        shown = entries.subtree()
+        shown = dict(entries.subtree())
         try:
-            for each in shown:
+            for each in shown.values():
                 each.shown_to.add(threading.get_ident())
             result = method(self, *args, **kwargs)
         finally:
-            for each in shown:
+            for each in shown.values():
                 each.shown_to.discard(threading.get_ident())
         if derives:
             for part in result if isinstance(result, list | tuple) else (result,):
-                _restore_text(part, entries)
+                for path, origin in shown.items():
+                    _restore_text(part, path, origin)
         return result
 
     return run
 
 
-def _restore_text(data: TensorDict, origin: _Entries) -> None:
+def _restore_text(data: TensorDict, path: Key, origin: _Entries) -> None:
+    for name in path:
+        if name not in _held(data):
+            return
+        data = _held(data)[name]
     held = _held(data)
     for name, text in origin.held.items():
         if isinstance(text, Text) and isinstance(held.get(name), torch.Tensor):
             held[name] = text.at(held[name], data._td_dim_names)
-    for name, entries in origin.nested():
-        if isinstance(held.get(name), TensorDict):
-            _restore_text(held[name], entries)
     with_text(data)
 
 

@@ -148,10 +148,11 @@ class LazyText(Text):
 
     def leaf(self, names: Names) -> Any:
         texts = self._read(self.positions)
-        if (single := self._single(texts)) is not None:
-            return read_only(named(single, names), self.refuse)
         places = torch.arange(texts.size, device="cpu").view(texts.shape)
-        return ReadOnlyStack.of(LazyText(self._elements, places, texts.reshape(-1)), names)
+        values, single = LazyText(self._elements, places, texts.reshape(-1)), self._single(texts)
+        if single is None:
+            return ReadOnlyStack.of(values, names)
+        return read_only(single, values, names)
 
     def tolist(self) -> Any:
         return _decode(self._read(self.positions))
@@ -163,7 +164,7 @@ class LazyText(Text):
             return stack_of(picked.tolist(), picked.shape)
         if picked.shape:
             return ReadOnlyStack.of(picked)
-        return read_only(stack_of(picked.tolist(), ()), self.refuse)
+        return read_only(stack_of(picked.tolist(), ()), picked)
 
     def refuse(self) -> NoReturn:
         raise SchemaError(
