@@ -269,6 +269,11 @@ def test_text_is_stored_along_two_axes():
         assert storage[torch.tensor([2]), torch.tensor([1])]["task"] == ["y"]
 
 
+def test_an_empty_slice_of_agents_has_no_text(empty):
+    empty.extend(under_info(flat(pairs("aa"))))
+    assert empty[:0][INFO_TASK] == []
+
+
 def test_one_agent_of_a_row_is_stored_alone(empty):
     empty.extend(under_info(flat(pairs("ab"))))
     empty[:]["info"][:, 1].set_("task", text("xy"))

@@ -134,9 +134,10 @@ class LazyText(Text):
             return None
         else:
             text = self._source.shared_text()
-            # Another process may have written since `texts` were read.
-            if text is None or (texts.size and text != texts.flat[0]):
+            if text is None or (text and self._elements.extra):
                 return None
+            if texts.size and text != texts.flat[0]:
+                return None  # Another process has written since `texts` were read.
         return NonTensorData(data=decode_value(text), batch_size=texts.shape, device="cpu")
 
     def at(self, positions: torch.Tensor, names: Names) -> Any:
