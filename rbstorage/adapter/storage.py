@@ -249,7 +249,9 @@ class SafeMemmapStorage(StoreBacked):
             index = torch.tensor(index)  # tensordict 0.13 cannot take a numpy mask.
         if is_tensor_collection(view):
             return view[index]
-        return tree_map(lambda leaf: leaf if leaf is None else leaf[index], view)
+        return tree_map(
+            lambda leaf: leaf if leaf is None else leaf[index], view, is_leaf=is_tensor_collection
+        )
 
     def stats(self) -> Stats:
         """Count the rows, bytes and files.

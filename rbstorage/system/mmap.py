@@ -124,10 +124,10 @@ def make_copy_on_write(mapped: np.ndarray, fd: int) -> None:
     _move_over(_map(fd, 0, len(mapped), _WRITABLE, mmap.MAP_PRIVATE | _MAP_NORESERVE), mapped)
 
 
-def replace_by_copy(mapped: np.ndarray, size: int) -> None:
-    """Cut a mapping off from its file. It keeps its first `size` bytes, and then has zeros."""
+def replace_by_copy(mapped: np.ndarray) -> None:
+    """Cut a mapping off from its file. It keeps its bytes."""
     copy = _map(-1, 0, len(mapped), _WRITABLE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    np.asarray(copy)[:size] = mapped[:size]
+    np.asarray(copy)[:] = mapped
     _move_over(copy, mapped)
 
 

@@ -393,3 +393,11 @@ def test_a_view_is_a_pytree(empty):
     mapped = tree_map_only(torch.Tensor, lambda leaf: leaf + 1, empty[:])
     assert type(mapped) is TensorDict
     assert mapped["number"].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("words", ["abc", "aaa"])
+def test_text_set_in_a_tensordict_inside_a_dict_is_stored(words):
+    with SafeMemmapStorage(3) as storage:
+        storage.set(range(3), {"inner": flat(list(words))})
+        storage[1:]["inner"].set_("task", text(["X", "Y"]))
+        assert list(storage[torch.arange(3)]["inner"]["task"]) == [words[0], "X", "Y"]

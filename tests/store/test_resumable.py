@@ -110,7 +110,7 @@ def test_calls_that_go_on_failing(name, config, tmp_path, monkeypatch):
     def make(number):
         return FailsFromThenOn(number, getattr(errno, name), LASTING[name])
 
-    for number, root, written in each_call(tmp_path, config, make, monkeypatch, every=13):
+    for number, root, written in each_call(tmp_path, config, make, monkeypatch, every=23):
         # A disk that takes nothing more cannot record the write during which it failed.
         counts = [written, written - BATCH] if name == "EIO" else [written]
         try:

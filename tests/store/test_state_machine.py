@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -23,6 +23,7 @@ from torchrl.data import TensorDictReplayBuffer, TensorDictRoundRobinWriter
 import rbstorage
 from rbstorage import FrameStack, SafeMemmapStorage
 from tests.oracle import CONFIGS, assert_same, assert_same_rows, frame, reference
+from tests.runs import THOROUGH
 
 pytestmark = pytest.mark.filterwarnings("ignore::rbstorage.StorageWarning")
 
@@ -212,6 +213,7 @@ class Machine(RuleBasedStateMachine):
         self.rb.load_state_dict(self.rb.state_dict())
         for view, action in zip(own, before, strict=True):
             assert_same(view["action"], action)
+        for view in own:
             view["action"].fill_(seed)
             with pytest.raises(RuntimeError, match="emptied or loaded"):
                 view["pixels"].clone()
@@ -242,9 +244,10 @@ class Machine(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("config", CONFIGS)
-def test_any_operations_agree_with_a_dense_storage(config, request):
-    examples = 400 if request.config.getoption("--thorough") else 20
+def test_any_operations_agree_with_a_dense_storage(config):
+    # Shrinking a failure takes minutes, so it too is left for --thorough.
+    examples, phases = (400, list(Phase)) if THOROUGH else (20, [Phase.generate])
     machine = type(f"Machine_{config}", (Machine,), {"options": CONFIGS[config]})
     run_state_machine_as_test(
-        machine, settings=settings(max_examples=examples, stateful_step_count=25)
+        machine, settings=settings(max_examples=examples, stateful_step_count=30, phases=phases)
     )

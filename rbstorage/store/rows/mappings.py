@@ -70,12 +70,12 @@ class ColumnMappings:
             and (column.number, column.ram_offset) in places
         ]
 
-    def detach_from_arena(self, manifest: Manifest, rows: int) -> bool:
-        """Give views of columns in RAM a copy of their first `rows`; False on failure."""
+    def detach_from_arena(self, manifest: Manifest) -> bool:
+        """Give views of columns in RAM a copy. False if there was no memory for it."""
         try:
             for data, column in self._viewed(manifest):
                 if column.in_ram:
-                    mmap.replace_by_copy(data, rows * column.row_bytes)
+                    mmap.replace_by_copy(data)
         except OSError:
             return False
         return True

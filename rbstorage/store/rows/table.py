@@ -308,7 +308,7 @@ class Table:
         own, catalog = self._own, self._catalog
         HiddenRows(self._hidden_fd, catalog.manifest.max_rows).forget(self.tally.high)
         self.unmap()
-        is_detached = self._mappings.detach_from_arena(catalog.manifest, self.tally.high)
+        is_detached = self._mappings.detach_from_arena(catalog.manifest)
         if not is_detached or self._mappings.others_have_views():
             catalog.retire_arena()
         self._journal.discard()
