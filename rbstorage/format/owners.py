@@ -1,4 +1,4 @@
-"""The lock file's record of who uses a store: one line of JSON for each process that writes.
+"""The lock file's record of who uses a store: one line of JSON for each of its processes.
 
 It keeps a second run out where `flock` does not work. Lines are only appended, and the earliest
 whose process is alive decides, so of two runs that start together exactly one wins.
@@ -31,16 +31,15 @@ class Owner(NamedTuple):
     process: Identity
 
 
-def add_owner(lock_fd: int, run: str) -> None:
-    """The run holds the `flock` already, if that works here."""
-    has_flock = locks.try_flock(lock_fd) is not None
-    line = _Line(run, has_flock, io.inode_of(lock_fd), *Identity.current())
+def add_owner(lock_fd: int, run: str, process: Identity, *, has_flock: bool) -> None:
+    """`has_flock` if the `flock` is held for as long as that process lives."""
+    line = _Line(run, has_flock, io.inode_of(lock_fd), *process)
     # It starts a new line, in case a full disk cut the last one short.
     io.append(lock_fd, b"\n" + json.dumps(msgspec.structs.asdict(line)).encode())
 
 
 def live_owner(lock_fd: int, *, flock_works: bool) -> Owner | None:
-    """Without `flock`, a process on another machine cannot be seen, and so counts as alive."""
+    """A process on another machine cannot be seen, and so counts as alive."""
     for text in io.read_at(lock_fd, 0, min(io.size_of(lock_fd), _LONGEST_BYTES)).splitlines():
         try:
             line = msgspec.convert(json.loads(text), _Line)
@@ -51,9 +50,7 @@ def live_owner(lock_fd: int, *, flock_works: bool) -> Owner | None:
         process = Identity(line.host, line.boot, line.namespace, line.pid, line.started)
         is_alive = process.is_alive()
         # A line with another inode came here with a copy of the directory.
-        if (is_alive and line.inode == io.inode_of(lock_fd)) or (
-            is_alive is None and not flock_works
-        ):
+        if is_alive is None or (is_alive and line.inode == io.inode_of(lock_fd)):
             return Owner(line.run, process)
     return None
 

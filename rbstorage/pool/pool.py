@@ -256,7 +256,7 @@ class Pool:
     def adopt(self, shard: Shard, link_from: Directory | None) -> None:
         """Take another store's sealed shard, with its ids: by a link if it can, else as a copy."""
         record = shard.record
-        self.budget.claim_addresses(DISK, record.size)
+        self.budget.claim_addresses(DISK, record.size, use_reserve=True)
         if link_from is not None and self.tiers.directory.link(record.name, link_from):
             self.publish_new(record)
             return

@@ -153,5 +153,6 @@ def removed_error(label: str) -> CorruptStoreError:
     return CorruptStoreError(
         f"{label} was removed while the run was using it. Nothing was written. Keep launchers and "
         "cleaners of temporary files away from a live scratch_dir. To keep the rows, call "
-        "rbstorage.save now, and load that checkpoint into a new storage."
+        "rbstorage.save now, in a process that can still sample them, and load that checkpoint "
+        "into a new storage."
     )

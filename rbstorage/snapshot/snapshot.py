@@ -46,7 +46,6 @@ class Snapshot:
             raise damaged(source, STATE_FILE, f"it does not match {self._manifest_name}")
         _check_length(source, manifest, tally.length)
         shards = [as_sealed(record, state.fills) for record in manifest.shards]
-        self.open_serials = {record.serial for record in manifest.shards if not record.sealed}
         self.length: int = manifest.in_whole_steps(tally.length)
         self.manifest = replace(
             manifest,

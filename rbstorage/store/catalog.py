@@ -162,6 +162,11 @@ class Catalog:
         own.has_state = True
 
     def _write_copy(self) -> None:
+        if self._own.is_behind and self._own.has_state:
+            # The last attempt may have been cut off between writing the state and noting that.
+            on_disk = io.read_at(self._directory.kept_open(STATE_FILE), 0, STATE_BYTES)
+            slot = State.from_buffer_copy(on_disk.ljust(STATE_BYTES, b"\0")).manifest_slot
+            self._own.named_slot = slot & 1
         self._own.is_behind = True
         try:
             self._write_files()

@@ -19,7 +19,7 @@ class ScratchDirectory:
     ) -> None:
         self.location, self.directory = location, location.directory
         self._own, self._catalog, self._options = own, catalog, options
-        self._is_followed = False
+        self._has_joined = False
 
     @property
     def is_claimed(self) -> bool:
@@ -28,7 +28,6 @@ class ScratchDirectory:
     def claim(self) -> None:
         """Before the first write: make sure that the directory is ours alone, and empty."""
         if self._own.claimed:
-            self._record_owner()
             return
         self.location.acquire()
         try:
@@ -43,25 +42,26 @@ class ScratchDirectory:
     def mark_claimed(self) -> None:
         self._own.lock_identity[:] = self.directory.lock_identity()
         self._own.claimed = True
-        self._record_owner()
+        self._has_joined = True
+        with contextlib.suppress(OSError):
+            self.location.record_owner()
 
-    def _record_owner(self) -> None:
-        """Each process that writes is named, since a worker may outlive the one that claimed."""
-        if not self.location.is_recorded:
-            with contextlib.suppress(OSError):
-                self.location.record_owner()
-
-    def refresh(self) -> None:
-        """Follow the process that claimed the directory, if it had to make it anew to do so."""
-        if self._is_followed or not self._own.claimed:
+    def join(self) -> None:
+        """Once in each process, after another has claimed the directory."""
+        if self._has_joined or not self._own.claimed:
             return
         claimed = tuple(self._own.lock_identity)
         if self.directory.lock_identity() != claimed:
+            # That process had to make the directory anew, and the one that we hold is gone.
             with contextlib.suppress(FileNotFoundError):
                 found = self.location.reopened(create=False).directory
                 if found.lock_identity() == claimed:
                     self.directory.switch_to(found)
-        self._is_followed = True
+        self.location.join()
+        self._has_joined = True
+
+    def after_fork(self) -> None:
+        self._has_joined = False
 
     def _remove_earlier_store(self) -> None:
         BACKENDS[self._options.backend].check_directory(self.directory)

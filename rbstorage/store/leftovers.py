@@ -9,7 +9,7 @@ from rbstorage.format import files, owners
 from rbstorage.format.paths import LOCK_FILE, MANIFEST_FILES, PRIVATE_DIR
 from rbstorage.format.versions import MAX_MANIFEST_BYTES, load_manifest
 from rbstorage.snapshot import Folder, manifest_in
-from rbstorage.store.location import TEMPORARY_PREFIX, Location
+from rbstorage.store.location import TEMPORARY_PREFIX
 from rbstorage.system import locks, paths
 from rbstorage.system.directory import Directory
 from rbstorage.system.held_directory import HeldDirectory
@@ -26,7 +26,8 @@ def find_leftovers(places: Iterable[Path], *, remove: bool) -> Iterator[tuple[Pa
         with contextlib.closing(directory):
             disk_bytes = files.occupied_bytes(directory)
             if remove:
-                Location(directory, run="", runs=1, is_new=True).remove_store()
+                files.remove_store(directory)
+                directory.remove_lock(and_directory=True)
         yield path, disk_bytes
 
 

@@ -27,18 +27,21 @@ def closed_error() -> RuntimeError:
 
 
 class StoreLock:
-    """`recover` mends a change that was cut off. The other two follow others' changes."""
+    """`recover` mends a change that was cut off.
+
+    `join` and `refresh` bring this process up to date with the directory and the columns.
+    """
 
     def __init__(
         self,
         own: LockPart,
         control: Control,
         recover: Callable[[], None],
-        follow_directory: Callable[[], None],
+        join: Callable[[], None],
         refresh: Callable[[], None],
     ) -> None:
         self._own, self._control, self._recover, self._refresh = own, control, recover, refresh
-        self._follow_directory = follow_directory
+        self._join = join
         self._unlock_processes = locks.record_unlocker(control.files.control)
         self.reset_after_fork()
 
@@ -78,7 +81,7 @@ class StoreLock:
     def catch_up(self) -> None:
         if self._own.closed:
             raise closed_error()
-        self._follow_directory()
+        self._join()
         if self._own.dirty:
             self._clean_up()
         self._refresh()

@@ -29,7 +29,7 @@ from rbstorage.store.lifecycle.close import Closer
 from rbstorage.store.lifecycle.load import DenseRows, Loader
 from rbstorage.store.lifecycle.resume import EndFlags, Resumed, Resumer
 from rbstorage.store.lifecycle.save import Saver
-from rbstorage.store.location import Location
+from rbstorage.store.location import Location, Run
 from rbstorage.store.lock import StoreLock, closed_error
 from rbstorage.store.recovery import Recovery
 from rbstorage.store.rows.indexing import flat_rows
@@ -59,7 +59,7 @@ class Store:
         self._packed: dict[Any, tuple[OpenFile, Any]] = {}
 
         header, fds, directory = control.header, control.files, location.directory
-        limits = replace(options.limits, runs=location.runs)
+        limits = replace(options.limits, runs=location.run.on_machine)
         catalog = Catalog(header, fds.control, directory, options)
         tiers = Tiers(directory, fds.arena, catalog)
         scratch = ScratchDirectory(header.directory, location, catalog, options)
@@ -69,7 +69,7 @@ class Store:
         table = Table(header, fds.hidden_rows, catalog, journal, budget, tiers)
         space = SpaceManager(header, catalog, budget, pool, table, options)
         recovery = Recovery(scratch, catalog, table, space, tiers)
-        lock = StoreLock(header.lock, control, recovery.recover, scratch.refresh, table.refresh)
+        lock = StoreLock(header.lock, control, recovery.recover, scratch.join, table.refresh)
         writer = Writer(scratch, catalog, table, space, options)
 
         self._lock, self._scratch, self._catalog = lock, scratch, catalog
@@ -80,7 +80,7 @@ class Store:
         self._closer = Closer(scratch, catalog, table, pool, space)
         if is_new:
             table.set_position(last_step=-1, rows_written=0)
-        _IN_THIS_PROCESS[location.run] = self
+        _IN_THIS_PROCESS[location.run.name] = self
 
     @classmethod
     def create(cls, options: Options) -> "Store":
@@ -99,8 +99,7 @@ class Store:
         if child not in self._packed:
             packed = process.pack_descriptors([*location.descriptors, *self._control.files])
             self._packed[child] = packed, multiprocessing.reduction.DupFd(packed.fd)
-        place = (self.root, location.run, location.runs)
-        return _attach, (self.options, *place, self._packed[child][1])
+        return _attach, (self.options, self.root, location.run, self._packed[child][1])
 
     @property
     def is_maker(self) -> bool:
@@ -319,7 +318,8 @@ class Store:
     def _let_go(self) -> None:
         location = self._scratch.location
         try:
-            self._table.detach_views()
+            if self._table.unmap_unless_viewed():
+                self._lock.hold(lambda: self._table.detach_views(self.is_maker), catch_up=False)
         finally:
             self._pool.unmap()
             self._packed = {}
@@ -330,15 +330,16 @@ class Store:
     def _after_fork(self) -> None:
         self._lock.reset_after_fork()
         if self._control.is_open:
+            self._scratch.after_fork()
             self._table.after_fork()
             self._pool.unmap()
 
 
-def _attach(options: Options, root: Path, run: str, runs: int, handle: Any) -> Store:
-    store = _IN_THIS_PROCESS.get(run)
+def _attach(options: Options, root: Path, run: Run, handle: Any) -> Store:
+    store = _IN_THIS_PROCESS.get(run.name)
     if store is None:
         fds = process.unpack_descriptors(handle, 2 + len(SharedFiles._fields))
-        location = Location.inherit(root, fds[:2], run, runs)
+        location = Location.inherit(root, fds[:2], run)
         store = Store(options, Control(SharedFiles(*fds[2:])), location, is_new=False)
     return store
 

@@ -37,7 +37,7 @@ def share_records(fd: int) -> None:
 
 
 def others_share_records(fd: int) -> bool:
-    """Afterwards this process may count as sharing them."""
+    """Whether another process has called `share_records`. If not, this one now has."""
     try:
         fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):

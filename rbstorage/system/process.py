@@ -1,8 +1,10 @@
 """Processes: telling one from another, and passing descriptors to a child."""
 
+import errno
 import functools
 import os
 import socket
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ from typing import Any, NamedTuple
 from rbstorage.system.io import OpenFile
 
 _CLOCK_SLACK_SECONDS = 2
+_LONGEST_START_SECONDS, _PAUSE_SECONDS = 120, 0.05
 
 
 def current_id() -> int:
@@ -78,8 +81,20 @@ def pack_descriptors(fds: Sequence[int]) -> OpenFile:
     """One socket that carries all of `fds`: forkserver passes a child only about 250 in all."""
     sender, receiver = socket.socketpair()
     with sender, receiver:
-        socket.send_fds(sender, [b"."], fds)
-        return OpenFile(receiver.detach())
+        deadline = time.monotonic() + _LONGEST_START_SECONDS
+        while True:
+            try:
+                socket.send_fds(sender, [b"."], fds)
+                return OpenFile(receiver.detach())
+            except OSError as error:
+                # Those that earlier children have yet to take count against the user's ulimit -n.
+                if error.errno != errno.ETOOMANYREFS:
+                    raise
+                if time.monotonic() > deadline:
+                    raise OSError(
+                        "Too many workers are starting at once. Raise ulimit -n."
+                    ) from None
+                time.sleep(_PAUSE_SECONDS)
 
 
 def unpack_descriptors(handle: Any, count: int) -> list[int]:

@@ -81,3 +81,20 @@ def test_an_owner_of_another_boot(host_changes, tmp_path):
             write(rb, 0, 5)
         lock.unlink()
     assert_holds(write(rb, 0, 5), range(5))
+
+
+def test_a_run_whose_only_writer_has_ended_still_holds_the_directory(tmp_path):
+    rb = buffer(scratch_dir=tmp_path, shared_init=True)
+    assert exit_code(fork(lambda: write(rb, 0, 10))) == 0
+    with pytest.raises(RuntimeError, match="held by a live storage"):
+        write(buffer(scratch_dir=tmp_path, existsok=True), 50, 60)
+    assert_holds(rb, range(10))
+
+
+def test_a_run_without_flock_on_another_machine_keeps_out_one_with_it(tmp_path, monkeypatch):
+    killed_after(lambda: write(buffer(scratch_dir=tmp_path), 0, 10))
+    lock = tmp_path / "rbstore" / "lock"
+    lock.write_text(json.dumps(json.loads(lock.read_text()) | {"boot": "other", "host": "node17"}))
+    monkeypatch.undo()
+    with pytest.raises(RuntimeError, match="on node17"):
+        write(buffer(scratch_dir=tmp_path, existsok=True), 0, 5)

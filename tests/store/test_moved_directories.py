@@ -85,6 +85,9 @@ def test_a_run_whose_files_are_gone_touches_no_others(change, config, source, la
             old.write(200)
         old.check()
         rbstorage.save(old.rb, tmp_path / "rescued")
+        with pytest.raises(CorruptStoreError, match="removed while the run"):
+            old.rb.loads(tmp_path / "rescued")
+        old.check()
         old.storage.cleanup()
         assert contents(latest.resolve()) == before
         new.write(100)
@@ -110,6 +113,10 @@ def test_a_worker_may_have_to_make_the_directory_anew(tmp_path):
         worker = context.Process(target=storage.set, args=(range(5), noise(0, 5)))
         worker.start()
         worker.join()
+        with Run(50, tmp_path / "run", existsok=True) as other:
+            with pytest.raises(RuntimeError, match="held by a live storage"):
+                other.write(1)
+            other.check()
         storage.set(range(5, 9), noise(5, 9))
         assert_same(storage[:], noise(0, 9))
     assert "state" in os.listdir(tmp_path / "run" / "rbstore")

@@ -5,10 +5,12 @@ import errno
 import multiprocessing
 import os
 import resource
+import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -16,7 +18,8 @@ import torch
 
 import rbstorage
 from rbstorage import SafeMemmapStorage, StorageFullError
-from rbstorage.system import atomic_dir, io, libc
+from rbstorage.store.catalog import Catalog
+from rbstorage.system import atomic_dir, io, libc, process
 from tests.buffers import assert_holds, buffer, contents, exit_code, fork, killed_after, write
 from tests.injection import Intercepted, Quota, failure, inject, real
 from tests.oracle import assert_same_rows
@@ -248,6 +251,7 @@ def test_under_ulimit_v_a_write_is_refused_and_all_else_goes_on(compression, tmp
         assert "ulimit -v leaves" in run.write_until_refused(11_000, batch=250)
         assert len(run.rb) > 2000 and len(run.rb.sample(256)) == 256
         rbstorage.save(run.rb, tmp_path / "saved")
+        run.rb.loads(tmp_path / "saved")
         resource.setrlimit(resource.RLIMIT_AS, limits)
         run.write(250)
         run.check()
@@ -282,3 +286,36 @@ def test_a_write_opens_no_file(tmp_path, monkeypatch):
         inject(monkeypatch, Counting())
         run.write(10, batch=1)
         assert "pwritev" in calls and "open" not in calls
+
+
+def test_descriptors_wait_until_earlier_children_have_taken_theirs(monkeypatch):
+    """Linux limits the descriptors that a user has in sockets, but not root's."""
+    send_fds, refusals = socket.send_fds, [failure(errno.ETOOMANYREFS)] * 2
+
+    def limited(*arguments):
+        if refusals:
+            raise refusals.pop()
+        send_fds(*arguments)
+
+    monkeypatch.setattr(socket, "send_fds", limited)
+    packed = process.pack_descriptors([1])
+    (fd,) = process.unpack_descriptors(SimpleNamespace(detach=lambda: os.dup(packed.fd)), 1)
+    assert os.path.sameopenfile(fd, 1) and not refusals
+    os.close(fd)
+
+
+@pytest.mark.usefixtures("cleaned_up")
+def test_resume_leaves_a_linked_shard_whole_when_the_state_was_behind(tmp_path, monkeypatch):
+    def script_and_save():
+        rb = buffer(300, scratch_dir=tmp_path / "run")
+        write(rb, 0, 10)
+        monkeypatch.setattr(Catalog, "_write_files", refusing(errno.EIO))
+        with pytest.raises(OSError, match="Input/output"):
+            write(rb, 10, 200, batch=190)
+        rbstorage.save(rb, tmp_path / "saved")
+        return rb
+
+    killed_after(script_and_save)
+    before = contents(tmp_path / "saved")
+    assert rbstorage.resume(buffer(300, scratch_dir=tmp_path / "run")) == 10
+    assert contents(tmp_path / "saved") == before

@@ -40,6 +40,8 @@ from rbstorage.system.held_directory import HeldDirectory
 from rbstorage.system.mmap import PAGE_BYTES
 from rbstorage.units import format_size
 
+ADDRESS_LIMIT = "ulimit -v"
+
 _MOST_CREDIT_BYTES = 2**25
 _CREDIT_SECONDS = 0.1
 _SHARDS_PER_ROOM = 32
@@ -133,7 +135,7 @@ class Budget:
         spare = mmap.spare_addresses()
         kept = _KEPT_ADDRESS_BYTES // 2 if use_reserve else _KEPT_ADDRESS_BYTES
         if spare is not None and size > spare - kept:
-            raise NoRoom(tier, size, f"ulimit -v leaves {format_size(spare)} of address space")
+            raise NoRoom(tier, size, f"{ADDRESS_LIMIT} leaves {format_size(spare)} to map")
 
     def shard_bytes(self, tier: Tier) -> int:
         """The most that a new shard should hold, so that the reserve stays a small share."""

@@ -14,7 +14,7 @@ from rbstorage.kernel import Distinct
 from rbstorage.options import Options
 from rbstorage.pool import NoRoom, Placement, Pool
 from rbstorage.space.forecast import Need, need_for, round_steps
-from rbstorage.store.capacity.budget import Budget
+from rbstorage.store.capacity.budget import ADDRESS_LIMIT, Budget
 from rbstorage.store.capacity.maintenance import IdColumns, Maintenance
 from rbstorage.store.capacity.preflight import Preflight, WrittenRows, frame_keys
 from rbstorage.store.catalog import Catalog
@@ -198,6 +198,8 @@ class SpaceManager:
                 "Sampling goes on. Free some disk and repeat the write, or save the buffer and "
                 "load it with larger budgets or another scratch_dir"
             )
+        if ADDRESS_LIMIT in disk_reason + ram_reason:
+            remedy = "Sampling goes on. Raise that limit, or use a smaller max_size"
         return StorageFullError(
             f"There is no room for {format_size(size)} more of {keys}: {budget.directory.path} "
             f"holds {format_size(held.disk_bytes)} ({disk_reason}) and the RAM fallback "

@@ -5,7 +5,6 @@ import contextlib
 from rbstorage.errors import warn
 from rbstorage.format import files
 from rbstorage.format.backends import BACKENDS
-from rbstorage.format.versions import dump_manifest
 from rbstorage.pool import Pool
 from rbstorage.snapshot import manifest_in
 from rbstorage.store.capacity.manager import SpaceManager
@@ -53,8 +52,13 @@ class Closer:
             left.append(space.budget.block_bytes)
         files.sync_store(self._directory)
         catalog.mark_clean()
-        if left or not catalog.is_persisted:
-            size = format_size(sum(left) or len(dump_manifest(manifest)))
+        if not left and not catalog.is_persisted:
+            warn(
+                f"The metadata in {self._directory.path} could not be written when the storage was "
+                "closed, so rbstorage.resume may refuse it, or lack its last rows."
+            )
+        if left:
+            size = format_size(sum(left))
             warn(
                 f"{self._directory.path} had no room for {size} when the storage was closed, so "
                 "what is there is not the whole buffer. To keep everything, call rbstorage.save "

@@ -16,12 +16,13 @@ import numpy as np
 from rbstorage.errors import CorruptStoreError, StorageFullError, warn
 from rbstorage.format.backends import BACKENDS
 from rbstorage.format.manifest import Column, Manifest
+from rbstorage.format.placement import DISK
 from rbstorage.format.schema import Batch, Key
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.shards.shard import PIECE_BYTES
 from rbstorage.geometry import planes_per_row, ring_shape, sized
 from rbstorage.options import Options
-from rbstorage.pool import NoRoom, Pool, check_memory
+from rbstorage.pool import NoRoom, Pool, check_memory, removed_error
 from rbstorage.snapshot import Snapshot, verify
 from rbstorage.store.capacity.manager import SpaceManager
 from rbstorage.store.catalog import Catalog
@@ -88,6 +89,7 @@ class Loader:
         adopts = self._should_adopt(checkpoint, shape)
         if message := self._shortfall(checkpoint, shape, saved.shards if adopts else ()):
             raise StorageFullError(message)
+        self._check_addresses(checkpoint, shape)
         if not adopts:
             check_memory(saved.columns, min(length, 1))
         moved = _new_order(saved.shape, shape, length, -1 if keep_order else tally.last_step)
@@ -175,11 +177,26 @@ class Loader:
             "larger budgets."
         )
 
+    def _check_addresses(self, checkpoint: Snapshot, shape: Shape) -> None:
+        saved, mapped = checkpoint.manifest, self._catalog.manifest.placed
+        size = math.prod(shape) * sum(column.row_bytes for column in saved.columns)
+        size += sum(record.size for record in saved.shards) - sum(item.size for item in mapped)
+        try:
+            self._space.budget.claim_addresses(DISK, size, use_reserve=True)
+        except NoRoom as shortage:
+            raise StorageFullError(
+                f"The checkpoint needs {format_size(size)} more once loaded, but "
+                f"{shortage.reason}. Nothing was changed. Raise that limit."
+            ) from None
+
     @contextlib.contextmanager
     def _replacing_rows(self) -> Iterator[None]:
         catalog = self._catalog
         self._scratch.claim()
+        if self._scratch.directory.is_lost():
+            raise removed_error(str(self._scratch.directory.path))
         self._recovery.start_afresh()
+        self._pool.unmap()
         role = catalog.manifest.role
         try:
             if role == "store":
@@ -213,7 +230,11 @@ class Loader:
                     stored = checkpoint.stored_rows(column, order[at : at + step])
                     self._table.load_rows(column.number, at, stored)
         except NoRoom as shortage:
-            raise self._space.full_error({shortage.tier: shortage}, "the checkpoint") from None
+            raise StorageFullError(
+                f"The room for the checkpoint ran out while it was being loaded "
+                f"({self._space.budget.explain(shortage)}), so the storage is now empty. Make "
+                "room, and load it again."
+            ) from None
         self._table.show_loaded(len(order))
         self._space.take_up_shards()
         if in_ram := sum(record.size for record in self._catalog.manifest.shards if record.in_ram):

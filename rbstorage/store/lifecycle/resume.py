@@ -4,7 +4,6 @@ A killed run's writes are all in the page cache, in order, so its files are trus
 machine restarts. Every check comes before the first change, so a refusal leaves them as they were.
 """
 
-import contextlib
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -157,11 +156,6 @@ class Resumer:
         if len(lost):
             self._drop(left.oldest_first(), lost, end_flags(manifest.columns))
         self._pool.tiers.remove_unlisted()
-        for record in manifest.shards:
-            # A shard that was open has an unused tail, which does no harm if it stays.
-            if record.serial in left.open_serials:
-                with contextlib.suppress(OSError):
-                    self._directory.truncate(record.name, record.size)
         self._space.take_up_shards()
         catalog.persist()
 

@@ -33,7 +33,7 @@ class ColumnAllocator:
         budget, new = self._budget, wanted.columns[len(self.columns) :]
         overhead = bookkeeping_bytes(wanted, budget.block_bytes)
         overhead -= bookkeeping_bytes(self._manifest, budget.block_bytes)
-        budget.claim_addresses(DISK, sum(column.size for column in new))
+        budget.claim_addresses(DISK, sum(column.size for column in new), use_reserve=True)
         spare = Room(budget.spare(DISK) - overhead, budget.spare(RAM))
         tiers = tiers_for(new, spare, budget.block_bytes)
         if tiers is None:
@@ -72,7 +72,7 @@ class ColumnAllocator:
         column, directory = self.columns[number], self._tiers.directory
         try:
             self._budget.claim(DISK, column.size, use_reserve=True)
-            # `resume` removes a file of this name, so a kill leaves nothing behind.
+            # It borrows the reservation's name, which `resume` removes if a kill leaves it.
             directory.create_allocated(RESERVATION_FILE, column.size)
             directory.write(RESERVATION_FILE, [(0, [as_bytes(rows)]), *column.trailer])
             directory.move(RESERVATION_FILE, column.name)

@@ -44,6 +44,10 @@ class ColumnMappings:
     def forget_unused(self) -> None:
         self._mapped = [entry for entry in self._mapped if entry[0]() is not None]
 
+    @property
+    def are_alive(self) -> bool:
+        return bool(self._mapped)
+
     def note_view(self) -> None:
         if not self._has_views:
             locks.share_records(self._signal_fd)
@@ -83,9 +87,14 @@ class ColumnMappings:
     def detach_from_files(self, manifest: Manifest) -> None:
         for data, column in self._viewed(manifest):
             if not column.in_ram:
-                with contextlib.suppress(OSError):
+                try:
                     file = self._tiers.directory.open_to_read(column.name)
                     mmap.make_copy_on_write(data, file.fd)
+                except FileNotFoundError:
+                    pass  # There is no store left to damage.
+                except OSError:
+                    with contextlib.suppress(OSError):
+                        mmap.replace_by_copy(data)
 
 
 def unwritable(

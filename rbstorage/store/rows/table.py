@@ -67,10 +67,19 @@ class Table:
         self.unmap()
         self._mappings.after_fork()
 
-    def detach_views(self) -> None:
-        """On closing: from now on, writes to this process's views do not reach the files."""
+    def unmap_unless_viewed(self) -> bool:
+        """Drop the table's own mappings. Returns whether users' views keep any alive."""
         self.unmap()
+        return self._mappings.are_alive
+
+    def detach_views(self, is_last: bool) -> None:
+        """On closing: writes to this process's views no longer reach the store.
+
+        Unless this process `is_last` to use the store, others may go on to reuse the arena.
+        """
         self._mappings.detach_from_files(self._catalog.manifest)
+        if not is_last and not self._mappings.detach_from_arena(self._catalog.manifest):
+            self._catalog.retire_arena()
 
     def refresh(self) -> None:
         """Map the columns again if any process has added, moved or dropped some."""

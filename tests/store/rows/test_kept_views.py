@@ -68,3 +68,23 @@ def test_no_view_changes_a_closed_store(has_worker, config, tmp_path):
     assert later.unique().tolist() == [7.0]
     rbstorage.resume(rb := buffer(ROWS, config, scratch_dir=tmp_path))
     assert_values(rb, reward=1.0, action=5.0)
+
+
+def test_a_worker_that_has_closed_keeps_its_view_apart(tmp_path):
+    rbstorage.save(filled(buffer(ROWS), action=7.0, reward=2.0), tmp_path / "saved")
+    rb = filled(buffer(ROWS, "ram-raw"), reward=1.0, action=5.0)
+    (closed, say_closed), (loaded, say_loaded) = os.pipe(), os.pipe()
+
+    def worker():
+        reward = rb[:]["reward"]
+        rb.storage.close()
+        os.write(say_closed, b"!"), os.read(loaded, 1)
+        assert reward.unique().tolist() == [1.0]
+        reward.fill_(-1)
+
+    pid = fork(worker)
+    os.read(closed, 1)
+    rb.loads(tmp_path / "saved")
+    os.write(say_loaded, b"!")
+    assert exit_code(pid) == 0
+    assert_values(rb, action=7.0, reward=2.0)
