@@ -13,7 +13,11 @@ PINS := torch==2.14.1 torchvision==0.29.1 torchrl==0.15.0
 PINS_0_13 := torch==2.12.1 torchvision==0.27.1 torchrl==0.13.3 ray==2.49.2
 PINS_NEWEST := torch==2.16.0 torchvision==0.29.2 torchrl==0.15.0
 
-.PHONY: demo test lint bench test-conda test-newest test-torchrl-0.13
+FUZZ_SECONDS ?= 600
+KERNEL := rbstorage/kernel/native
+C_WARNINGS := -std=c11 -Wall -Wextra -Wshadow -Wpedantic -Werror
+
+.PHONY: fuzz demo test lint bench test-conda test-newest test-torchrl-0.13
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/rbstorage demo
@@ -26,6 +30,15 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(CC) $(C_WARNINGS) -fsyntax-only $(KERNEL)/*.c \
+		-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+
+# Needs clang with its sanitizers: apt install clang libclang-rt-dev
+fuzz:
+	mkdir -p build/corpus
+	clang $(C_WARNINGS) -g -O1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
+		-I$(KERNEL) $(KERNEL)/delta.c $(KERNEL)/loops_*.c tests/kernel/fuzz.c -o build/fuzz
+	build/fuzz -max_total_time=$(FUZZ_SECONDS) -max_len=2048 -artifact_prefix=build/ build/corpus
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks
@@ -48,6 +61,6 @@ else
 endif
 
 # One stamp for each extra of pyproject.toml.
-$(VENV)/.installed-%: pyproject.toml Makefile | $(BIN)/pip
+$(VENV)/.installed-%: pyproject.toml setup.py Makefile $(wildcard $(KERNEL)/*) | $(BIN)/pip
 	$(BIN)/python -m pip install $(PINS) --editable ".[$*]"
 	touch $@

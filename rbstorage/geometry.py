@@ -111,6 +111,6 @@ def with_fields(manifest: Manifest, fields: Sequence[Field], options: Options) -
     kinds = list(manifest.kinds)
     for dtype, shape in list(numbers)[len(kinds) :]:
         row_planes = planes_per_row(columns, len(kinds))
-        new = backend.new_kind(PlaneKind(dtype, shape, 1), row_planes, options.first_codec)
+        new = backend.new_kind(PlaneKind(dtype, shape, 1), row_planes, options.codec)
         kinds.append(sized(new, row_planes, manifest.max_rows))
     return replace(manifest, kinds=tuple(kinds), columns=tuple(columns))

@@ -10,6 +10,7 @@ from rbstorage.format.backends import BACKENDS
 from rbstorage.format.schema import MAX_NDIM, MAX_ROWS, Key
 from rbstorage.format.shards.codecs import CODECS
 from rbstorage.format.shards.record import NO_CODEC
+from rbstorage.kernel import is_compiled
 from rbstorage.space.room import Limits
 from rbstorage.system import paths
 from rbstorage.units import parse_size
@@ -72,20 +73,21 @@ class Options:
     preallocate: bool
 
     @property
-    def first_codec(self) -> str:
-        """With "auto" a store starts with raw frames, if its backend can switch later."""
+    def codec(self) -> str:
+        """That of new frames. Without the compiled kernel, delta would be slower than zstd."""
         if self.compression != "auto":
             return self.compression
-        return "zstd" if BACKENDS[self.backend].has_fixed_codec else NO_CODEC
+        codecs = BACKENDS[self.backend].codecs
+        return next(each for each in codecs if is_compiled() or not CODECS[each].has_bases)
 
     @property
-    def always_compresses(self) -> bool:
-        return self.first_codec != NO_CODEC
+    def compresses(self) -> bool:
+        return self.codec != NO_CODEC
 
     @property
     def may_compress(self) -> bool:
-        """Whether the storage could hold compressed frames, if it were asked to now."""
-        return self.always_compresses or not BACKENDS[self.backend].has_fixed_codec
+        """Whether a trial of compression says anything about this store's frames."""
+        return self.compresses or not BACKENDS[self.backend].has_fixed_codec
 
 
 def parse_options(
@@ -108,14 +110,21 @@ def parse_options(
         auto_cleanup = scratch_dir is None
     sizes = {"disk_budget": disk_budget, "ram_budget": ram_budget, "min_free": min_free}
     budgets = {name: parse_size(size, name) for name, size in sizes.items() if size is not None}
+    backend = _choice("backend", backend, tuple(BACKENDS))
+    compression = _choice("compression", compression, COMPRESSIONS)
+    if compression not in ("auto", *BACKENDS[backend].codecs):
+        raise ValueError(
+            f'backend="{backend}" keeps to codecs that other tools can read, so it cannot use '
+            f'compression="{compression}". Leave compression out, or use backend="memmap".'
+        )
     return Options(
         max_size=_whole_number("max_size", max_size, 1, MAX_ROWS),
         scratch_dir=_directory(scratch_dir),
         ndim=_whole_number("ndim", ndim, 1, MAX_NDIM),
         existsok=_flag("existsok", existsok),
         auto_cleanup=_flag("auto_cleanup", auto_cleanup),
-        backend=_choice("backend", backend, tuple(BACKENDS)),
-        compression=_choice("compression", compression, COMPRESSIONS),
+        backend=backend,
+        compression=compression,
         find_images=frames is not None,
         stacks=_stacks(frames),
         limits=Limits(**budgets),

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from rbstorage import SafeMemmapStorage
+from rbstorage import SafeMemmapStorage, kernel
 from rbstorage.store import Store
 from tests.oracle import CONFIGS
 
@@ -27,6 +27,11 @@ def seeded():
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run property tests for much longer")
+    parser.addoption("--kernel", default="avx2", choices=["avx2", "portable", "reference"])
+
+
+def pytest_configure(config):
+    kernel.select(config.getoption("--kernel"))
 
 
 @pytest.fixture(params=CONFIGS)

@@ -24,10 +24,12 @@ def skip_on_torchrl_0_13(fault):
 CONFIGS = {
     "raw": {"compression": "none"},
     "zstd": {"compression": "zstd"},
+    "delta": {"compression": "delta"},
     "zarr-raw": {"backend": "zarr", "compression": "none"},
     "zarr-zstd": {"backend": "zarr", "compression": "zstd"},
     "ram-raw": {"compression": "none", "disk_budget": 0},
     "ram-zstd": {"compression": "zstd", "disk_budget": 0},
+    "ram-delta": {"compression": "delta", "disk_budget": 0},
     "ram-zarr": {"backend": "zarr", "disk_budget": 0},
 }
 

@@ -53,7 +53,8 @@ class SafeMemmapStorage(StoreBacked):
         existsok: let the first write replace a store that an earlier run left in `scratch_dir`.
         auto_cleanup: remove our files on close. By default, only those of a temporary directory.
         backend: "memmap", or "zarr" for a directory that other tools can read.
-        compression: "none", "zstd", or "auto", which compresses when raw frames would not fit.
+        compression: how frames are stored, always without loss: "delta", "zstd" or "none". "auto"
+            is delta, or zstd for the zarr backend and where the compiled kernel was not built.
         frames: which keys hold frames. "auto" finds images by their shape, and None stores every
             tensor in full. A dict such as `{"state": FrameStack(n=4, dim=-1)}` declares more
             keys than "auto" finds, each together with its `("next", key)`.
@@ -95,7 +96,7 @@ class SafeMemmapStorage(StoreBacked):
         shared_init: bool = False,
         auto_cleanup: bool | None = None,
         backend: Literal["memmap", "zarr"] = "memmap",
-        compression: Literal["auto", "none", "zstd"] = "auto",
+        compression: Literal["auto", "none", "zstd", "delta"] = "auto",
         frames: Literal["auto"] | Mapping[Any, FrameStack] | None = "auto",
         disk_budget: Size = None,
         ram_budget: Size = None,

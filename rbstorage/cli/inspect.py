@@ -13,6 +13,7 @@ from rbstorage.errors import CorruptStoreError
 from rbstorage.format import files
 from rbstorage.format.manifest import Column
 from rbstorage.format.schema import JSON, show_key
+from rbstorage.format.shards.record import NO_CODEC
 from rbstorage.snapshot import Snapshot, open_live, read_live, stats_of, status_of
 from rbstorage.system.directory import Directory
 from rbstorage.terminal import print_trimmed, table
@@ -44,9 +45,9 @@ def _key(column: Column) -> dict[str, Any]:
 
 
 def _shard_groups(snapshot: Snapshot) -> list[dict[str, Any]]:
-    groups: dict[tuple[int, bool, bool], list[int]] = {}
+    groups: dict[tuple[int, bool, str], list[int]] = {}
     for record in snapshot.manifest.shards:
-        totals = groups.setdefault((record.kind, record.in_ram, record.compressed), [0, 0, 0])
+        totals = groups.setdefault((record.kind, record.in_ram, record.codec), [0, 0, 0])
         for place, amount in enumerate((1, record.planes, record.occupied_bytes(0))):
             totals[place] += amount
     return [
@@ -54,10 +55,11 @@ def _shard_groups(snapshot: Snapshot) -> list[dict[str, Any]]:
             "dtype": snapshot.manifest.kinds[kind].dtype,
             "shape": snapshot.manifest.kinds[kind].shape,
             "tier": _tier(in_ram),
-            "compressed": compressed,
+            "compressed": codec != NO_CODEC,
+            "codec": codec,
             **dict(zip(("shards", "planes", "frame_bytes"), totals, strict=True)),
         }
-        for (kind, in_ram, compressed), totals in sorted(groups.items())
+        for (kind, in_ram, codec), totals in sorted(groups.items())
     ]
 
 
@@ -111,7 +113,7 @@ def _show(store: dict[str, Any], console: Console) -> None:
     if store["tiers"]:
         shards = table("Planes of", "Tier", "Codec", "Shards", "Planes", "Size", left=3)
         for group in store["tiers"]:
-            codec = "zstd" if group["compressed"] else "raw"
+            codec = group["codec"] if group["compressed"] else "raw"
             amounts = f"{group['shards']:,}", f"{group['planes']:,}"
             size = format_size(group["frame_bytes"])
             shards.add_row(_type(group), group["tier"], codec, *amounts, size)

@@ -14,6 +14,7 @@ from rbstorage.cli.output import FINE, WRONG_USAGE, UsageError, complain
 
 # As a shell reports SIGINT and SIGPIPE.
 _INTERRUPTED, _READER_LEFT = 130, 141
+_NO_KERNEL = "kernel: not built, so numpy does its work, more slowly"
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
 
 
@@ -33,8 +34,11 @@ def _show_version(context: click.Context, option: click.Parameter, asked: bool) 
     if asked:
         from importlib import metadata
 
+        from rbstorage import kernel
+
         installed = next(iter(metadata.distributions(name="rbstorage")), None)
         print("rbstorage", installed.version if installed else "(not installed)")
+        print(f"kernel: compiled, {kernel.selected()}" if kernel.is_compiled() else _NO_KERNEL)
         context.exit()
 
 
@@ -76,7 +80,7 @@ def commands() -> None:
 )
 @click.option("--backend", metavar="NAME", default="memmap", help="memmap (the default) or zarr.")
 @click.option(
-    "--compression", metavar="NAME", default="auto", help="auto (the default), none or zstd."
+    "--compression", metavar="NAME", default="auto", help="auto (the default), delta, zstd or none."
 )
 @click.option("--runs", metavar="N", help="Runs or ranks that share the machine (default: 1).")
 @click.option("--disk", metavar="SIZE", help="Free disk of another machine, such as 100GB.")

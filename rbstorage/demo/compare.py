@@ -107,8 +107,8 @@ def compare(steps: int, report: Callable[[float], None]) -> list[Result]:
         storages = {
             STOCK: LazyMemmapStorage(steps, scratch_dir=directory, auto_cleanup=False),
             "SafeMemmapStorage": stack.enter_context(SafeMemmapStorage(steps)),
-            "SafeMemmapStorage, zstd": stack.enter_context(
-                SafeMemmapStorage(steps, compression="zstd")
+            "SafeMemmapStorage, raw": stack.enter_context(
+                SafeMemmapStorage(steps, compression="none")
             ),
         }
         buffers = {

@@ -17,6 +17,8 @@ _LARGEST_CHUNK_BYTES = 2**20
 
 
 class Backend:
+    # Those that it can use. "auto" takes the first that is quick on this machine.
+    codecs: tuple[str, ...] = ("delta", "zstd", NO_CODEC)
     # Whether a store keeps for life the codec that it starts with.
     has_fixed_codec = False
 
@@ -50,6 +52,7 @@ class Backend:
 
 
 class _ZarrBackend(Backend):
+    codecs = ("zstd", NO_CODEC)  # Any Zarr reader must be able to decode them.
     has_fixed_codec = True
 
     def new_column(
@@ -65,7 +68,7 @@ class _ZarrBackend(Backend):
         return replace(kind, chunk_planes=planes, chunk_zstd=codec != NO_CODEC)
 
     def codecs_in(self, manifest: Manifest) -> set[str]:
-        return {"zstd" if k.chunk_zstd else NO_CODEC for k in manifest.kinds if k.plane_bytes}
+        return {k.chunk_codec for k in manifest.kinds if k.plane_bytes}
 
     def can_resize(self) -> bool:
         return False  # An array fixes the size of its shards, and that should follow the capacity.

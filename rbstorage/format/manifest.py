@@ -16,7 +16,7 @@ from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.shards.zarr_index import INDEX_ENTRY_BYTES, column_chunks, column_index
 
 # The version that new stores get.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_KINDS = 32
 
 

@@ -25,6 +25,15 @@ class PlaneKind:
         """0 for JSON."""
         return dense_bytes(self.dtype, self.shape)
 
+    @cached_property
+    def byte_shape(self) -> tuple[int, int]:
+        """The bytes of a plane, and of one of its rows."""
+        return self.plane_bytes, dense_bytes(self.dtype, self.shape[-1:])
+
+    @property
+    def chunk_codec(self) -> str:
+        return "zstd" if self.chunk_zstd else "none"
+
     @property
     def unit_planes(self) -> int:
         """The planes that a finished shard encodes together."""

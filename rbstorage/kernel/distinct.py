@@ -1,12 +1,15 @@
-"""Finding the distinct planes of a batch, by their digests."""
+"""Finding the distinct planes of a batch, and their digests."""
 
-import functools
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
+
+from rbstorage.kernel import selection
+
+# Stacks of four with their "next" have one distinct plane in eight, and a few more at the start.
+_LIKELY_SHARE, _ALWAYS_ROOM_BYTES = 4, 2**20
 
 
 def digests_of(planes: Iterable[Any]) -> list[bytes]:
@@ -18,23 +21,19 @@ def digest_pairs(digests: Iterable[bytes]) -> np.ndarray:
     return np.frombuffer(b"".join(digests), "<u8").reshape(-1, 2)
 
 
-@functools.cache
-def _zero_digest(plane_bytes: int) -> bytes:
-    return digests_of([bytes(plane_bytes)])[0]
-
-
 class Distinct:
-    """`planes` maps the digest of each distinct plane, but the all-zero one, to its bytes."""
+    """The distinct planes of a batch, but for the all-zero one.
 
-    def __init__(self, planes: list[Any], plane_bytes: int) -> None:
-        self._zero, self._each = _zero_digest(plane_bytes), digests_of(planes)
-        self.planes = dict(zip(self._each, planes, strict=True))
-        self.planes.pop(self._zero, None)
+    They are private copies, hashed after copying, so they match their digests even if another
+    process was changing the batch. `which` has every plane's position among them, or -1.
+    """
 
-    def spread(self, numbers: dict[bytes, int]) -> np.ndarray:
-        """From a number for each distinct plane to one for every plane; 0 for the all-zero one."""
-        numbers[self._zero] = 0
-        return np.fromiter(map(numbers.__getitem__, self._each), np.int64, len(self._each))
+    def __init__(self, planes: list[Any], which: np.ndarray) -> None:
+        self.planes, self.digests, self.which = planes, digests_of(planes), which
+
+    def spread(self, numbers: Mapping[bytes, int]) -> np.ndarray:
+        """From a number for each digest to one for every plane; 0 for the all-zero one."""
+        return np.array([*map(numbers.__getitem__, self.digests), 0], np.int64)[self.which]
 
 
 def find_distinct(arrays: Sequence[np.ndarray], plane_ndim: int, plane_bytes: int) -> Distinct:
@@ -42,18 +41,17 @@ def find_distinct(arrays: Sequence[np.ndarray], plane_ndim: int, plane_bytes: in
 
     With `plane_bytes` 0, the arrays hold `bytes` objects of any length, and each is a plane.
     """
-    planes: list[Any] = []
-    for array in arrays:
-        planes.extend(_split(array, plane_ndim) if plane_bytes and array.size else array.flat)
-    return Distinct(planes, plane_bytes)
-
-
-def _split(array: np.ndarray, plane_ndim: int) -> list[np.ndarray]:
-    """The bytes of each plane, copied only if a plane is not contiguous."""
-    outer, plane_size = array.shape[:-plane_ndim], math.prod(array.shape[-plane_ndim:])
-    if array.flags.c_contiguous or not array[(0,) * len(outer)].flags.c_contiguous:
-        return list(np.ascontiguousarray(array).reshape(-1, plane_size).view(np.uint8))
-    parts = [array.reshape(*outer, plane_size).view(np.uint8)]
-    for _ in outer:
-        parts = [part for whole in parts for part in whole]
-    return parts
+    if not plane_bytes:
+        seen: dict[bytes, int] = {}
+        texts = (text for array in arrays for text in array.flat)
+        positions = [seen.setdefault(text, len(seen)) if text else -1 for text in texts]
+        return Distinct(list(seen), np.array(positions, np.int64))
+    given = tuple(array if array.ndim > plane_ndim else array[None] for array in arrays)
+    count = sum(array.nbytes for array in given) // plane_bytes
+    which = np.empty(count, np.int64)
+    for capacity in (min(count // _LIKELY_SHARE + _ALWAYS_ROOM_BYTES // plane_bytes, count), count):
+        out = np.empty((capacity, plane_bytes), np.uint8)
+        found = selection.functions.find_distinct(given, plane_ndim, plane_bytes, out, which)
+        if found <= capacity:
+            break
+    return Distinct(list(out[:found]), which)

@@ -9,11 +9,18 @@ import numpy as np
 from rbstorage.format.manifest import Column
 from rbstorage.format.planes import PlaneKind
 from rbstorage.format.schema import Batch, show_keys
-from rbstorage.format.shards.codecs import trial_ratio
+from rbstorage.format.shards.codecs import CODECS, trial_ratio
 from rbstorage.geometry import planes_per_frame, planes_per_row
 from rbstorage.kernel import find_distinct
 from rbstorage.options import Options
-from rbstorage.planner.profile import KindProfile, Profile, assume_kind, columns_of, manifest_for
+from rbstorage.planner.profile import (
+    KindProfile,
+    Profile,
+    assume_kind,
+    columns_of,
+    manifest_for,
+    trial_codec,
+)
 from rbstorage.planner.sources import RolloutLength, examples_of
 
 _USUAL_ROLLOUT = RolloutLength(fewest_rows=500, most_rows=8000, seconds=15)
@@ -28,8 +35,8 @@ _MOST_TRIALS = 32
 class _PlaneCounter:
     """The distinct planes of one kind, and the first and last time step that has each."""
 
-    def __init__(self, kind: PlaneKind, columns: list[Column]) -> None:
-        self._kind, self._columns = kind, columns
+    def __init__(self, kind: PlaneKind, columns: list[Column], codec: str) -> None:
+        self._kind, self._columns, self._codec = kind, columns, codec
         self._first: dict[bytes, int] = {}
         self._last: dict[bytes, int] = {}
         self._seen_in: dict[int, set[bytes]] = {column.number: set() for column in columns}
@@ -42,7 +49,7 @@ class _PlaneCounter:
             values = values[place : place + 1]
             values = column.layout.arrange(values, len(field.shape)) if column.layout else values
             distinct = find_distinct([values], len(self._kind.shape), self._kind.plane_bytes)
-            for digest, plane in distinct.planes.items():
+            for digest, plane in zip(distinct.digests, distinct.planes, strict=True):
                 self._seen_in[column.number].add(digest)
                 self._last[digest] = step
                 if digest not in self._first:
@@ -67,9 +74,7 @@ class _PlaneCounter:
         share = 1.0
         if _FEWEST_ROWS_FOR_A_TREND <= steps * width < max_rows:
             share = self._share_after_doubling(steps) ** math.log2(max_rows / rows)
-        return KindProfile(
-            new_planes, self._kind.plane_bytes, _ratio(self._kept, self._kind), share
-        )
+        return KindProfile(new_planes, self._kind.plane_bytes, self._ratio(width), share)
 
     def _share_after_doubling(self, steps: int) -> float:
         """Frames recur more in a longer run. This says how much, to scale up to a full ring.
@@ -84,13 +89,17 @@ class _PlaneCounter:
         halves = np.count_nonzero(first < middle) + np.count_nonzero(last >= middle) - 2 * at_start
         return float(np.clip((len(first) - at_start) / max(int(halves), 1), 0.5, 1))
 
-
-def _ratio(planes: list[bytes], kind: PlaneKind) -> float:
-    """Each trial is two shards' worth, as a shard takes its reference from the one before."""
-    span = min(2 * kind.slots, len(planes))
-    trials = min(-(-len(planes) // span), _MOST_TRIALS)
-    starts = np.linspace(0, len(planes) - span, trials).astype(int)
-    return min(float(np.mean([trial_ratio(planes[at : at + span], kind) for at in starts])), 1)
+    def _ratio(self, width: int) -> float:
+        """Each trial is a shard's worth, or two if it takes its reference from the one before."""
+        planes, kind = self._kept, self._kind
+        span = min(kind.slots * (2 if CODECS[self._codec].has_reference else 1), len(planes))
+        starts = np.linspace(0, len(planes) - span, min(-(-len(planes) // span), _MOST_TRIALS))
+        own = [column for column in self._columns if column.field.key[:1] != ("next",)]
+        lag = width * max(len(own), 1) * planes_per_frame(self._columns[0].layout)
+        trials = (planes[at : at + span] for at in starts.astype(int))
+        return min(
+            float(np.mean([trial_ratio(each, kind, self._codec, lag) for each in trials])), 1
+        )
 
 
 def _length(source: Any, max_size: int, rollout_steps: int | None) -> RolloutLength:
@@ -116,7 +125,8 @@ def measure(
     examples = examples_of(source, options.ndim, length, policy, report)
     manifest = manifest_for(examples.fields, examples.env_shape, options)
     counters = [
-        _PlaneCounter(kind, columns_of(manifest, at)) for at, kind in enumerate(manifest.kinds)
+        _PlaneCounter(kind, columns_of(manifest, at), trial_codec(options))
+        for at, kind in enumerate(manifest.kinds)
     ]
     steps, width = 0, math.prod(examples.env_shape)
     for piece in examples.pieces if counters else ():

@@ -40,6 +40,11 @@ def manifest_for(fields: list[Field], env_shape: tuple[int, ...], options: Optio
     return with_fields(Manifest("", options.backend, "store", "", shape), fields, options)
 
 
+def trial_codec(options: Options) -> str:
+    """For raw frames, the plan shows what zstd would make of them."""
+    return options.codec if options.compresses else "zstd"
+
+
 def columns_of(manifest: Manifest, kind: int) -> list[Column]:
     """Those under "next" come last, so that a frame is counted under the key that it came from."""
     columns = (column for column in manifest.columns if column.kind == kind)

@@ -8,11 +8,10 @@ from typing import Any
 
 from rbstorage.format.manifest import Column
 from rbstorage.format.schema import MAX_ROWS
-from rbstorage.format.shards.codecs import WORTHWHILE_RATIO
 from rbstorage.format.shards.record import ENTRY
 from rbstorage.options import Options
 from rbstorage.planner.machine import Machine
-from rbstorage.planner.profile import Profile
+from rbstorage.planner.profile import Profile, trial_codec
 from rbstorage.planner.result import KeyPlan, Plan
 from rbstorage.pool import index_bytes
 from rbstorage.space import forecast
@@ -74,15 +73,7 @@ class _Sizer:
             planes = raw.steps * sum(sum(kind.new_planes.values()) for kind in kinds)
             index = index_bytes(math.ceil(planes * (1 + raw.turnover_bytes / raw.frame_bytes)))
         room, memory = machine.room(index), machine.memory_beside(index)
-        ratios = [kind.ratio for kind in kinds if kind.ratio is not None]
-        compressed = bool(ratios) and (
-            self.options.always_compresses
-            or (
-                self.options.compression == "auto"
-                and min(ratios) < WORTHWHILE_RATIO
-                and forecast.wants_compression(raw, room, memory, machine.limits.runs)
-            )
-        )
+        compressed = self.options.compresses and any(kind.ratio is not None for kind in kinds)
         need = self.need(steps, compressed=True) if compressed else raw
         starts = need.dense_bytes <= room.disk_bytes or self._columns_fit(need.steps, room)
         is_possible = starts and memory.available_bytes >= 0
@@ -164,7 +155,9 @@ def _notes(sizer: _Sizer, outcome: _Outcome) -> tuple[list[str], list[str]]:
     ]
     ratios = [f"{1 / kind.ratio:.1f}x" for kind in images if kind.ratio is not None]
     if ratios and sizer.options.may_compress:
-        measured.append(f"zstd made their frames {' and '.join(ratios)} smaller")
+        measured.append(
+            f"{trial_codec(sizer.options)} made their frames {' and '.join(ratios)} smaller"
+        )
     if len(ratios) < len(images) and sizer.options.compression != "none":
         assumed.append("no compression: only an environment or real frames can show it")
     if images and sizer.frames_per_batch is None:

@@ -3,14 +3,13 @@
 from rbstorage.pool.compaction import Usage, compact, finalize, sweep
 from rbstorage.pool.decode import check_memory, read_rows
 from rbstorage.pool.index import index_bytes
-from rbstorage.pool.pool import Placement, PlaneChangedError, Pool
+from rbstorage.pool.pool import Placement, Pool
 from rbstorage.pool.reader import PlaneReader
 from rbstorage.pool.tiers import NoRoom, Tiers, no_space_as_no_room, removed_error
 
 __all__ = [
     "NoRoom",
     "Placement",
-    "PlaneChangedError",
     "PlaneReader",
     "Pool",
     "Tiers",

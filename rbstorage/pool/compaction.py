@@ -76,7 +76,8 @@ def compact(
     placement = placement._replace(use_reserve=True)
     for slots, planes in shard.batches(usage.live.nonzero()[0]):
         digests = shard.digests(slots).view("V16").reshape(-1).tolist()
-        stored = pool.append_private(record.kind, planes, digests, placement)
+        bases = _bases_after_move(slots, shard.bases(slots), new_ids)
+        stored = pool.append(record.kind, planes, digests, bases, placement)
         new_ids[slots] = list(itertools.chain.from_iterable(stored))
     if usage.live.any():
         pool.catalog.persist()
@@ -87,6 +88,14 @@ def compact(
                 pool.budget.before_writing(ids)
                 ids[moved] = new_ids[slot_of(ids[moved])]
     pool.retire([record])
+
+
+def _bases_after_move(slots: np.ndarray, bases: np.ndarray, new_ids: np.ndarray) -> list[int]:
+    """For `Pool.append`: each plane's old base, if that is moving with it or has moved already."""
+    positions = slots.searchsorted(bases)
+    is_moving = slots[positions] == bases
+    steps_back = positions - np.arange(len(slots))
+    return list(np.where(is_moving, steps_back, new_ids.take(bases, mode="clip")).tolist())
 
 
 def finalize(pool: Pool, record: ShardRecord, *, use_reserve: bool) -> None:

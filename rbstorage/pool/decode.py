@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rbstorage import kernel
 from rbstorage.format.manifest import Column
 from rbstorage.format.planes import Layout
 from rbstorage.format.schema import CARRIERS, show_keys
@@ -69,8 +68,5 @@ def read_rows(
 
 
 def _gather(reader: PlaneReader, kind: int, keys: list[_Image]) -> None:
-    targets = [k.out if k.layout.in_order else reader.recycler.empty(k.out.nbytes) for k in keys]
-    reader.gather(kind, np.concatenate([key.ids.reshape(-1) for key in keys]), targets)
-    for (layout, _, out), target in zip(keys, targets, strict=True):
-        if target is not out:
-            kernel.copy_planes(target, layout.arrange(out, out.ndim - 1), layout.plane_ndim)
+    outs = [key.layout.arrange(key.out, key.out.ndim - 1) for key in keys]
+    reader.gather(kind, np.concatenate([key.ids.reshape(-1) for key in keys]), outs)

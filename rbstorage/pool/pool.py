@@ -18,7 +18,8 @@ from rbstorage.format.shards import writing
 from rbstorage.format.shards.codecs import CODECS
 from rbstorage.format.shards.record import ENTRY, MAX_SHARD_BYTES, NO_CODEC, ShardRecord
 from rbstorage.format.shards.shard import PIECE_BYTES, Shard, header_bytes
-from rbstorage.kernel import digest_pairs, digests_of
+from rbstorage.geometry import planes_per_frame
+from rbstorage.kernel import digest_pairs
 from rbstorage.pool.index import FEW_PLANES, DigestIndex
 from rbstorage.pool.protocols import ShardCatalog, SpaceBudget
 from rbstorage.pool.reader import PlaneReader
@@ -32,10 +33,6 @@ _SLOTS_WITH_POOR_REFERENCE = 256
 _FEWEST_GOOD_CANDIDATES = 32
 _FEWEST_BYTES_TO_WRITE_BACK = 2**22
 _TYPICAL_JSON_BYTES = 4096
-
-
-class PlaneChangedError(Exception):
-    """A plane no longer has the digest that was taken of it."""
 
 
 class Placement(NamedTuple):
@@ -122,48 +119,64 @@ class Pool:
         return id_ if shard.has_digest(slot, digest) else ZERO_ID
 
     def append(
-        self, kind: int, planes: list[Bytes], digests: list[bytes], placement: Placement
+        self,
+        kind: int,
+        planes: list[Bytes],
+        digests: list[bytes],
+        bases: list[int],
+        placement: Placement,
     ) -> Iterator[range]:
-        """Store planes, yielding the ids of each piece once it is in.
+        """Store planes that nobody else can change, yielding the ids of each piece once it is in.
 
-        Another process may be changing the caller's memory, and bytes stored under a wrong digest
-        would spoil every later row with that digest. So each plane is copied, and the copy is
-        checked and stored. Raises PlaneChangedError.
+        `bases` suggests for each a plane that it is like: an id, or minus the steps back in
+        `planes`, or 0 for none. A wrong one costs space, never correctness.
         """
         plane_bytes = self.catalog.manifest.kinds[kind].plane_bytes
-        piece_planes = max(PIECE_BYTES // (plane_bytes or _TYPICAL_JSON_BYTES), 1)
-        for start in range(0, len(planes), piece_planes):
-            piece = slice(start, start + piece_planes)
-            copies = list(map(bytes, planes[piece]))
-            if digests_of(copies) != digests[piece]:
-                raise PlaneChangedError
-            yield from self.append_private(kind, copies, digests[piece], placement)
-
-    def append_private(
-        self, kind: int, planes: list[Bytes], digests: list[bytes], placement: Placement
-    ) -> Iterator[range]:
-        """As `append`, for a few megabytes of planes that nobody else can change."""
-        if not self.catalog.manifest.kinds[kind].plane_bytes:
+        if not plane_bytes:
             placement = placement._replace(codec=NO_CODEC)
-        while planes:
-            shard = self._open_shards().get(kind)
+        done, piece_planes = 0, max(PIECE_BYTES // (plane_bytes or _TYPICAL_JSON_BYTES), 1)
+        while done < len(planes):
+            piece, shard = slice(done, done + piece_planes), self._open_shards().get(kind)
             if shard is None:
-                self._open(kind, planes, placement)
-            elif ids := self._append_some(shard, planes, digests, placement):
-                planes, digests = planes[len(ids) :], digests[len(ids) :]
+                self._open(kind, planes[piece], placement)
+                continue
+            ids = self._append_some(shard, planes[piece], digests[piece], bases[piece], placement)
+            if ids:
+                done += len(ids)
                 yield ids
             else:
                 self.seal(shard.record)
 
+    def _base_slots(self, record: ShardRecord, count: int, bases: list[int]) -> list[int]:
+        """`bases` as slots of the shard, for planes that follow its first `count`.
+
+        A base must be in the same shard. Failing that, it is the same colour of the last frame.
+        """
+        start, slots = first_id(record.serial), []
+        for slot, base in enumerate(bases, count):
+            found = slot + base if base < 0 else base - start
+            slots.append(found if 0 <= found < slot else slot - self._planes_per_frame(record.kind))
+        return slots
+
+    def _planes_per_frame(self, kind: int) -> int:
+        layouts = (each.layout for each in self.catalog.manifest.columns if each.kind == kind)
+        return planes_per_frame(next(layouts, None))
+
     def _append_some(
-        self, shard: Shard, planes: list[Bytes], digests: list[bytes], placement: Placement
+        self,
+        shard: Shard,
+        planes: list[Bytes],
+        digests: list[bytes],
+        bases: list[int],
+        placement: Placement,
     ) -> range | None:
         """Append as many planes as fit; None if the shard is full or does not suit `placement`."""
         record = shard.record
         if (record.tier, record.codec) != (placement.tier, placement.codec):
             return None
         count, data_bytes = fill = self.catalog.fill(record.kind)
-        added = writing.addition(shard, fill, planes, digests)
+        slots = self._base_slots(record, count, bases) if shard.codec.has_bases else []
+        added = writing.addition(shard, fill, planes, digests, slots)
         if added is None:
             return None
         size = added.data_bytes + added.planes * ENTRY.itemsize
@@ -184,7 +197,7 @@ class Pool:
         kind = manifest.kinds[number]
         slots, reference = kind.slots, b""
         most_bytes = min(self.budget.shard_bytes(tier), MAX_SHARD_BYTES)
-        if codec != NO_CODEC:
+        if CODECS[codec].has_reference:
             candidates, reference = self._reference(number, planes, codec)
             if candidates < _FEWEST_GOOD_CANDIDATES:
                 slots = min(slots, _SLOTS_WITH_POOR_REFERENCE)

@@ -1,6 +1,6 @@
 """Reading planes by id, from a live store or from one that is only files."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,8 +27,12 @@ class _KindShards:
         records = [shard.record for shard in shards]
         self.lookup = IdLookup((each.serial, each.planes or each.slots) for each in records)
         self.unit_planes = np.array([1, *(shard.unit_planes for shard in shards)])
-        zeros = np.zeros(plane_bytes, np.uint8)
-        self.sources = kernel.Sources([zeros, *(shard.raw_planes for shard in shards)], plane_bytes)
+        self.shards = shards
+        sources = [(bytes(plane_bytes), None), *(shard.source for shard in shards)]
+        # The others are decoded here, a shard at a time, and only copied by the kernel.
+        self.is_direct = np.array([source is not None for source in sources])
+        self.are_all_direct = bool(self.is_direct.all())
+        self.sources = tuple(source or (b"", None) for source in sources)
 
 
 class _Job(NamedTuple):
@@ -98,17 +102,28 @@ class PlaneReader:
         return self._by_kind[kind], numbers
 
     def gather(self, kind: int, ids: np.ndarray, outs: Sequence[np.ndarray]) -> None:
-        """Copy the planes of `ids`, in order, across the contiguous arrays `outs`."""
+        """Copy the planes of `ids`, in order, into the last axes of the arrays `outs`."""
         own, numbers = self._locate(kind, ids)
         prefetch_if_cold(self._shards, ids)
-        places, encoded = slot_of(ids), own.sources.is_pending[numbers]
-        if not encoded.any():
-            kernel.gather(own.sources, numbers, places, outs)
+        of_kind, slots, order = self._manifest().kinds[kind], slot_of(ids), ids.argsort()
+        shape, ndim = of_kind.byte_shape, len(of_kind.shape)
+        direct = order if own.are_all_direct else order[own.is_direct[numbers[order]]]
+        try:
+            kernel.gather(own.sources, shape, (numbers, slots), direct, outs, ndim)
+        except kernel.DamageError as error:
+            raise own.shards[error.number - 1].damaged(str(error)) from None
+        if len(direct) == len(order):
             return
-        jobs, places[encoded] = self._plan_decoding(own, ids[encoded], numbers[encoded])
+        rest = order[~own.is_direct[numbers[order]]]
+        jobs, slots[rest] = self._plan_decoding(own, ids[rest], numbers[rest])
         most_planes = max(len(job.slots) * job.shard.unit_planes for job in jobs)
-        scratch = self.recycler.empty(most_planes * own.sources.plane_bytes)
-        kernel.gather(own.sources, numbers, places, outs, scratch, _decode(jobs, scratch))
+        scratch, planes = self.recycler.empty(most_planes * shape[0]), (numbers * 0, slots)
+        edges = [*numbers[rest].searchsorted([job.number for job in jobs]).tolist(), len(rest)]
+        # A shard at a time, so that its planes are copied out while they are still in the cache.
+        for (shard, _, units), start, stop in zip(jobs, edges, edges[1:], strict=False):
+            size = len(units) * shard.unit_planes * shape[0]
+            shard.decode_units(units, scratch[:size].reshape(len(units), -1))
+            kernel.gather(((scratch, None),), shape, planes, rest[start:stop], outs, ndim)
 
     def _plan_decoding(
         self, own: _KindShards, ids: np.ndarray, numbers: np.ndarray
@@ -132,10 +147,3 @@ class PlaneReader:
         for serial, part in by_serial(distinct):
             texts += self._shards[serial].planes(slot_of(distinct[part])) if serial else [b""]
         return np.array(texts, object)[places]
-
-
-def _decode(jobs: list[_Job], scratch: np.ndarray) -> Iterator[int]:
-    for shard, number, slots in jobs:
-        unit_bytes = shard.unit_planes * shard.kind.plane_bytes
-        shard.decode_units(slots, scratch[: len(slots) * unit_bytes].reshape(len(slots), -1))
-        yield number

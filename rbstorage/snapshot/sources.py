@@ -83,9 +83,14 @@ class FileView:
     def __getitem__(self, part: slice) -> memoryview:
         size = part.stop - part.start
         if not self._start <= part.start <= part.stop <= self._start + len(self._window):
-            data = self._source.read_part(self._name, part.start, max(size, self._ahead_bytes))
+            # A step back, to a plane's base, leaves the window where reading will go on.
+            is_back = part.start < self._start
+            wanted = size if is_back else max(size, self._ahead_bytes)
+            data = self._source.read_part(self._name, part.start, wanted)
             if len(data) < size:
                 raise damaged(self._source, self._name, "it is cut short")
+            if is_back:
+                return memoryview(data)
             self._start, self._window = part.start, memoryview(data)
         return self._window[part.start - self._start : part.stop - self._start]
 

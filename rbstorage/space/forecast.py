@@ -10,7 +10,6 @@ from rbstorage.format.placement import DISK, RAM, Tier
 from rbstorage.format.shards.record import ENTRY
 from rbstorage.space.footprint import bookkeeping_bytes
 from rbstorage.space.room import Room
-from rbstorage.system.memory import Memory
 from rbstorage.system.mmap import PAGE_BYTES
 from rbstorage.units import format_size, round_up
 
@@ -112,11 +111,6 @@ def judge(need: Need, room: Room) -> Verdict:
     if need.peak_bytes <= room.disk_bytes:
         return "disk"
     return "ram" if need.peak_bytes <= room.total_bytes else "no"
-
-
-def wants_compression(raw: Need, room: Room, memory: Memory, runs: int = 1) -> bool:
-    """Whether `compression="auto"` compresses: raw frames must fit the disk and the page cache."""
-    return raw.peak_bytes > room.disk_bytes or raw.stored_bytes > memory.limit_bytes // 2 // runs
 
 
 def round_steps(steps: int) -> int:

@@ -110,7 +110,6 @@ class MaintenancePart(Structure):
         # New planes go to RAM.
         ("spilled", c_bool),
         ("warned_of_spill", c_bool),
-        ("switched_to_zstd", c_bool),
         ("may_have_garbage", c_bool),
         # Raw bytes stored since the last sweep, and the amount at which the next is due.
         ("grown_bytes", c_int64),

@@ -17,6 +17,7 @@ from rbstorage.format.manifest import Column
 from rbstorage.format.paths import PRIVATE_DIR
 from rbstorage.format.placement import DISK
 from rbstorage.format.schema import show_keys
+from rbstorage.kernel import warn_if_not_compiled
 from rbstorage.options import Options
 from rbstorage.pool import NoRoom, Pool, Tiers, check_memory, read_rows, removed_error
 from rbstorage.snapshot import Snapshot, Stats, stats_of
@@ -85,6 +86,7 @@ class Store:
     @classmethod
     def create(cls, options: Options) -> "Store":
         """A store with no rows. An earlier run's files stay as they are until the first write."""
+        warn_if_not_compiled()
         location = Location.open(options)
         return cls(options, Control(), location, is_new=True)
 

@@ -8,7 +8,7 @@ from rbstorage.format.placement import DISK
 from rbstorage.format.schema import show_keys
 from rbstorage.geometry import ring_shape, with_fields
 from rbstorage.options import Options
-from rbstorage.pool import NoRoom, PlaneChangedError
+from rbstorage.pool import NoRoom
 from rbstorage.store.capacity.manager import SpaceManager
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.directory import ScratchDirectory
@@ -43,12 +43,7 @@ class Writer:
             self._add_keys(write)
             planes = find_planes(write, table.schema) or {}
         overwrites = table.overwrites(write)
-        try:
-            ids = space.place(planes, count, overwrites) if planes else {}
-        except PlaneChangedError:
-            # Other rows of the batch may have had that plane too, so all are read once more.
-            write.copy_input()
-            ids = space.place(find_planes(write, table.schema) or {}, count, overwrites)
+        ids = space.place(planes, count, overwrites) if planes else {}
         if write.whole and count:
             space.check(count)
         if overwrites:

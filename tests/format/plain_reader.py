@@ -1,5 +1,6 @@
 """A reader written from docs/format.md alone. It shares no code with rbstorage."""
 
+import io
 import json
 import json.scanner
 import math
@@ -19,6 +20,33 @@ def carrier(dtype):
     return np.dtype("uint8" if dtype.startswith("float8") else stand_ins.get(dtype, dtype))
 
 
+def bits_of(data):
+    return [at for at in range(8 * len(data)) if data[at // 8] >> at % 8 & 1]
+
+
+def read_delta(stored, planes, plane_bytes, row_bytes):
+    form, distance, body = stored[0], int.from_bytes(stored[1:4], "little"), io.BytesIO(stored[4:])
+    groups = -(-plane_bytes // 16)
+    plane = bytearray(
+        (planes[len(planes) - distance] if distance else b"").ljust(16 * groups, b"\0")
+    )
+    if form == 0:
+        for block in bits_of(body.read(-(-groups // 64))):
+            for group in bits_of(body.read(1)):
+                for at in bits_of(body.read(2)):
+                    (plane[128 * block + 16 * group + at],) = body.read(1)
+    else:
+        widths = body.read(-(-groups // 2))
+        for half in range(2 * groups):
+            bits = body.read(widths[half // 4] >> 4 * (half // 2 % 2) & 15)
+            for place, at in enumerate(range(8 * half, 8 * half + 8)):
+                code = sum((byte >> place & 1) << bit for bit, byte in enumerate(bits))
+                start = plane[at] if form == 1 else plane[at - row_bytes] * (at >= row_bytes)
+                plane[at] = (start + (-(code + 1) // 2 if code % 2 else code // 2)) % 256
+    assert not body.read()
+    return bytes(plane[:plane_bytes])
+
+
 def read_shard(root, shard, kind, fill):
     """The bytes of each plane."""
     zarr_name = f"rb_planes_{shard['kind']}/c.{shard['serial']}.0.0"
@@ -36,7 +64,10 @@ def read_shard(root, shard, kind, fill):
     for slot in range(shard["planes"] if shard["sealed"] else fill >> 32):
         digest, offset, size = struct.unpack_from("<16sII", data, shard["table_offset"] + 24 * slot)
         encoding, plane = size >> 30, data[offset : offset + size % 2**30]
-        if encoding:
+        if encoding == 3:
+            row_bytes = kind["shape"][-1] * carrier(kind["dtype"]).itemsize
+            plane = read_delta(plane, planes, plane_bytes, row_bytes)
+        elif encoding:
             plane = decompress(plane)
         if encoding == 2:
             plane = (np.frombuffer(plane, "uint8").astype(kind["dtype"]) / 255).tobytes()
@@ -106,7 +137,8 @@ def read(root):
     root = Path(root)
     packed = (root / "rbstore/state").read_bytes()[: STATE.size + 8]
     state = STATE.unpack_from(packed)
-    assert state[:2] == (b"RBSTATE\n", 1) and xxhash.xxh3_64_digest(packed[:-8]) == packed[-8:]
+    assert state[0] == b"RBSTATE\n" and state[1] in (1, 2)
+    assert xxhash.xxh3_64_digest(packed[:-8]) == packed[-8:]
     text = (root / f"rbstore/manifest-{state[2]}.json").read_bytes().rstrip(b" ")
     assert xxhash.xxh3_64_intdigest(text) == state[3]
     manifest = json.loads(text)

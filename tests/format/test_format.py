@@ -46,11 +46,14 @@ def test_another_reader_finishes_a_write_that_a_kill_cut_off(config, tmp_path):
 @pytest.mark.parametrize("backend", ["memmap", "zarr"])
 def test_version_1_still_opens(backend, tmp_path):
     shutil.unpack_archive(FIXTURES / f"version-1-{backend}.zip", tmp_path)
+    assert plain(plain_reader.read(tmp_path / "store")) == expected_rows()
     rb = sample_buffer(tmp_path / "store", backend=backend)
     assert rbstorage.resume(rb) == MAX_SIZE
     assert plain(rows_of(rb)) == expected_rows()
     rb.extend(sample_rows(WRITTEN, WRITTEN + 7))
     assert plain(rows_of(rb)) == expected_rows(WRITTEN + 7)
+    rb.storage.close()
+    assert plain(plain_reader.read(tmp_path / "store")) == expected_rows(WRITTEN + 7)
     for other in ("memmap", "zarr"):
         rb = sample_buffer(backend=other)
         rb.storage.loads(tmp_path / "checkpoint")

@@ -183,7 +183,7 @@ def by_column(storage):
     }
 
 
-@pytest.mark.parametrize("config", ["zstd", "zarr-raw"])
+@pytest.mark.parametrize("config", ["zstd", "delta", "zarr-raw"])
 @pytest.mark.parametrize("way", ["loads", "loads into the other backend", "resume"])
 def test_a_wrong_manifest_with_right_checksums_gives_an_error_or_the_rows_it_describes(
     way, config, rounds, tmp_path
@@ -194,7 +194,8 @@ def test_a_wrong_manifest_with_right_checksums_gives_an_error_or_the_rows_it_des
     else:
         saved(tmp_path, config)
     if way.endswith("backend"):
-        options["backend"] = "zarr" if config == "zstd" else "memmap"
+        options["backend"] = "memmap" if config == "zarr-raw" else "zarr"
+        options["compression"] = options["compression"].replace("delta", "auto")
     files, accepted = contents(root), 0
     for seed in range(70 * rounds):
         mutate(root, random.Random(f"{way} {config} {seed}"))
@@ -242,9 +243,9 @@ def assert_as_described(rb, described, seed):
 def test_a_newer_format_says_to_upgrade(place, tmp_path):
     root = saved(tmp_path, "raw")
     manifest, state = record_of(root)
-    manifest["version"], state[1] = (1, 2) if place == "state" else (2, 1)
+    manifest["version"], state[1] = (2, 3) if place == "state" else (3, 2)
     rewrite(root, manifest, state)
-    with pytest.raises(CorruptStoreError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(CorruptStoreError, match=r"format version 3.*Upgrade"):
         sample_buffer().storage.loads(tmp_path)
 
 

@@ -4,6 +4,8 @@ To add one: subclass `Codec`, list it in `CODECS`, and give it a name in a new f
 Loops over bytes that it needs go in `rbstorage.kernel`.
 """
 
+import bisect
+import itertools
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -13,11 +15,14 @@ import zstandard
 from rbstorage import kernel
 from rbstorage.format.planes import PlaneKind
 from rbstorage.format.schema import CARRIERS
-from rbstorage.format.shards.record import NO_CODEC
+from rbstorage.format.shards.record import ENCODING_SHIFT, NO_CODEC, SIZE_MASK
+from rbstorage.kernel import Source
 from rbstorage.system.io import Bytes
 
 # How one entry is encoded. LEVELS is zstd over the uint8 image of a float plane.
-RAW, ZSTD, LEVELS = 0, 1, 2
+RAW, ZSTD, LEVELS, DELTA = 0, 1, 2, 3
+# A DELTA entry starts with a byte for its form, and three for the distance back to its base.
+DELTA_HEAD_BYTES = 4
 MAX_REFERENCE_BYTES = 2**22
 # Compression that saves less than a tenth is not worth slower sampling.
 WORTHWHILE_RATIO = 0.9
@@ -29,6 +34,10 @@ _REFERENCE_BYTES = 2**17
 _MAX_WINDOW_BYTES = 2**24
 
 
+# Bytes to lay end to end, and for each plane its size with its encoding in the top two bits.
+Encoded = tuple[list[Bytes], list[int]]
+
+
 class CodecError(Exception):
     """The bytes are not what the codec wrote."""
 
@@ -38,6 +47,12 @@ class Codec:
 
     A shard may keep a *reference*: a few typical planes, which the others are encoded against.
     """
+
+    # Its number in a shard's header.
+    number = 0
+    has_reference = False
+    # Whether a plane may be a patch on an earlier one. Then the kernel decodes the whole shard.
+    has_bases = False
 
     def __init__(self, kind: PlaneKind, reference: bytes) -> None:
         self._kind, self._reference = kind, reference
@@ -51,9 +66,17 @@ class Codec:
     def pack_reference(planes: Sequence[Bytes], kind: PlaneKind) -> bytes:
         return b""
 
-    def encode(self, planes: list[Bytes], room_bytes: int) -> tuple[list[Bytes], list[int]]:
-        """Blobs and their encodings. It may stop after the first that passes `room_bytes`."""
-        return planes, [RAW] * len(planes)
+    def encode(
+        self, planes: list[Bytes], room_bytes: int, earlier: Source, bases: Sequence[int]
+    ) -> Encoded:
+        """As many of `planes` as fit in `room_bytes`.
+
+        `earlier` are the shard's planes so far, and `bases` suggests a slot for each new one to be
+        a patch on.
+        """
+        sizes = list(map(len, planes))
+        count = bisect.bisect_right(list(itertools.accumulate(sizes)), room_bytes)
+        return planes[:count], sizes[:count]
 
     def decode(self, blobs: Sequence[Bytes], encoding: int, out: np.ndarray) -> None:
         """Decode entries of one encoding into the rows of contiguous uint8 `out`."""
@@ -65,6 +88,8 @@ class Codec:
 
 class ZstdCodec(Codec):
     """Compresses each plane alone, with the reference as a dictionary."""
+
+    number, has_reference = 1, True
 
     @staticmethod
     def reference_positions(kind: PlaneKind, candidates: int) -> np.ndarray:
@@ -117,18 +142,23 @@ class ZstdCodec(Codec):
     def _decompressor(self) -> zstandard.ZstdDecompressor:
         return zstandard.ZstdDecompressor(self._dictionary(), max_window_size=_MAX_WINDOW_BYTES)
 
-    def encode(self, planes: list[Bytes], room_bytes: int) -> tuple[list[Bytes], list[int]]:
-        compress, blobs, encodings = self._compressor.compress, [], []
+    def encode(
+        self, planes: list[Bytes], room_bytes: int, earlier: Source, bases: Sequence[int]
+    ) -> Encoded:
+        compress, blobs, sizes = self._compressor.compress, [], []
         for plane in planes:
             levels = kernel.to_levels(plane, self._kind.dtype)
-            blob = compress(plane if levels is None else levels.data)
-            is_smaller = len(blob) < len(plane)
-            blobs.append(blob if is_smaller else plane)
-            encodings.append(RAW if not is_smaller else ZSTD if levels is None else LEVELS)
-            room_bytes -= len(blobs[-1])
+            blob, encoding = (
+                (compress(plane), ZSTD) if levels is None else (compress(levels.data), LEVELS)
+            )
+            if len(blob) >= len(plane):
+                blob, encoding = plane, RAW
+            room_bytes -= len(blob)
             if room_bytes < 0:
                 break
-        return blobs, encodings
+            blobs.append(blob)
+            sizes.append(len(blob) | encoding << ENCODING_SHIFT)
+        return blobs, sizes
 
     def decode(self, blobs: Sequence[Bytes], encoding: int, out: np.ndarray) -> None:
         if encoding == ZSTD:
@@ -151,7 +181,19 @@ class ZstdCodec(Codec):
             raise CodecError(f"{decoded_bytes:,} of {out.size:,} bytes could be decoded")
 
 
-CODECS: dict[str, type[Codec]] = {NO_CODEC: Codec, "zstd": ZstdCodec}
+class DeltaCodec(Codec):
+    """Stores a plane as its difference from an earlier one. The kernel does the work."""
+
+    number, has_bases = 2, True
+
+    def encode(
+        self, planes: list[Bytes], room_bytes: int, earlier: Source, bases: Sequence[int]
+    ) -> Encoded:
+        data, sizes = kernel.encode(earlier, self._kind.byte_shape, planes, bases, room_bytes)
+        return [data[: sum(size & SIZE_MASK for size in sizes)]], sizes
+
+
+CODECS: dict[str, type[Codec]] = {NO_CODEC: Codec, "zstd": ZstdCodec, "delta": DeltaCodec}
 
 
 def chunk_compressor() -> zstandard.ZstdCompressor:
@@ -159,8 +201,11 @@ def chunk_compressor() -> zstandard.ZstdCompressor:
     return zstandard.ZstdCompressor(level=ZSTD_LEVEL)
 
 
-def trial_ratio(planes: list[Bytes], kind: PlaneKind, name: str = "zstd") -> float:
-    """Compressed over raw bytes, measured on distinct planes in the order that they arrived."""
+def trial_ratio(planes: list[Bytes], kind: PlaneKind, name: str, lag: int = 1) -> float:
+    """Compressed over raw bytes, measured on distinct planes in the order that they arrived.
+
+    A plane is most like the one `lag` before it.
+    """
     if not planes or not kind.plane_bytes or (kind.chunk_planes and not kind.chunk_zstd):
         return 1.0
     raw_bytes = len(planes) * kind.plane_bytes
@@ -168,8 +213,11 @@ def trial_ratio(planes: list[Bytes], kind: PlaneKind, name: str = "zstd") -> flo
         compress, step = chunk_compressor().compress, kind.chunk_planes
         chunks = (b"".join(planes[at : at + step]) for at in range(0, len(planes), step))
         return sum(len(compress(chunk)) for chunk in chunks) / raw_bytes
-    codec, earlier, later = CODECS[name], planes[: len(planes) // 2], planes[len(planes) // 2 :]
+    codec = CODECS[name]
+    split = len(planes) // 2 if codec.has_reference else 0
+    earlier, later = planes[:split], planes[split:]
     chosen = [earlier[at] for at in codec.reference_positions(kind, len(earlier))]
     reference = codec.pack_reference(chosen, kind)
-    blobs, _ = codec(kind, reference).encode(later, raw_bytes)
+    nothing, bases = (b"", np.zeros(0, np.uint64)), range(-lag, len(later) - lag)
+    blobs, _ = codec(kind, reference).encode(later, raw_bytes, nothing, bases)
     return (sum(map(len, blobs)) / len(later) + len(reference) / kind.slots) / kind.plane_bytes

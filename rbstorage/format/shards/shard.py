@@ -7,9 +7,11 @@ from functools import cached_property
 import numpy as np
 import xxhash
 
+from rbstorage import kernel
 from rbstorage.errors import CorruptStoreError
 from rbstorage.format.planes import PlaneKind
-from rbstorage.format.shards.codecs import CODECS, RAW, Codec, CodecError
+from rbstorage.format.shards.chains import with_bases
+from rbstorage.format.shards.codecs import CODECS, DELTA, DELTA_HEAD_BYTES, RAW, Codec, CodecError
 from rbstorage.format.shards.record import (
     ENCODING_SHIFT,
     ENTRY,
@@ -36,7 +38,7 @@ def header_bytes(record: ShardRecord, kind: PlaneKind, reference: bytes) -> byte
         record.slots,
         kind.plane_bytes,
         kind.chunk_planes if record.is_zarr else 0,
-        record.compressed,
+        CODECS[record.codec].number,
         len(reference),
         xxhash.xxh3_64_intdigest(reference),
     )
@@ -56,12 +58,18 @@ class Shard:
     def damaged(self, reason: str) -> CorruptStoreError:
         return CorruptStoreError(f"{self.label} is damaged: {reason}. Use another checkpoint.")
 
-    @property
-    def raw_planes(self) -> np.ndarray | None:
-        """The planes end to end, if they can be copied straight from a mapping."""
-        if self.mapped is None or self.record.compressed:
+    @cached_property
+    def source(self) -> kernel.Source | None:
+        """The planes as the kernel reads them; None if they must first be decoded or fetched."""
+        if self.mapped is None:
             return None
-        return self.mapped[self.record.data_offset :]
+        if not self.record.compressed:
+            return self.view[self.record.data_offset :], None
+        return (self.view, self._places.data) if self.codec.has_bases else None
+
+    def first_planes(self, count: int) -> kernel.Source:
+        """Of a mapped shard, for the planes that follow them to be patches on."""
+        return self.view, self._places[:count]
 
     @cached_property
     def table(self) -> np.ndarray:
@@ -86,6 +94,11 @@ class Shard:
         if not self.record.compressed and (size := self.kind.plane_bytes):
             return [(self.record.data_offset + slot * size, size) for slot in slots]
         places = self._places[slots].tolist()
+        if self.codec.has_bases:
+            # A plane's bases are usually just before it, in about as many bytes as it has raw.
+            ends = ((place & _OFFSET_MASK) + (place >> 32 & SIZE_MASK) for place in places)
+            size = 2 * self.kind.plane_bytes
+            return [(max(end - size, 0), min(size, end)) for end in ends]
         return [(place & _OFFSET_MASK, place >> 32 & SIZE_MASK) for place in places]
 
     def touch(self, slot: int) -> int:
@@ -118,6 +131,9 @@ class Shard:
 
     def decode_units(self, first_slots: np.ndarray, out: np.ndarray) -> None:
         """Decode the units that start at `first_slots` into `out`, one row of bytes a unit."""
+        if self.codec.has_bases:
+            self._decode_patches(first_slots, out)
+            return
         places = self._places[first_slots].tolist()
         if not places:
             return
@@ -135,6 +151,26 @@ class Shard:
                 out[chosen] = part
         except CodecError as error:
             raise self.damaged(str(error)) from error
+
+    def _decode_patches(self, slots: np.ndarray, out: np.ndarray) -> None:
+        source = self.source or with_bases(slots, self._places, self._blobs)
+        planes = np.zeros(len(slots), np.int64), slots.astype(np.int64)
+        try:
+            kernel.gather((source,), self.kind.byte_shape, planes, slots.argsort(), [out], 1)
+        except kernel.DamageError as error:
+            raise self.damaged(str(error)) from None
+
+    def bases(self, slots: np.ndarray) -> np.ndarray:
+        """The slot that each plane is a patch on, or its own."""
+        if self.mapped is None or not self.codec.has_bases:
+            return slots
+        places = self._places[slots]
+        is_delta = places >> np.uint64(_PLACE_SHIFT) == DELTA
+        offsets = (places[is_delta] & np.uint64(_OFFSET_MASK)).astype(np.int64)
+        heads = self.mapped.take(offsets[:, None] + np.arange(DELTA_HEAD_BYTES), mode="clip")
+        bases = slots.copy()
+        bases[is_delta] -= heads.view("<u4")[:, 0] >> 8
+        return bases
 
     def planes(self, slots: np.ndarray) -> list[Bytes]:
         """Private copies of the planes in `slots`."""

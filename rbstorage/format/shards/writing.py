@@ -1,6 +1,5 @@
 """The bytes that start a shard, add planes to it, or copy it. The callers write them."""
 
-import bisect
 import itertools
 import struct
 from collections.abc import Iterator
@@ -15,11 +14,12 @@ from rbstorage.format.shards.record import (
     ENCODING_SHIFT,
     ENTRY,
     HEADER_BYTES,
-    NO_CODEC,
+    SIZE_MASK,
     ShardRecord,
 )
 from rbstorage.format.shards.shard import PIECE_BYTES, Shard, header_bytes
 from rbstorage.format.shards.zarr_index import shard_index
+from rbstorage.kernel import DamageError
 from rbstorage.system.io import Bytes, Piece
 from rbstorage.units import round_up
 
@@ -44,23 +44,23 @@ class Addition(NamedTuple):
 
 
 def addition(
-    shard: Shard, fill: tuple[int, int], planes: list[Bytes], digests: list[bytes]
+    shard: Shard, fill: tuple[int, int], planes: list[Bytes], digests: list[bytes], bases: list[int]
 ) -> Addition | None:
     """For as many of `planes` as fit after the planes and data bytes of `fill`; None if none do."""
     record, (count, data_bytes) = shard.record, fill
-    start = record.data_offset + data_bytes
-    blobs, encodings = shard.codec.encode(planes[: record.slots - count], record.size - start)
-    sizes = list(map(len, blobs))
-    offsets = list(itertools.accumulate(sizes, initial=start))
-    fitting = bisect.bisect_right(offsets, record.size) - 1
-    if not fitting:
+    start, room = record.data_offset + data_bytes, record.slots - count
+    try:
+        blobs, sizes = shard.codec.encode(
+            planes[:room], record.size - start, shard.first_planes(count), bases[:room]
+        )
+    except DamageError as error:
+        raise shard.damaged(str(error)) from None
+    if not sizes:
         return None
-    if record.compressed:
-        sizes = [size | code << ENCODING_SHIFT for size, code in zip(sizes, encodings, strict=True)]
-    entries = b"".join(map(_ENTRY.pack, digests[:fitting], offsets, sizes))
+    offsets = list(itertools.accumulate((size & SIZE_MASK for size in sizes), initial=start))
+    entries = b"".join(map(_ENTRY.pack, digests, offsets, sizes))
     entries_offset = record.table_offset + count * ENTRY.itemsize
-    pieces: list[Piece] = [(start, blobs[:fitting]), (entries_offset, [entries])]
-    return Addition(pieces, fitting, offsets[fitting] - start)
+    return Addition([(start, blobs), (entries_offset, [entries])], len(sizes), offsets[-1] - start)
 
 
 class Copy:
@@ -81,9 +81,8 @@ class _ZarrCopy(Copy):
     """The same planes in the same slots, as a Zarr shard."""
 
     def __init__(self, shard: Shard, sealed: ShardRecord) -> None:
-        codec = "zstd" if shard.kind.chunk_zstd else NO_CODEC
         packed = replace(sealed, slots=sealed.planes, table_offset=HEADER_BYTES)
-        super().__init__(shard, replace(packed, codec=codec, is_zarr=True))
+        super().__init__(shard, replace(packed, codec=shard.kind.chunk_codec, is_zarr=True))
 
     def pieces(self) -> Iterator[Piece]:
         shard, kind = self._shard, self._shard.kind

@@ -5,11 +5,11 @@ from typing import Any
 
 from rbstorage.format.manifest import FORMAT_VERSION, Manifest
 from rbstorage.format.state import manifest_digest
-from rbstorage.format.versions import v1
+from rbstorage.format.versions import v1, v2
 
 MAX_MANIFEST_BYTES = 2**26
 
-_VERSIONS = {1: v1}
+_LOADERS = {1: v1.load, 2: v2.load}
 
 
 class NewerVersionError(ValueError):
@@ -33,14 +33,15 @@ def load_manifest(text: bytes, digest: int | None = None) -> Manifest:
     check_version(version)
     if digest is not None and manifest_digest(text) != digest:
         raise ValueError("its checksum does not match")
-    if type(version) is not int or version not in _VERSIONS:
+    if type(version) is not int or version not in _LOADERS:
         raise ValueError("it has an impossible version")
-    return _VERSIONS[version].load(document)
+    return _LOADERS[version](document)
 
 
 def dump_manifest(manifest: Manifest) -> bytes:
+    """In the latest version, which every store gets before it is changed."""
     # A manifest is frozen, so its text can be kept on it.
     kept = vars(manifest)
     if "_text" not in kept:
-        kept["_text"] = _VERSIONS[manifest.version].dump(manifest)
+        kept["_text"] = v2.dump(manifest)
     return bytes(kept["_text"])

@@ -1,8 +1,11 @@
-"""The manifest of version 1. The fields of these structs are the names in the file."""
+"""The manifest of version 1, which later versions build on, and which is no longer written.
+
+The fields of these structs are the names in the file.
+"""
 
 import json
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -14,6 +17,7 @@ from rbstorage.format.schema import MAX_AXES, MAX_ROWS, Field
 from rbstorage.format.shards.record import HEADER_BYTES, NO_CODEC, ShardRecord
 from rbstorage.format.versions.validation import validate
 
+_S = TypeVar("_S", bound=Struct)
 _Number = Annotated[int, Meta(ge=0, le=2**62)]
 _Slots = Annotated[int, Meta(ge=1, le=MAX_SLOTS)]
 _Shape = Annotated[
@@ -53,17 +57,20 @@ class _Column(Struct, kw_only=True):
     digest: str | None = None
 
 
-class _Shard(Struct, kw_only=True):
+class ShardMembers(Struct, kw_only=True):
     serial: _Number
     kind: _Number
     slots: _Slots
-    compressed: bool
     table_offset: Annotated[int, Meta(ge=HEADER_BYTES, le=2**23)]
     planes: _Number
     size: Annotated[int, Meta(ge=0, le=2**32)]
     sealed: bool
     is_zarr: bool
     ram_offset: _Number | None = None
+
+
+class _Shard(ShardMembers, kw_only=True):
+    compressed: bool
 
 
 class _Head(Struct):
@@ -77,17 +84,31 @@ class _Head(Struct):
     next_serial: Annotated[int, Meta(ge=1, le=2**38)]
 
 
-class _Document(_Head):
+class Members(_Head):
+    """All but the shards."""
+
     kinds: list[_Kind]
     columns: list[_Column]
+
+
+class _Document(Members):
     shards: list[_Shard]
 
 
 def load(document: Any) -> Manifest:
+    read = convert(document, _Document)
+    codecs = ("zstd" if shard.compressed else NO_CODEC for shard in read.shards)
+    return manifest_of(read, list(map(load_shard, read.shards, codecs)))
+
+
+def convert(document: Any, struct: type[_S]) -> _S:
     try:
-        read = msgspec.convert(document, _Document)
+        return msgspec.convert(document, struct)
     except msgspec.ValidationError as error:
         raise ValueError(f"it has an impossible member: {error}") from None
+
+
+def manifest_of(read: Members, shards: list[ShardRecord]) -> Manifest:
     kinds = (PlaneKind(k.dtype, k.shape, k.slots, k.chunk_planes, k.chunk_zstd) for k in read.kinds)
     manifest = Manifest(
         read.identity,
@@ -97,7 +118,7 @@ def load(document: Any) -> Manifest:
         read.shape,
         tuple(kinds),
         tuple(map(_load_column, read.columns)),
-        tuple(map(_load_shard, read.shards)),
+        tuple(shards),
         read.next_serial,
         read.version,
     )
@@ -119,12 +140,12 @@ def _load_column(read: _Column) -> Column:
     )
 
 
-def _load_shard(read: _Shard) -> ShardRecord:
+def load_shard(read: ShardMembers, codec: str) -> ShardRecord:
     return ShardRecord(
         read.serial,
         read.kind,
         read.slots,
-        "zstd" if read.compressed else NO_CODEC,
+        codec,
         read.table_offset,
         read.planes,
         read.size,
@@ -134,7 +155,7 @@ def _load_shard(read: _Shard) -> ShardRecord:
     )
 
 
-def dump(manifest: Manifest) -> bytes:
+def dump_with(manifest: Manifest, dump_shard: Callable[[ShardRecord], Struct]) -> bytes:
     head = _Head(
         "rbstorage",
         manifest.version,
@@ -148,7 +169,7 @@ def dump(manifest: Manifest) -> bytes:
     return (
         f'{_encode(head)[:-1]},"kinds":{_list(manifest.kinds, _dump_kind)},'
         f'"columns":{_list(manifest.columns, _dump_column)},'
-        f'"shards":{_list(manifest.shards, _dump_shard)}}}'
+        f'"shards":{_list(manifest.shards, dump_shard)}}}'
     ).encode()
 
 
@@ -161,9 +182,9 @@ def _list(records: Iterable[Any], dump_record: Callable[[Any], Struct]) -> str:
     for record in records:
         # A record is frozen and goes through many manifests, so its text is kept on it.
         kept = vars(record)
-        if "_v1_text" not in kept:
-            kept["_v1_text"] = _encode(dump_record(record))
-        texts.append(kept["_v1_text"])
+        if "_text" not in kept:
+            kept["_text"] = _encode(dump_record(record))
+        texts.append(kept["_text"])
     return f"[{','.join(texts)}]"
 
 
@@ -185,16 +206,15 @@ def _dump_column(column: Column) -> _Column:
     )
 
 
-def _dump_shard(record: ShardRecord) -> _Shard:
-    return _Shard(
-        serial=record.serial,
-        kind=record.kind,
-        slots=record.slots,
-        compressed=record.compressed,
-        table_offset=record.table_offset,
-        planes=record.planes,
-        size=record.size,
-        sealed=record.sealed,
-        is_zarr=record.is_zarr,
-        ram_offset=record.ram_offset,
-    )
+def shard_members(record: ShardRecord) -> dict[str, Any]:
+    return {
+        "serial": record.serial,
+        "kind": record.kind,
+        "slots": record.slots,
+        "table_offset": record.table_offset,
+        "planes": record.planes,
+        "size": record.size,
+        "sealed": record.sealed,
+        "is_zarr": record.is_zarr,
+        "ram_offset": record.ram_offset,
+    }

@@ -94,6 +94,6 @@ def _check_shard(shard: ShardRecord, kind: PlaneKind) -> None:
     _require(shard.planes <= shard.slots and shard.sealed == (shard.planes > 0), "planes")
     _require(not shard.compressed or kind.plane_bytes, "compressed")
     if shard.is_zarr:
-        is_sound = kind.chunk_planes and shard.sealed and shard.compressed == kind.chunk_zstd
+        is_sound = kind.chunk_planes and shard.sealed and shard.codec == kind.chunk_codec
         _require(is_sound, "zarr shard")
     _require(not kind.chunk_planes or shard.slots <= kind.slots, "slots")

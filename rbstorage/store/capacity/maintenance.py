@@ -1,6 +1,6 @@
-"""Work between writes: reclaiming garbage, compressing raw shards, and moving RAM back to disk.
+"""Work between writes: reclaiming garbage, and moving RAM back to disk.
 
-It also owns the two choices that this work can change: the tier and the codec of new planes.
+It also owns the choice that this work can change: the tier of new planes.
 
 A sweep follows each 5% of growth, and the deadest shards are then compacted until under 8% of the
 bytes are garbage. That bounds the space of a ring that turns for ever. Compacting only shards that
@@ -13,13 +13,11 @@ from typing import Protocol
 import numpy as np
 
 from rbstorage.format.placement import DISK, RAM, Tier
-from rbstorage.format.shards.codecs import WORTHWHILE_RATIO
 from rbstorage.format.shards.record import ENTRY, ShardRecord
 from rbstorage.options import Options
 from rbstorage.pool import NoRoom, Placement, Pool, Usage, compact, finalize, sweep
 from rbstorage.space.forecast import GARBAGE_SHARE, SWEEP_GROWTH
 from rbstorage.store.capacity.budget import Budget
-from rbstorage.store.capacity.measurement import compression_ratio
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.control import MaintenancePart, clear
 
@@ -49,7 +47,7 @@ class Maintenance:
         options: Options,
     ) -> None:
         self._own, self._catalog, self._budget, self._pool = own, catalog, budget, pool
-        self._rows, self._options = rows, options
+        self._rows, self._codec = rows, options.codec
 
     @property
     def tier(self) -> Tier:
@@ -64,23 +62,8 @@ class Maintenance:
         warned, self._own.warned_of_spill = self._own.warned_of_spill, True
         return not warned
 
-    @property
-    def compresses(self) -> bool:
-        return self._options.always_compresses or self._own.switched_to_zstd
-
     def placement(self, tier: Tier, *, use_reserve: bool = False) -> Placement:
-        codec = "zstd" if self._own.switched_to_zstd else self._options.first_codec
-        return Placement(tier, codec, use_reserve)
-
-    def compression_pays(self) -> bool:
-        kinds = range(len(self._catalog.manifest.kinds))
-        return any(compression_ratio(self._pool, kind) < WORTHWHILE_RATIO for kind in kinds)
-
-    def switch_to_zstd(self) -> bool:
-        """Let `compression="auto"` compress from now on, unless that saves too little."""
-        if self._options.compression == "auto" and not self.compresses:
-            self._own.switched_to_zstd = self.compression_pays()
-        return bool(self._own.switched_to_zstd)
+        return Placement(tier, self._codec, use_reserve)
 
     @property
     def may_have_garbage(self) -> bool:
@@ -96,11 +79,8 @@ class Maintenance:
         clear(self._own)
 
     def take_up_shards(self) -> None:
-        """Sweep at the first write, and go on with the codec that the shards have."""
+        """Sweep at the first write."""
         self._own.may_have_garbage, self._own.sweep_after_bytes = True, 0
-        if self._options.compression == "auto":
-            shards = self._catalog.manifest.shards
-            self._own.switched_to_zstd = any(record.compressed for record in shards)
 
     def before_write(self, row_count: int) -> None:
         own = self._own
@@ -110,8 +90,6 @@ class Maintenance:
         if own.rows_until_due <= 0:
             interval = self._catalog.manifest.max_rows // _ROUNDS_PER_LAP
             own.rows_until_due = min(interval, _MOST_ROWS_BETWEEN_ROUNDS)
-            if own.switched_to_zstd:
-                self.compress_a_shard()
             with contextlib.suppress(NoRoom):
                 for record in self._unfinished():
                     if not record.in_ram:
@@ -139,7 +117,7 @@ class Maintenance:
                 continue
             if garbage_bytes <= garbage_share * stored_bytes or usage.dead_share <= garbage_share:
                 break
-            if not self._compact(usage, 1.0):
+            if not self._compact(usage):
                 break
             freed = True
             garbage_bytes -= usage.stored_bytes * usage.dead_share
@@ -152,29 +130,15 @@ class Maintenance:
         plane_bytes = self._catalog.manifest.kinds[usage.record.kind].plane_bytes
         return int(np.count_nonzero(usage.live)) * (plane_bytes + ENTRY.itemsize)
 
-    def _compact(self, usage: Usage, ratio: float) -> bool:
+    def _compact(self, usage: Usage) -> bool:
         """Rewrite a shard's live planes, in the other tier if this one has no room for them."""
-        size = usage.stored_bytes * (1 - usage.dead_share) * ratio + 4 * self._budget.block_bytes
+        size = usage.stored_bytes * (1 - usage.dead_share) + 4 * self._budget.block_bytes
         for tier in (self.tier, self.tier.other):
             if size <= self._budget.spare(tier):
                 with contextlib.suppress(NoRoom):
                     compact(self._pool, usage, self._rows.id_columns(), self.placement(tier))
                     return True
         return False
-
-    def compress_a_shard(self) -> bool:
-        """Rewrite the newest raw shard, which has the longest to live, compressed."""
-        kinds = self._catalog.manifest.kinds
-        shards = reversed(self._catalog.manifest.shards)
-        raw = next((r for r in shards if not r.compressed and kinds[r.kind].plane_bytes), None)
-        if raw is None or max(map(self._budget.spare, Tier)) <= 0:
-            return False
-        if not raw.sealed:
-            self._pool.seal(raw)
-        for usage in sweep(self._pool, self._rows.id_columns()):
-            if usage.record.serial == raw.serial:
-                return self._compact(usage, compression_ratio(self._pool, raw.kind))
-        return True
 
     def _unfinished(self) -> list[ShardRecord]:
         """The sealed shards that are in RAM, or not yet in the form that the backend keeps."""

@@ -1,4 +1,4 @@
-"""Finding room for new planes: reclaim, compress, move to RAM, and only then refuse."""
+"""Finding room for new planes: reclaim garbage, move to RAM, and only then refuse."""
 
 from collections.abc import Iterator, Mapping
 from typing import Protocol
@@ -25,6 +25,8 @@ from rbstorage.units import format_size
 _GARBAGE_SHARE_WHEN_SHORT = 0.03
 
 Shortages = dict[Tier, NoRoom]
+# By kind, distinct planes, and for each the position of one that it is like, or -1.
+Wanted = Mapping[int, tuple[Distinct, list[int]]]
 
 
 class StoredRows(IdColumns, WrittenRows, Protocol):
@@ -45,17 +47,13 @@ class SpaceManager:
     ) -> None:
         self.budget, self._catalog, self._pool, self._rows = budget, catalog, pool, rows
         self._maintenance = Maintenance(header.maintenance, catalog, budget, pool, rows, options)
-        self._preflight = Preflight(
-            header.preflight, catalog, budget, pool, rows, self._maintenance, options
-        )
+        self._preflight = Preflight(header.preflight, catalog, budget, pool, rows, options)
 
     def maintain(self, row_count: int) -> None:
         """Before a write, do whatever work has come due."""
         self._maintenance.before_write(row_count)
 
-    def place(
-        self, wanted: Mapping[int, Distinct], row_count: int, overwrites: bool
-    ) -> dict[int, np.ndarray]:
+    def place(self, wanted: Wanted, row_count: int, overwrites: bool) -> dict[int, np.ndarray]:
         """Store the planes that are new. Returns, for each kind, the id of every plane."""
         shortages: Shortages = {}
         try:
@@ -78,7 +76,7 @@ class SpaceManager:
 
     def need(self) -> Need:
         """What a full ring will take, going by the writes so far."""
-        return self._preflight.need(0, compressed=self._maintenance.compresses)
+        return self._preflight.need(0)
 
     def reset(self, *, drop_frames: bool = False) -> None:
         """Forget what was learned from rows that are now gone."""
@@ -106,14 +104,14 @@ class SpaceManager:
         self._maintenance.finalize_all()
 
     def _place(
-        self, wanted: Mapping[int, Distinct], row_count: int, overwrites: bool, shortages: Shortages
+        self, wanted: Wanted, row_count: int, overwrites: bool, shortages: Shortages
     ) -> dict[int, np.ndarray]:
         uncounted: dict[int, int] = {}
         for placement in self._attempts(overwrites, shortages):
             # Reclaiming moves planes and frees this batch's own, so each attempt starts afresh.
             try:
                 ids = {
-                    kind: self._store(kind, wanted[kind], placement, uncounted) for kind in wanted
+                    kind: self._store(kind, *wanted[kind], placement, uncounted) for kind in wanted
                 }
             except NoRoom as shortage:
                 shortages[shortage.tier] = shortage
@@ -125,15 +123,22 @@ class SpaceManager:
         raise self.full_error(shortages, frame_keys(self._catalog.manifest))
 
     def _store(
-        self, kind: int, distinct: Distinct, placement: Placement, uncounted: dict[int, int]
+        self,
+        kind: int,
+        distinct: Distinct,
+        likes: list[int],
+        placement: Placement,
+        uncounted: dict[int, int],
     ) -> np.ndarray:
-        ids = self._pool.find(kind, distinct.planes)
-        new = [digest for digest, id_ in ids.items() if not id_]
-        if new:
-            planes = [distinct.planes[digest] for digest in new]
+        ids = self._pool.find(kind, distinct.digests)
+        positions = [at for at, digest in enumerate(distinct.digests) if not ids[digest]]
+        if positions:
+            new = [distinct.digests[at] for at in positions]
+            planes = [distinct.planes[at] for at in positions]
+            bases = _bases(positions, likes, [*map(ids.__getitem__, distinct.digests), 0])
             size = self._catalog.manifest.kinds[kind].plane_bytes + ENTRY.itemsize
             done = 0
-            for stored in self._pool.append(kind, planes, new, placement):
+            for stored in self._pool.append(kind, planes, new, bases, placement):
                 ids.update(zip(new[done : done + len(stored)], stored, strict=True))
                 done += len(stored)
                 self._maintenance.count_growth(len(stored) * size)
@@ -153,10 +158,6 @@ class SpaceManager:
             yield work.placement(tier)
         if work.may_have_garbage and work.reclaim(_GARBAGE_SHARE_WHEN_SHORT):
             yield work.placement(tier)
-        if work.switch_to_zstd():
-            yield work.placement(tier)
-            while work.compress_a_shard():
-                yield work.placement(tier)
         # Trying a tier seals the open shards of the other, so RAM is not tried if there is none.
         tiers = [each for each in (tier.other, tier) if each is DISK or self.budget.spare(RAM) > 0]
         yield work.placement(tiers[0])
@@ -171,7 +172,7 @@ class SpaceManager:
         return write_failed and self.budget.reservation.make_more_room(shortage.needed_bytes)
 
     def _warn_of_spill(self, shortage: NoRoom, row_count: int) -> None:
-        need = self._preflight.need(row_count, compressed=self._maintenance.compresses)
+        need = self._preflight.need(row_count)
         spare, reason = self.budget.spare(RAM), self.budget.explain(shortage)
         steps = round_steps(int(spare / max(need.frame_bytes_per_step, 1)))
         lasts = f"about {steps:,} more steps"
@@ -216,3 +217,12 @@ class SpaceManager:
             return self.full_error({shortage.tier: shortage}, keys)
         message = self._preflight.explain(wanted, need, room)
         return StorageFullError(f"{message} {self._preflight.remedy(need, room.total_bytes)}.")
+
+
+def _bases(positions: list[int], likes: list[int], known_ids: list[int]) -> list[int]:
+    """For `Pool.append`, which is to store the planes at `positions`."""
+    order = {position: at for at, position in enumerate(positions)}
+    return [
+        known_ids[like] or min(order.get(like, at) - at, 0)
+        for at, like in enumerate(map(likes.__getitem__, positions))
+    ]

@@ -6,7 +6,7 @@ import numpy as np
 
 from rbstorage.format.ids import ZERO_ID
 from rbstorage.format.schema import Key
-from rbstorage.format.shards.codecs import trial_ratio
+from rbstorage.format.shards.codecs import CODECS, WORTHWHILE_RATIO, trial_ratio
 from rbstorage.format.shards.record import ENTRY, ShardRecord
 from rbstorage.pool import Pool
 
@@ -49,13 +49,20 @@ def raw_plane_bytes(pool: Pool, kind: int) -> float:
     )
 
 
+def compression_pays(pool: Pool) -> bool:
+    kinds = range(len(pool.catalog.manifest.kinds))
+    return any(compression_ratio(pool, kind) < WORTHWHILE_RATIO for kind in kinds)
+
+
 def compression_ratio(pool: Pool, number: int) -> float:
     """Compressed over raw bytes: as shards show it, or else by a trial on stored planes."""
     kind, records = pool.catalog.manifest.kinds[number], _shards_of(pool, number)
     if not kind.plane_bytes or not records:
         return 1.0
     final = [each for each in records if each.compressed and each.has_final_form(kind)]
-    if sum(record.planes for record in final) >= _PLANES_TO_TRUST_SHARDS:
+    # A zstd shard is only typical once it has a good reference.
+    is_typical = final and not CODECS[final[-1].codec].has_reference
+    if is_typical or sum(record.planes for record in final) >= _PLANES_TO_TRUST_SHARDS:
         return _mean_stored_bytes(final) / kind.plane_bytes
     # Runs of neighbours, as a chunk holds them, from all over the store.
     edges = np.cumsum([0, *(record.planes for record in records)])
@@ -69,4 +76,4 @@ def compression_ratio(pool: Pool, number: int) -> float:
         slots = chosen[(chosen >= start) & (chosen < stop)] - start
         if len(slots):
             planes += pool.reader.shards[record.serial].planes(slots)
-    return min(trial_ratio(planes, kind), 1.0)
+    return min(trial_ratio(planes, kind, "zstd"), 1.0)

@@ -1,4 +1,4 @@
-"""Projecting the first steps to a full ring: refuse, warn, or switch to compression."""
+"""Projecting the first steps to a full ring: to refuse or warn if it will not fit."""
 
 from dataclasses import replace
 from typing import Protocol
@@ -16,15 +16,15 @@ from rbstorage.space import forecast
 from rbstorage.space.forecast import Need, need_for
 from rbstorage.space.room import Room
 from rbstorage.store.capacity.budget import Budget
-from rbstorage.store.capacity.maintenance import Maintenance
 from rbstorage.store.capacity.measurement import (
+    compression_pays,
     compression_ratio,
     planes_that_slide_in,
     raw_plane_bytes,
 )
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.control import PreflightPart, clear
-from rbstorage.system import io, memory
+from rbstorage.system import io
 from rbstorage.units import format_size
 
 _FIRST_CHECK_ROWS = 128
@@ -60,11 +60,10 @@ class Preflight:
         budget: Budget,
         pool: Pool,
         rows: WrittenRows,
-        maintenance: Maintenance,
         options: Options,
     ) -> None:
         self._seen, self._catalog, self._budget, self._pool = own, catalog, budget, pool
-        self._rows, self._maintenance, self._options = rows, maintenance, options
+        self._rows, self._options = rows, options
 
     def reset(self) -> None:
         clear(self._seen)
@@ -97,15 +96,16 @@ class Preflight:
         rows = max(seen.first_rows + seen.rows + pending_rows, 1)
         return [(seen.first_planes[kind] + seen.planes[kind]) / rows for kind in kinds]
 
-    def _plane_bytes(self, compressed: bool) -> list[float]:
+    def _plane_bytes(self, *, raw: bool = False) -> list[float]:
+        compressed = self._options.compresses and not raw
         return [
             raw_plane_bytes(self._pool, kind)
             * (compression_ratio(self._pool, kind) if compressed else 1)
             for kind in range(len(self._catalog.manifest.kinds))
         ]
 
-    def need(self, pending_rows: int, *, compressed: bool) -> Need:
-        sizes = self._plane_bytes(compressed)
+    def need(self, pending_rows: int, *, raw: bool = False) -> Need:
+        sizes = self._plane_bytes(raw=raw)
         batch_rows = max(self._seen.largest_batch, pending_rows)
         return need_for(self._catalog.manifest, self._new_planes(pending_rows), sizes, batch_rows)
 
@@ -123,13 +123,7 @@ class Preflight:
             return
         if rows <= min(_MOST_START_UP_ROWS, manifest.max_rows // 2):
             self._discount_start_up(pending_rows)
-        room, runs = self._budget.room(), self._budget.limits.runs
-        raw = self.need(pending_rows, compressed=False)
-        if not self._maintenance.compresses and forecast.wants_compression(
-            raw, room, memory.probe_memory(), runs
-        ):
-            self._maintenance.switch_to_zstd()
-        need = self.need(pending_rows, compressed=True) if self._maintenance.compresses else raw
+        room, need = self._budget.room(), self.need(pending_rows)
         if self._options.preallocate:
             self._preallocate(need)
         verdict_rows = min(_VERDICT_ROWS, manifest.max_rows // 4)
@@ -137,7 +131,7 @@ class Preflight:
             seen.next_check = min(2 * rows, verdict_rows)
             return
         if self._options.preflight != "off":
-            self._judge(need, raw, room)
+            self._judge(need, self.need(pending_rows, raw=True), room)
             self._check_sharing(self._new_planes(pending_rows))
         seen.passed = True
         seen.next_check = rows + max(_VERDICT_ROWS, manifest.max_rows // _CHECKS_PER_LAP)
@@ -159,9 +153,7 @@ class Preflight:
         manifest = self._catalog.manifest
         kinds = range(len(manifest.kinds))
         planes = [likely_new_planes(planes_per_row(manifest.columns, kind)) for kind in kinds]
-        need = need_for(
-            manifest, planes, self._plane_bytes(self._maintenance.compresses), batch_rows
-        )
+        need = need_for(manifest, planes, self._plane_bytes(), batch_rows)
         if need.peak_bytes <= self._budget.room().disk_bytes:
             self._preallocate(need)
 
@@ -199,8 +191,7 @@ class Preflight:
         return forecast.remedies(
             need,
             room_bytes,
-            could_compress=self._options.compression == "none"
-            and self._maintenance.compression_pays(),
+            could_compress=self._options.compression == "none" and compression_pays(self._pool),
             budgeted=limits.disk_budget is not None or limits.ram_budget is not None,
         )
 
@@ -209,7 +200,7 @@ class Preflight:
         manifest, room = self._catalog.manifest, self._budget.room()
         if not self._seen.first_rows or self._rows.tally.length >= manifest.max_rows:
             return ""
-        need = self.need(0, compressed=self._maintenance.compresses)
+        need = self.need(0)
         steps = forecast.round_steps(need.max_steps(room.total_bytes))
         if forecast.judge(need, room) != "no" or not steps:
             return ""

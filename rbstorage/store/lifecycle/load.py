@@ -148,7 +148,7 @@ class Loader:
         if saved.backend != options.backend or (shape != saved.shape and not backend.can_resize()):
             return False
         takes_any_codec = options.compression == "auto" and not backend.has_fixed_codec
-        if not takes_any_codec and not backend.codecs_in(saved) <= {options.first_codec}:
+        if not takes_any_codec and not backend.codecs_in(saved) <= {options.codec}:
             return False
         if options.compression == "auto" and _has_raw_frames(saved):
             # Raw frames that do not fit may do so once they are compressed.

@@ -12,7 +12,7 @@ import numpy as np
 
 from rbstorage.errors import CorruptStoreError, StorageFullError, warn
 from rbstorage.format import files
-from rbstorage.format.manifest import Column, Manifest
+from rbstorage.format.manifest import FORMAT_VERSION, Column, Manifest
 from rbstorage.format.paths import STATE_FILE
 from rbstorage.format.placement import DISK
 from rbstorage.format.schema import show_keys
@@ -139,6 +139,7 @@ class Resumer:
         lost = lost[lost < left.length]
         manifest = replace(
             left.manifest,
+            version=FORMAT_VERSION,
             identity=uuid.uuid4().hex,
             role=catalog.manifest.role,
             boot_id=process.boot_id(),

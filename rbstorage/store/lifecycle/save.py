@@ -167,7 +167,7 @@ class Saver:
                 f"The checkpoint keeps {format_size(linked_bytes)} of frames on disk after the "
                 f"buffer overwrites them, so the buffer will need {format_size(size)} more, but "
                 f"{self._directory.path} has {format_size(max(spare, 0))} to spare. It will "
-                "compress or move to RAM. Save more often to the same path, or to another disk."
+                "move to RAM. Save more often to the same path, or to another disk."
             )
 
 

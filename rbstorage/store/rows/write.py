@@ -1,15 +1,16 @@
 """A write as the adapter hands it over, and what can be worked out from it without the lock."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from rbstorage.format.schema import Batch, Leaf, mismatch
+from rbstorage.format.schema import Batch, Key, Leaf, mismatch
 from rbstorage.kernel import Distinct, find_distinct
 from rbstorage.store.rows.schema import Schema
 
-# By kind.
-Planes = dict[int, Distinct]
+# By kind, the distinct planes of a write and what `_predecessors` says of them.
+Planes = dict[int, tuple[Distinct, list[int]]]
 
 
 @dataclass
@@ -47,11 +48,6 @@ class Write:
         else:
             self.low, self.high = int(rows.min()), int(rows.max()) + 1
 
-    def copy_input(self) -> None:
-        self.batch = {
-            key: Leaf(given, values.copy()) for key, (given, values) in self.batch.items()
-        }
-
 
 def _as_run(rows: np.ndarray) -> slice | np.ndarray:
     if len(rows) <= 1 or (np.diff(rows) == 1).all():
@@ -67,7 +63,7 @@ def _select(leaf: Leaf, row_count: int, kept: np.ndarray) -> Leaf:
 
 def find_planes(write: Write, schema: Schema) -> Planes | None:
     """The distinct planes of each kind; None if the batch has a key that `schema` lacks."""
-    arrays: dict[int, list[np.ndarray]] = {}
+    arrays: dict[int, dict[Key, np.ndarray]] = {}
     for key, (given, values) in write.batch.items():
         column = schema.by_key.get(key)
         if column is None:
@@ -77,11 +73,34 @@ def find_planes(write: Write, schema: Schema) -> Planes | None:
             raise mismatch(stored, given.dtype, given.shape)
         if column.kind is not None:
             arranged = column.layout.arrange(values, len(given.shape)) if column.layout else values
-            arrays.setdefault(column.kind, []).append(arranged)
-    kinds = schema.kinds
-    return {
-        at: find_distinct(arrays[at], len(kinds[at].shape), kinds[at].plane_bytes) for at in arrays
-    }
+            arrays.setdefault(column.kind, {})[key] = arranged
+    planes = {}
+    for number, by_key in arrays.items():
+        kind = schema.kinds[number]
+        distinct = find_distinct(list(by_key.values()), len(kind.shape), kind.plane_bytes)
+        planes[number] = distinct, _predecessors(distinct, by_key, len(write.rows), schema)
+    return planes
+
+
+def _predecessors(distinct: Distinct, keys: Iterable[Key], rows: int, schema: Schema) -> list[int]:
+    """For each distinct plane, the position of the one in its place a step earlier, or -1.
+
+    Under "next" that is in the same row, under the key without "next". Otherwise it is in the
+    previous time step.
+    """
+    # The last entry takes what is assigned to the all-zero plane.
+    found, parts, start = np.full(len(distinct.planes) + 1, -1), {}, 0
+    for key in keys:
+        row_planes = schema.by_key[key].row_shape[0]
+        # Reversed, so that of several assignments to one plane, its first occurrence's wins.
+        part = parts[key] = distinct.which[start : start + rows * row_planes][::-1]
+        start += len(part)
+        if rows > schema.width:
+            found[part[: -schema.width * row_planes]] = part[schema.width * row_planes :]
+    for key, part in parts.items():
+        if key[:1] == ("next",) and len(parts.get(key[1:], ())) == len(part):
+            found[part] = parts.get(key[1:], part)
+    return list(found[:-1].tolist())
 
 
 def column_values(

@@ -29,7 +29,7 @@ def once_before(monkeypatch, owner, name, change):
 
 @pytest.mark.parametrize("config", CONFIGS)
 @pytest.mark.parametrize("row", [0, 3, 5])
-def test_frames_that_change_after_they_were_hashed(row, config, tmp_path, monkeypatch):
+def test_frames_that_change_after_they_were_found(row, config, tmp_path, monkeypatch):
     rb, clean = buffer(config=config), steps(0, 6)
     racing = clean.clone()
     once_before(monkeypatch, Pool, "find", lambda: racing[row].apply_(lambda leaf: leaf.fill_(1)))

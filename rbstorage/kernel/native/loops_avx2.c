@@ -1,0 +1,148 @@
+/* The loops with AVX2. They use byte shuffles and not pdep, which is very slow before AMD's Zen 3.
+ */
+#include "loops.h"
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#include <immintrin.h>
+
+#define LOOP static inline __attribute__((target("avx2,popcnt")))
+#include "loops_shared.h"
+
+enum { ZERO_BYTE = 0x80 };
+
+/* Shuffles. By a mask of 8 bytes: those bytes moved to the front, and back to their places. */
+static uint8_t to_front[256][8], to_places[256][8];
+/* By width: the first `width` bytes of each half side by side, and apart again. */
+static uint8_t together[9][GROUP_BYTES], apart[9][GROUP_BYTES];
+
+static void fill_tables(void) {
+    memset(to_places, ZERO_BYTE, sizeof to_places);
+    memset(apart, ZERO_BYTE, sizeof apart);
+    for (unsigned mask = 0; mask < 256; mask++)
+        for (uint8_t at = 0, count = 0; at < 8; at++)
+            if (mask >> at & 1) {
+                to_front[mask][count] = at;
+                to_places[mask][at] = count++;
+            }
+    for (uint8_t width = 0; width <= 8; width++)
+        for (uint8_t at = 0; at < 2 * width; at++) {
+            uint8_t place = (uint8_t)(at / width * 8 + at % width);
+            together[width][at] = place;
+            apart[width][place] = at;
+        }
+}
+
+LOOP __m128i load(const uint8_t *bytes) { return _mm_loadu_si128((const __m128i *)bytes); }
+
+LOOP __m256i load_two(const uint8_t *low, const uint8_t *high) {
+    return _mm256_inserti128_si256(_mm256_castsi128_si256(load(low)), load(high), 1);
+}
+
+/* One shuffle from two of 8 bytes, the second of which reads from `offset` on. */
+LOOP __m128i join_shuffles(const uint8_t *low, const uint8_t *high, uint64_t offset) {
+    uint64_t moved = load_word(high) + offset * 0x0101010101010101;
+    return _mm_set_epi64x((long long)moved, (long long)load_word(low));
+}
+
+LOOP unsigned differing_bytes(const uint8_t *group, const uint8_t *base) {
+    return 0xFFFF ^ (unsigned)_mm_movemask_epi8(_mm_cmpeq_epi8(load(group), load(base)));
+}
+
+LOOP void write_masked(const uint8_t *group, unsigned mask, uint8_t *out) {
+    __m128i shuffle = join_shuffles(to_front[mask & 255], to_front[mask >> 8], 8);
+    __m128i halves = _mm_shuffle_epi8(load(group), shuffle);
+    _mm_storel_epi64((__m128i *)out, halves);
+    out += __builtin_popcount(mask & 255);
+    _mm_storel_epi64((__m128i *)out, _mm_unpackhi_epi64(halves, halves));
+}
+
+LOOP void read_masked(Input input, unsigned mask, uint8_t *group) {
+    if (input.end - input.at < GROUP_BYTES) {
+        read_masked_bytewise(input, mask, group);
+        return;
+    }
+    uint64_t in_low_half = (uint64_t)__builtin_popcount(mask & 255);
+    __m128i shuffle = join_shuffles(to_places[mask & 255], to_places[mask >> 8], in_low_half);
+    __m128i changed = _mm_shuffle_epi8(load(input.at), shuffle);
+    _mm_storeu_si128((__m128i *)group, _mm_blendv_epi8(changed, load(group), shuffle));
+}
+
+LOOP __m256i swap_bits(__m256i words, int distance, long long mask) {
+    __m256i moved = _mm256_xor_si256(words, _mm256_srli_epi64(words, distance));
+    moved = _mm256_and_si256(moved, _mm256_set1_epi64x(mask));
+    return _mm256_xor_si256(_mm256_xor_si256(words, moved), _mm256_slli_epi64(moved, distance));
+}
+
+/* `transpose_bits`, on four words. */
+LOOP __m256i transpose_four(__m256i words) {
+    words = swap_bits(words, 7, 0x00AA00AA00AA00AA);
+    words = swap_bits(words, 14, 0x0000CCCC0000CCCC);
+    return swap_bits(words, 28, 0x00000000F0F0F0F0);
+}
+
+LOOP unsigned pack_group(const uint8_t *group, const uint8_t *base, uint8_t *out) {
+    __m128i zero = _mm_setzero_si128(), difference = _mm_sub_epi8(load(group), load(base));
+    __m128i doubled = _mm_add_epi8(difference, difference);
+    __m128i folded = _mm_xor_si128(doubled, _mm_cmpgt_epi8(zero, difference));
+    __m128i bits = _mm256_castsi256_si128(transpose_four(_mm256_castsi128_si256(folded)));
+    unsigned used = 0xFFFF ^ (unsigned)_mm_movemask_epi8(_mm_cmpeq_epi8(bits, zero));
+    unsigned width = 31 - (unsigned)__builtin_clz(((used | used >> 8) & 255) * 2 + 1);
+    _mm_storeu_si128((__m128i *)out, _mm_shuffle_epi8(bits, load(together[width])));
+    return width;
+}
+
+LOOP bool decode_packed(Input input, size_t groups, uint8_t *plane) {
+    const uint8_t *widths = input.at;
+    if ((size_t)(input.end - input.at) < divide_up(groups, 2))
+        return false;
+    input.at += divide_up(groups, 2);
+    const __m256i one = _mm256_set1_epi8(1), low_seven = _mm256_set1_epi8(127);
+    size_t group = 0;
+    /* Two groups at a time, for as long as whole vectors can be loaded from the input. */
+    for (; group + 2 <= groups && input.end - input.at >= 2 * GROUP_BYTES; group += 2) {
+        unsigned first = widths[group / 2] & 15, second = widths[group / 2] >> 4;
+        if (first > 8 || second > 8)
+            return false;
+        __m256i bits = load_two(input.at, input.at + 2 * first);
+        input.at += 2 * (first + second);
+        bits = _mm256_shuffle_epi8(bits, load_two(apart[first], apart[second]));
+        __m256i folded = transpose_four(bits);
+        __m256i halved = _mm256_and_si256(_mm256_srli_epi16(folded, 1), low_seven);
+        __m256i sign = _mm256_cmpeq_epi8(_mm256_and_si256(folded, one), one);
+        __m256i *out = (__m256i *)(plane + group * GROUP_BYTES);
+        __m256i sum = _mm256_add_epi8(_mm256_loadu_si256(out), _mm256_xor_si256(halved, sign));
+        _mm256_storeu_si256(out, sum);
+    }
+    return unpack_from(group, widths, input, groups, plane);
+}
+
+/* Whole cache lines go straight to memory, which saves reading them first. */
+LOOP void stream(uint8_t *out, const uint8_t *plane, size_t size) {
+    size_t at = -(uintptr_t)out % 64;
+    at = at < size ? at : size;
+    memcpy(out, plane, at);
+    for (; at + 64 <= size; at += 64)
+        for (size_t half = at; half < at + 64; half += 32)
+            _mm256_stream_si256((__m256i *)(out + half),
+                                _mm256_loadu_si256((const __m256i *)(plane + half)));
+    memcpy(out + at, plane + at, size - at);
+}
+
+LOOP void finish_streaming(void) { _mm_sfence(); }
+
+const Loops *avx2_loops(void) {
+    static const Loops loops = {
+        "avx2",   encode_sparse, encode_packed, decode_sparse,    decode_packed,
+        add_rows, fingerprint,   stream,        finish_streaming,
+    };
+    static bool has_tables;
+    if (!__builtin_cpu_supports("avx2"))
+        return NULL;
+    if (!has_tables)
+        fill_tables();
+    has_tables = true;
+    return &loops;
+}
+#else
+const Loops *avx2_loops(void) { return NULL; }
+#endif
