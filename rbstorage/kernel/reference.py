@@ -12,7 +12,7 @@ import numpy as np
 _RAW, _DELTA, _ENCODING_SHIFT = 0, 3, 30
 _SPARSE, _PACKED, _ALONE, _AS_IT_IS = range(4)
 _HEAD_BYTES, _GROUP_BYTES, _LONGEST_CHAIN = 4, 16, 64
-_MOST_PATCHES, _SPARSE_WEIGHT, _NEW_ROOT_RATIO = 15, 4, 3
+_MOST_PATCHES, _SPARSE_WEIGHT, _NEW_ROOT_RATIO = 15, 2, 3
 _MOST_DECODED = 32
 
 
@@ -96,28 +96,22 @@ def _transposed(halves: np.ndarray) -> np.ndarray:
     return np.packbits(bits.swapaxes(-1, -2), axis=-1, bitorder="little")[..., 0]
 
 
-def _stored_bits(widths: np.ndarray) -> np.ndarray:
-    return np.broadcast_to(np.arange(8) < widths[:, None, None], (len(widths), 2, 8))
-
-
 def _encode_packed(plane: np.ndarray, base: np.ndarray) -> bytes:
     difference = (plane - base).view(np.int8)
-    folded = (difference << 1 ^ difference >> 7).view(np.uint8).reshape(-1, 2, 8)
-    widths = np.frexp(folded.max(axis=(1, 2)))[1].astype(np.uint8)
-    pairs = _padded(widths, 2)
-    return (pairs[::2] | pairs[1::2] << 4).tobytes() + _transposed(folded)[
-        _stored_bits(widths)
-    ].tobytes()
+    folded = (difference << 1 ^ difference >> 7).view(np.uint8).reshape(-1, 8)
+    widths = np.frexp(folded.max(axis=1))[1].astype(np.uint8)
+    bits = _transposed(folded)[np.arange(8) < widths[:, None]]
+    return bytes((widths[::2] | widths[1::2] << 4).tobytes() + bits.tobytes())
 
 
 def _decode_packed(body: bytes, plane: np.ndarray) -> None:
-    groups, data = len(plane) // _GROUP_BYTES, np.frombuffer(body, np.uint8)
-    pairs, bits = data[: -(-groups // 2)], data[-(-groups // 2) :]
-    widths = np.stack([pairs & 15, pairs >> 4], axis=1).reshape(-1)[:groups]
-    if len(widths) < groups or widths.max() > 8 or len(bits) != 2 * int(widths.sum()):
+    groups = len(plane) // _GROUP_BYTES
+    pairs, bits = np.split(np.frombuffer(body, np.uint8), [groups])
+    widths = np.stack([pairs & 15, pairs >> 4], axis=1).reshape(-1)
+    if len(pairs) < groups or widths.max() > 8 or len(bits) != widths.sum():
         raise _Damaged
-    halves = np.zeros((groups, 2, 8), np.uint8)
-    halves[_stored_bits(widths)] = bits
+    halves = np.zeros((2 * groups, 8), np.uint8)
+    halves[np.arange(8) < widths[:, None]] = bits
     folded = _transposed(halves).reshape(-1)
     plane += folded >> 1 ^ -(folded & 1)
 
@@ -206,13 +200,13 @@ def _choose(
             best = (form, body)
 
     if base is not None:
-        if np.count_nonzero(plane != base) < size // 2:
-            consider(_SPARSE, _encode_sparse(plane, base), size // 2)
+        if np.count_nonzero(plane != base) < size // 4:
+            consider(_SPARSE, _encode_sparse(plane, base), size // 4)
         if len(best[1]) > size // 16:
-            consider(_PACKED, _encode_packed(plane, base), len(best[1]))
+            consider(_PACKED, _encode_packed(plane, base), len(best[1]) + len(best[1]) // 8)
     if len(best[1]) > size // 16:
         above = np.concatenate([np.zeros(row_bytes, np.uint8), plane])[: len(plane)]
-        ratio = _NEW_ROOT_RATIO if starts_chain else 1
+        ratio = _NEW_ROOT_RATIO if starts_chain and best[0] == _SPARSE else 1
         consider(_ALONE, _encode_packed(plane, above), len(best[1]) * ratio)
     return best
 
@@ -225,7 +219,7 @@ def _link_for(shard: _Shard, slot: int, data: bytes, base: int, row_bytes: int) 
     weight = sum(
         len(each.body) * (_SPARSE_WEIGHT if each.form == _SPARSE else 1) for each in patches
     )
-    starts_chain = len(patches) >= _MOST_PATCHES or weight >= len(data)
+    starts_chain = len(patches) >= _MOST_PATCHES or weight >= len(data) + len(data) // 4
     base = root.base if starts_chain else base
     form, body = _choose(data, shard.plane(base), row_bytes, starts_chain)
     return _Link(form, base if form < _ALONE else slot, body)

@@ -36,9 +36,9 @@ def read_delta(stored, planes, plane_bytes, row_bytes):
                 for at in bits_of(body.read(2)):
                     (plane[128 * block + 16 * group + at],) = body.read(1)
     else:
-        widths = body.read(-(-groups // 2))
+        widths = body.read(groups)
         for half in range(2 * groups):
-            bits = body.read(widths[half // 4] >> 4 * (half // 2 % 2) & 15)
+            bits = body.read(widths[half // 2] >> 4 * (half % 2) & 15)
             for place, at in enumerate(range(8 * half, 8 * half + 8)):
                 code = sum((byte >> place & 1) << bit for bit, byte in enumerate(bits))
                 start = plane[at] if form == 1 else plane[at - row_bytes] * (at >= row_bytes)

@@ -10,8 +10,8 @@ typedef enum { SPARSE, PACKED, ALONE, AS_IT_IS } Form;
 enum { HEAD_BYTES = 4, LONGEST_CHAIN = 64 };
 
 /* The encoder's choices, which reference.py repeats. Longer chains are smaller but slower to read.
- * A byte of a sparse patch takes about four times as long to decode as a packed one. */
-enum { MOST_PATCHES = 15, SPARSE_WEIGHT = 4, NEW_ROOT_RATIO = 3 };
+ * A byte of a sparse patch takes about twice as long to decode as a packed one. */
+enum { MOST_PATCHES = 15, SPARSE_WEIGHT = 2, NEW_ROOT_RATIO = 3 };
 enum { MOST_DECODED_BYTES = 1 << 22 };
 
 typedef struct {
@@ -213,25 +213,27 @@ static void consider(Encoder *encoder, Form form, size_t size, size_t to_beat) {
     }
 }
 
-/* Find the plane's form. A small patch ends the search, because the others cannot gain much.
- * A patch on a root is repeated at the start of each chain, so it may pay to make a new root. */
+/* Find the plane's form. A small patch ends the search, because the others cannot gain much. A
+ * large sparse one is slow to decode, so it must be clearly smaller than a packed one. A sparse
+ * patch on a root is repeated at the start of each chain, so it may pay to make a new root. */
 static void choose_form(Encoder *encoder, const uint8_t *base, bool starts_chain) {
     const Loops *loops = encoder->decoder->loops;
     size_t size = encoder->decoder->plane_bytes, groups = encoder->decoder->groups;
     const uint8_t *plane = encoder->plane;
     encoder->best_form = AS_IT_IS, encoder->best_size = size;
     if (base) {
-        size_t sparse = loops->encode_sparse(plane, base, groups, size / 2, encoder->trial);
-        consider(encoder, SPARSE, sparse, size / 2);
+        size_t sparse = loops->encode_sparse(plane, base, groups, size / 4, encoder->trial);
+        consider(encoder, SPARSE, sparse, size / 4);
         if (encoder->best_size > size / 16) {
             size_t packed = loops->encode_packed(plane, base, groups, encoder->trial);
-            consider(encoder, PACKED, packed, encoder->best_size);
+            consider(encoder, PACKED, packed, encoder->best_size + encoder->best_size / 8);
         }
     }
     if (encoder->best_size > size / 16) {
         const uint8_t *above = plane - encoder->decoder->row_bytes;
         size_t alone = loops->encode_packed(plane, above, groups, encoder->trial);
-        consider(encoder, ALONE, alone, encoder->best_size * (starts_chain ? NEW_ROOT_RATIO : 1));
+        size_t ratio = starts_chain && encoder->best_form == SPARSE ? NEW_ROOT_RATIO : 1;
+        consider(encoder, ALONE, alone, encoder->best_size * ratio);
     }
 }
 
@@ -245,7 +247,8 @@ static Status encode_plane(Encoder *encoder, size_t position, size_t *base_slot)
     if (suggested >= 0 && (size_t)suggested < slot) {
         if (!chain_of(encoder, *base_slot = (size_t)suggested, &chain))
             return DAMAGED;
-        starts_chain = chain.patches >= MOST_PATCHES || chain.weight >= plane_bytes;
+        starts_chain =
+            chain.patches >= MOST_PATCHES || chain.weight >= plane_bytes + plane_bytes / 4;
         if (starts_chain)
             chain = (Chain){ *base_slot = chain.root, 0, 0};
         Status status = load_base(encoder, *base_slot, &base);

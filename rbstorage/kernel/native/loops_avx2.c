@@ -12,10 +12,12 @@ enum { ZERO_BYTE = 0x80 };
 
 /* Shuffles. By a mask of 8 bytes: those bytes moved to the front, and back to their places. */
 static uint8_t to_front[256][8], to_places[256][8];
-/* By width: the first `width` bytes of each half side by side, and apart again. */
-static uint8_t together[9][GROUP_BYTES], apart[9][GROUP_BYTES];
+/* By a group's widths: the bytes of each half that are in use side by side, and apart again. */
+static uint8_t together[256][GROUP_BYTES], apart[256][GROUP_BYTES];
+/* By its widths, a group's packed bytes; for invalid ones, more than a pair of groups can have. */
+static uint8_t sizes[256];
 
-static void fill_tables(void) {
+LOOP void fill_tables(void) {
     memset(to_places, ZERO_BYTE, sizeof to_places);
     memset(apart, ZERO_BYTE, sizeof apart);
     for (unsigned mask = 0; mask < 256; mask++)
@@ -24,12 +26,14 @@ static void fill_tables(void) {
                 to_front[mask][count] = at;
                 to_places[mask][at] = count++;
             }
-    for (uint8_t width = 0; width <= 8; width++)
-        for (uint8_t at = 0; at < 2 * width; at++) {
-            uint8_t place = (uint8_t)(at / width * 8 + at % width);
-            together[width][at] = place;
-            apart[width][place] = at;
+    for (unsigned widths = 0; widths < 256; widths++) {
+        unsigned low = widths & 15;
+        sizes[widths] = are_valid(widths) ? (uint8_t)packed_bytes(widths) : 2 * GROUP_BYTES + 1;
+        for (uint8_t at = 0; are_valid(widths) && at < sizes[widths]; at++) {
+            together[widths][at] = (uint8_t)(at < low ? at : at - low + 8);
+            apart[widths][together[widths][at]] = at;
         }
+    }
 }
 
 LOOP __m128i load(const uint8_t *bytes) { return _mm_loadu_si128((const __m128i *)bytes); }
@@ -86,25 +90,27 @@ LOOP unsigned pack_group(const uint8_t *group, const uint8_t *base, uint8_t *out
     __m128i folded = _mm_xor_si128(doubled, _mm_cmpgt_epi8(zero, difference));
     __m128i bits = _mm256_castsi256_si128(transpose_four(_mm256_castsi128_si256(folded)));
     unsigned used = 0xFFFF ^ (unsigned)_mm_movemask_epi8(_mm_cmpeq_epi8(bits, zero));
-    unsigned width = 31 - (unsigned)__builtin_clz(((used | used >> 8) & 255) * 2 + 1);
-    _mm_storeu_si128((__m128i *)out, _mm_shuffle_epi8(bits, load(together[width])));
-    return width;
+    unsigned low = 31 - (unsigned)__builtin_clz((used & 255) * 2 + 1);
+    unsigned widths = low | (31 - (unsigned)__builtin_clz((used >> 8) * 2 + 1)) << 4;
+    _mm_storeu_si128((__m128i *)out, _mm_shuffle_epi8(bits, load(together[widths])));
+    return widths;
 }
 
 LOOP bool decode_packed(Input input, size_t groups, uint8_t *plane) {
     const uint8_t *widths = input.at;
-    if ((size_t)(input.end - input.at) < divide_up(groups, 2))
+    if ((size_t)(input.end - input.at) < groups)
         return false;
-    input.at += divide_up(groups, 2);
+    input.at += groups;
     const __m256i one = _mm256_set1_epi8(1), low_seven = _mm256_set1_epi8(127);
     size_t group = 0;
     /* Two groups at a time, for as long as whole vectors can be loaded from the input. */
     for (; group + 2 <= groups && input.end - input.at >= 2 * GROUP_BYTES; group += 2) {
-        unsigned first = widths[group / 2] & 15, second = widths[group / 2] >> 4;
-        if (first > 8 || second > 8)
+        unsigned first = widths[group], second = widths[group + 1];
+        size_t first_size = sizes[first], size = first_size + sizes[second];
+        if (size > 2 * GROUP_BYTES)
             return false;
-        __m256i bits = load_two(input.at, input.at + 2 * first);
-        input.at += 2 * (first + second);
+        __m256i bits = load_two(input.at, input.at + first_size);
+        input.at += size;
         bits = _mm256_shuffle_epi8(bits, load_two(apart[first], apart[second]));
         __m256i folded = transpose_four(bits);
         __m256i halved = _mm256_and_si256(_mm256_srli_epi16(folded, 1), low_seven);

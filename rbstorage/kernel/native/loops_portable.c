@@ -20,30 +20,22 @@ LOOP void read_masked(Input input, unsigned mask, uint8_t *group) {
 }
 
 LOOP unsigned pack_group(const uint8_t *group, const uint8_t *base, uint8_t *out) {
-    uint64_t words[2] = {0, 0};
-    unsigned all = 0, width = 0;
-    for (unsigned at = 0; at < GROUP_BYTES; at++) {
-        uint8_t difference = (uint8_t)(group[at] - base[at]);
-        uint8_t folded = (uint8_t)(difference << 1 ^ -(difference >> 7));
-        words[at / 8] |= (uint64_t)folded << 8 * (at % 8);
-        all |= folded;
+    unsigned widths = 0;
+    for (unsigned half = 0; half < 2; half++, group += 8, base += 8) {
+        uint64_t word = 0;
+        for (unsigned at = 0; at < 8; at++) {
+            uint8_t difference = (uint8_t)(group[at] - base[at]);
+            word |= (uint64_t)(uint8_t)(difference << 1 ^ -(difference >> 7)) << 8 * at;
+        }
+        for (word = transpose_bits(word); word; word >>= 8, widths += 1u << 4 * half)
+            *out++ = (uint8_t)word;
     }
-    while (all >> width)
-        width++;
-    for (unsigned half = 0; half < 2; half++) {
-        uint64_t bits = transpose_bits(words[half]);
-        for (unsigned bit = 0; bit < width; bit++)
-            *out++ = (uint8_t)(bits >> 8 * bit);
-    }
-    return width;
+    return widths;
 }
 
 static bool decode_packed(Input input, size_t groups, uint8_t *plane) {
-    const uint8_t *widths = input.at;
-    if ((size_t)(input.end - input.at) < divide_up(groups, 2))
-        return false;
-    input.at += divide_up(groups, 2);
-    return unpack_from(0, widths, input, groups, plane);
+    return (size_t)(input.end - input.at) >= groups &&
+           unpack_from(0, input.at, (Input){input.at + groups, input.end}, groups, plane);
 }
 
 static void stream(uint8_t *out, const uint8_t *plane, size_t size) { memcpy(out, plane, size); }

@@ -11,7 +11,8 @@ LOOP unsigned differing_bytes(const uint8_t *group, const uint8_t *base);
 LOOP void write_masked(const uint8_t *group, unsigned mask, uint8_t *out);
 /* The reverse, with at least as many bytes in `input` as `mask` has bits. */
 LOOP void read_masked(Input input, unsigned mask, uint8_t *group);
-/* Write the group's difference from the base at the fewest bits a byte, and return that width. */
+/* Write each half of the group's difference from the base, at the fewest bits a byte that it needs.
+ * Returns those two widths, four bits each. */
 LOOP unsigned pack_group(const uint8_t *group, const uint8_t *base, uint8_t *out);
 
 LOOP uint64_t load_word(const uint8_t *bytes) {
@@ -95,14 +96,17 @@ LOOP bool decode_sparse(Input input, size_t groups, uint8_t *plane) {
     return input.at == input.end;
 }
 
+LOOP size_t packed_bytes(unsigned widths) { return (widths & 15) + (widths >> 4); }
+
+LOOP bool are_valid(unsigned widths) { return (widths & 15) <= 8 && widths >> 4 <= 8; }
+
 LOOP size_t encode_packed(const uint8_t *plane, const uint8_t *base, size_t groups, uint8_t *out) {
-    size_t size = divide_up(groups, 2);
-    memset(out, 0, size);
+    size_t size = groups;
     for (size_t group = 0; group < groups; group++) {
         size_t at = group * GROUP_BYTES;
-        unsigned width = pack_group(plane + at, base + at, out + size);
-        out[group / 2] |= (uint8_t)(width << 4 * (group % 2));
-        size += 2 * width;
+        unsigned widths = pack_group(plane + at, base + at, out + size);
+        out[group] = (uint8_t)widths;
+        size += packed_bytes(widths);
     }
     return size;
 }
@@ -111,19 +115,16 @@ LOOP size_t encode_packed(const uint8_t *plane, const uint8_t *base, size_t grou
 LOOP bool unpack_from(size_t first, const uint8_t *widths, Input input, size_t groups,
                       uint8_t *plane) {
     for (size_t group = first; group < groups; group++) {
-        unsigned width = widths[group / 2] >> 4 * (group % 2) & 15;
-        if (width > 8 || (size_t)(input.end - input.at) < 2 * width)
+        unsigned both = widths[group];
+        if (!are_valid(both) || (size_t)(input.end - input.at) < packed_bytes(both))
             return false;
-        for (size_t half = 0; half < 2 && width; half++) {
+        for (uint8_t *half = plane + group * GROUP_BYTES; both; half += 8, both >>= 4) {
             uint64_t word = 0;
-            for (unsigned bit = 0; bit < width; bit++)
+            for (unsigned bit = 0; bit < (both & 15); bit++)
                 word |= (uint64_t)*input.at++ << 8 * bit;
             word = transpose_bits(word);
-            for (size_t at = 0; at < 8; at++) {
-                uint8_t folded = (uint8_t)(word >> 8 * at);
-                plane[group * GROUP_BYTES + half * 8 + at] +=
-                    (uint8_t)(folded >> 1 ^ -(folded & 1));
-            }
+            for (size_t at = 0; at < 8; at++, word >>= 8)
+                half[at] += (uint8_t)((word & 255) >> 1 ^ -(word & 1));
         }
     }
     return input.at == input.end;
