@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from tensordict import is_tensor_collection
 
-from rbstorage.store import flat_rows
+from rbstorage.store import flat_rows, in_bounds
 
 Shape = tuple[int, ...]
 
@@ -59,13 +59,50 @@ def any_rows(index: Any, shape: Shape) -> np.ndarray:
     if coordinates is not None:
         return flat_rows(coordinates, shape)
     parts = index if isinstance(index, tuple) else (index,)
-    parts = tuple(_as_torch_index(part) for part in parts)
+    lines, parts = _narrowed([_as_torch_index(part) for part in parts], shape)
+    narrow_shape = [len(line) for line in lines]
     total = torch.zeros((), dtype=torch.int64, device="cpu")
-    for axis, size in enumerate(shape):
+    for axis, (size, line) in enumerate(zip(shape, lines, strict=True)):
         # Each coordinate is a view with no memory, so only what is picked gets made.
-        line = torch.arange(size, device="cpu").view(size, *[1] * (len(shape) - axis - 1))
-        total = total * size + line.expand(shape)[parts]
+        coordinate = line.view(len(line), *[1] * (len(shape) - axis - 1)).expand(narrow_shape)
+        total = total * size + coordinate[parts]
     return total.numpy()
+
+
+def _narrowed(parts: list[Any], shape: Shape) -> tuple[list[torch.Tensor], tuple[Any, ...]]:
+    """The coordinates that an index uses on each axis, and the same index into only those.
+
+    Listing a whole axis would cost in proportion to the capacity. What is not understood here
+    keeps its whole axis, and is left for torch to accept or refuse.
+    """
+    counts = [_axes_taken(part) for part in parts]
+    lines: dict[int, torch.Tensor] = {}
+    axis = 0
+    for at, part in enumerate(parts):
+        if part is Ellipsis:
+            axis += max(len(shape) - sum(counts), 0)
+        elif counts[at] and axis < len(shape):
+            if isinstance(part, slice) and (part.step is None or part.step > 0):
+                picked = range(shape[axis])[part]
+                lines[axis] = torch.arange(len(picked), device="cpu") * picked.step + picked.start
+                parts[at] = slice(None)
+            elif (array := _integers(part)) is not None:
+                lines[axis] = torch.tensor(
+                    in_bounds(array, shape[axis], axis), device="cpu"
+                ).ravel()
+                parts[at] = torch.arange(array.size, device="cpu").view(array.shape)
+        axis += counts[at]
+    for axis, size in enumerate(shape):
+        if axis not in lines:
+            lines[axis] = torch.arange(size, device="cpu")
+    return [lines[axis] for axis in range(len(shape))], tuple(parts)
+
+
+def _axes_taken(part: Any) -> int:
+    if part is None or part is Ellipsis or isinstance(part, bool):
+        return 0
+    is_mask = getattr(part, "dtype", None) in (torch.bool, torch.uint8, np.bool_, np.uint8)
+    return int(part.ndim) if is_mask else 1
 
 
 def _as_torch_index(part: Any) -> Any:

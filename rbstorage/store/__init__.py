@@ -7,7 +7,7 @@ from rbstorage.store.leftovers import find_leftovers
 from rbstorage.store.lifecycle.load import DenseRows
 from rbstorage.store.lifecycle.resume import Resumed
 from rbstorage.store.lock import closed_error
-from rbstorage.store.rows.indexing import flat_rows
+from rbstorage.store.rows.indexing import flat_rows, in_bounds
 from rbstorage.store.rows.schema import Origin, Rows, Schema, StaleViewError, View
 from rbstorage.store.rows.write import Write
 from rbstorage.store.store import Store
@@ -25,4 +25,5 @@ __all__ = [
     "closed_error",
     "find_leftovers",
     "flat_rows",
+    "in_bounds",
 ]

@@ -10,7 +10,7 @@ def flat_rows(coordinates: Sequence[np.ndarray], shape: Sequence[int]) -> np.nda
     """`coordinates` are integer arrays for the first axes of `shape`. The rest are taken whole."""
     rows: Any = None
     for axis, array in enumerate(coordinates):
-        array = _in_bounds(array, shape[axis], axis)
+        array = in_bounds(array, shape[axis], axis)
         rows = array if rows is None else rows * shape[axis] + array
     rows = np.asarray(rows)
     for size in shape[len(coordinates) :]:
@@ -18,7 +18,8 @@ def flat_rows(coordinates: Sequence[np.ndarray], shape: Sequence[int]) -> np.nda
     return rows
 
 
-def _in_bounds(array: np.ndarray, size: int, axis: int) -> np.ndarray:
+def in_bounds(array: np.ndarray, size: int, axis: int) -> np.ndarray:
+    """Coordinates on one axis, with negative ones counted from its end. Raises IndexError."""
     array = array.astype(np.int64, copy=False)
     if not array.size:
         return array
