@@ -76,7 +76,7 @@ class Pool:
         """By kind."""
         shards = self.reader.shards
         if self._open_among[0] is not shards:
-            self._index.refresh()  # It grows only just before a new shard is published.
+            self._index.refresh()  # Its goal rises only just before a shard is published.
             opened = {each.record.kind: each for each in shards.values() if not each.record.sealed}
             self._open_among, self._recent, self._files = (shards, opened), {}, {}
         return self._open_among[1]
@@ -204,8 +204,7 @@ class Pool:
         with no_space_as_no_room(tier, needed):
             self.tiers.create(record, [(0, [header_bytes(record, kind, reference)])], sparse=True)
         self.catalog.set_fill(number, 0, 0)
-        if self._index.is_too_small_for(self._stored_planes() + slots):
-            self.rebuild_index(slots)
+        self._index.expect(self._stored_planes() + slots)
         self.publish_new(record)
 
     def _reference(self, number: int, planes: list[Bytes], name: str) -> tuple[int, bytes]:
@@ -225,13 +224,9 @@ class Pool:
     def _stored_planes(self) -> int:
         return sum(self.catalog.as_sealed(each).planes for each in self.catalog.manifest.shards)
 
-    def rebuild_index(self, more_planes: int = 0) -> None:
-        try:
-            self._index.reset(self._stored_planes() + more_planes)
-        except OSError as error:
-            if not io.is_no_space(error):
-                raise
-            return  # A small index shares less, and is still right.
+    def rebuild_index(self) -> None:
+        """File every stored plane, for shards that an earlier store wrote."""
+        self._index.reset(self._stored_planes())
         for serial, shard in self.reader.shards.items():
             slots = np.arange(self.catalog.as_sealed(shard.record).planes)
             self._index.insert(shard.digests(slots), shard.record.kind, first_id(serial) + slots)
