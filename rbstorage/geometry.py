@@ -23,6 +23,8 @@ _FEWEST_SLOTS = 8
 _FEWEST_JSON_SLOTS = 256
 # Small planes would otherwise make files that are mostly padding.
 _SMALLEST_SHARD_BYTES = 2**16
+# The planes that are stored include garbage, so they are spread over more shards.
+_SHARDS_WITH_GARBAGE = SHARDS_PER_BUFFER * 5 // 4
 
 
 def ring_shape(max_size: int, step_shape: Sequence[int]) -> tuple[int, ...]:
@@ -53,6 +55,18 @@ def sized(kind: PlaneKind, row_planes: int, max_rows: int) -> PlaneKind:
     slots = max(slots, _FEWEST_SLOTS, min(_SMALLEST_SHARD_BYTES // kind.plane_bytes, max_rows))
     slots = min(slots, MAX_SHARD_BYTES // kind.plane_bytes, MAX_SLOTS // 2)
     return replace(kind, slots=round_up(slots, kind.unit_planes))
+
+
+def corrected_slots(kind: PlaneKind, planes: int, filled_share: float) -> int:
+    """The slots of a new shard, given the `planes` stored for a `filled_share` of the ring.
+
+    `sized` goes by shapes alone, and rows that share less than it guessed would make thousands of
+    shards. The first rows say little, so no shard is enlarged past half of what is stored.
+    """
+    if kind.has_fixed_slots:
+        return kind.slots
+    wanted = int(planes / min(filled_share, 1) / _SHARDS_WITH_GARBAGE)
+    return max(kind.slots, min(wanted, planes // 2, MAX_SLOTS // 2))
 
 
 def _image_axis(shape: list[int]) -> int | None:

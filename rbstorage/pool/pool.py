@@ -18,6 +18,7 @@ from rbstorage.format.shards import writing
 from rbstorage.format.shards.codecs import CODECS
 from rbstorage.format.shards.record import ENTRY, MAX_SHARD_BYTES, NO_CODEC, ShardRecord
 from rbstorage.format.shards.shard import PIECE_BYTES, Shard, header_bytes
+from rbstorage.geometry import corrected_slots
 from rbstorage.kernel import digest_pairs, digests_of
 from rbstorage.pool.index import FEW_PLANES, DigestIndex
 from rbstorage.pool.protocols import ShardCatalog, SpaceBudget
@@ -52,7 +53,7 @@ class Pool:
     ) -> None:
         self.catalog, self.budget, self.tiers = catalog, budget, tiers
         self.reader = PlaneReader(lambda: catalog.manifest, self._map, str(tiers.directory.path))
-        self._index_fd = index_fd
+        self._index_fd, self._rows_after_write = index_fd, 0
         self.unmap()
 
     def unmap(self) -> None:
@@ -178,11 +179,21 @@ class Pool:
         self._index.add(digests[: added.planes], record.kind, ids)
         return ids
 
+    def expect_rows(self, count: int) -> None:
+        """Say how many rows the stored planes serve, counting those of the write under way."""
+        self._rows_after_write = count
+
+    def _slots_for(self, number: int) -> int:
+        manifest = self.catalog.manifest
+        planes = sum(record.planes for record in manifest.shards if record.kind == number)
+        rows = self._rows_after_write or manifest.max_rows
+        return corrected_slots(manifest.kinds[number], planes, rows / manifest.max_rows)
+
     def _open(self, number: int, planes: list[Bytes], placement: Placement) -> None:
         """Start a shard of kind `number` that takes at least the first of `planes`."""
         manifest, tier, codec = self.catalog.manifest, placement.tier, placement.codec
         kind = manifest.kinds[number]
-        slots, reference = kind.slots, b""
+        slots, reference = self._slots_for(number), b""
         most_bytes = min(self.budget.shard_bytes(tier), MAX_SHARD_BYTES)
         if codec != NO_CODEC:
             candidates, reference = self._reference(number, planes, codec)

@@ -51,6 +51,7 @@ class SpaceManager:
 
     def maintain(self, row_count: int) -> None:
         """Before a write, do whatever work has come due."""
+        self._pool.expect_rows(self._rows.tally.high)
         self._maintenance.before_write(row_count)
 
     def place(
@@ -58,6 +59,7 @@ class SpaceManager:
     ) -> dict[int, np.ndarray]:
         """Store the planes that are new. Returns, for each kind, the id of every plane."""
         shortages: Shortages = {}
+        self._pool.expect_rows(self._rows.tally.high + row_count)
         try:
             return self._place(wanted, row_count, overwrites, shortages)
         finally:
