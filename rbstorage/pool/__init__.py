@@ -1,6 +1,6 @@
 """From planes to ids and back: each distinct plane is stored once, in some shard."""
 
-from rbstorage.pool.compaction import Usage, compact, finalize, sweep
+from rbstorage.pool.compaction import Move, Sweep, Usage, compact, finalize, sweep
 from rbstorage.pool.decode import check_memory, read_rows
 from rbstorage.pool.index import index_bytes
 from rbstorage.pool.pool import Placement, PlaneChangedError, Pool
@@ -8,11 +8,13 @@ from rbstorage.pool.reader import PlaneReader
 from rbstorage.pool.tiers import NoRoom, Tiers, no_space_as_no_room, removed_error
 
 __all__ = [
+    "Move",
     "NoRoom",
     "Placement",
     "PlaneChangedError",
     "PlaneReader",
     "Pool",
+    "Sweep",
     "Tiers",
     "Usage",
     "check_memory",

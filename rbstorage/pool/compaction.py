@@ -11,15 +11,27 @@ There are no reference counts. A *sweep* reads every id in the columns and marks
 Every row reads the same at every moment, even after a kill, with no redo record. That holds
 because the old and the new id of a plane are both good from step 2 until step 4, and because an
 id is one aligned word, which cannot be half written. Stopping early leaves only duplicates.
+
+`sweep` and `compact` do all that at once. `Sweep` and `Move` do it in small steps, between which
+any process may write. A write can then use a plane that the sweep took for dead, so the sweep is
+only a hint, and step 3 alone makes it safe to remove the shard:
+
+- Before step 3 the shard is marked as *leaving*, and no write is given its ids from then on. So
+  the rows that step 3 has passed stay free of them.
+- A plane that step 3 meets, and step 1 did not copy, is copied then.
+
+Until step 3 ends, no row may use the copies. So whoever else frees shards must first make sure
+that the `Move` is never continued. Neither class holds a mapping between its steps.
 """
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from rbstorage.format.ids import first_id, serial_of, slot_of
+from rbstorage.format.ids import ZERO_ID, first_id, serial_of, slot_of
 from rbstorage.format.placement import DISK
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.shards.writing import final_copy
@@ -28,7 +40,11 @@ from rbstorage.pool.protocols import SpaceBudget
 from rbstorage.pool.tiers import no_space_as_no_room
 from rbstorage.system.io import Piece
 
+# Each step takes a fraction of a millisecond.
+_IDS_SWEPT_AT_A_TIME = 2**14
 _IDS_AT_A_TIME = 2**16
+_MOST_PLANES_IN_A_STEP = 256
+_MOST_BYTES_IN_A_STEP = 2**20
 
 
 @dataclass(frozen=True)
@@ -38,7 +54,7 @@ class Usage:
     record: ShardRecord
     live: np.ndarray
 
-    @property
+    @cached_property
     def dead_share(self) -> float:
         return 1 - np.count_nonzero(self.live) / len(self.live) if len(self.live) else 1.0
 
@@ -47,46 +63,123 @@ class Usage:
         return self.record.occupied_bytes(0)
 
 
-def _pieces(id_columns: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
-    for column in id_columns:
-        for start in range(0, len(column), _IDS_AT_A_TIME):
-            yield column[start : start + _IDS_AT_A_TIME]
+class _Cursor:
+    """A pass over the id columns, which may gain rows and columns on the way."""
+
+    def __init__(self, piece_ids: int) -> None:
+        self._piece_ids, self._column, self._offset = piece_ids, 0, 0
+        self.passed_ids = 0
+
+    def next_piece(self, id_columns: Sequence[np.ndarray]) -> np.ndarray | None:
+        while self._column < len(id_columns):
+            ids = id_columns[self._column][self._offset : self._offset + self._piece_ids]
+            if len(ids):
+                self._offset += len(ids)
+                self.passed_ids += len(ids)
+                return ids
+            self._column, self._offset = self._column + 1, 0
+        return None
+
+
+class Sweep:
+    """Finds the usage of the planes that are stored when it starts."""
+
+    def __init__(self, pool: Pool) -> None:
+        shards = map(pool.catalog.as_sealed, pool.catalog.manifest.shards)
+        self._records = records = sorted(shards, key=lambda record: record.serial)
+        self._first_ids = np.array([0, *(first_id(record.serial) for record in records)])
+        # Each shard has one more mark than planes, which takes the ids of later planes.
+        self._edges = np.cumsum([0, 1, *(record.planes + 1 for record in records)])
+        self._shifts, self._spares = self._edges[:-1] - self._first_ids, self._edges[1:] - 1
+        self._live = np.zeros(self._edges[-1], bool)
+        self.cursor = _Cursor(_IDS_SWEPT_AT_A_TIME)
+
+    def step(self, id_columns: Sequence[np.ndarray]) -> bool:
+        """False once every id has been read."""
+        ids = self.cursor.next_piece(id_columns)
+        if ids is not None:
+            shards = self._first_ids.searchsorted(ids, "right") - 1
+            self._live[np.minimum(ids + self._shifts[shards], self._spares[shards])] = True
+        return ids is not None
+
+    def usages(self) -> list[Usage]:
+        extents = zip(self._records, self._edges[1:-1], self._spares[1:], strict=True)
+        return [Usage(record, self._live[start:stop]) for record, start, stop in extents]
 
 
 def sweep(pool: Pool, id_columns: Sequence[np.ndarray]) -> list[Usage]:
     """The usage of every shard by the flat arrays of ids."""
-    shards = map(pool.catalog.as_sealed, pool.catalog.manifest.shards)
-    records = sorted(shards, key=lambda record: record.serial)
-    first_ids = np.array([0, *(first_id(record.serial) for record in records)])
-    edges = np.cumsum([0, 1, *(record.planes for record in records)])
-    shifts = edges[:-1] - first_ids
-    live = np.zeros(edges[-1], bool)
-    for ids in _pieces(id_columns):
-        live[ids + shifts[first_ids.searchsorted(ids, "right") - 1]] = True
-    return [Usage(record, live[edges[at] : edges[at + 1]]) for at, record in enumerate(records, 1)]
+    whole = Sweep(pool)
+    while whole.step(id_columns):
+        pass
+    return whole.usages()
+
+
+class Move:
+    """Empties one sealed shard and retires it. After an exception it must not be continued."""
+
+    def __init__(self, usage: Usage) -> None:
+        self._record, self._uncopied = usage.record, usage.live.nonzero()[0]
+        self._new_ids = np.zeros(usage.record.planes, np.int64)
+        self.cursor, self.copied_planes = _Cursor(_IDS_AT_A_TIME), 0
+        self._has_new_copies = False
+
+    def step(self, pool: Pool, id_columns: Sequence[np.ndarray], placement: Placement) -> bool:
+        """False once the shard is gone. Raises NoRoom."""
+        serial = self._record.serial
+        if len(self._uncopied):
+            plane_bytes = pool.catalog.manifest.kinds[self._record.kind].plane_bytes
+            count = min(_MOST_BYTES_IN_A_STEP // (plane_bytes + 1) + 1, _MOST_PLANES_IN_A_STEP)
+            self.copy(pool, placement, count)
+            return True
+        # Not earlier: by now the index leads writes to the copies, so they share as before.
+        pool.catalog.set_leaving(serial)
+        ids = self.cursor.next_piece(id_columns)
+        if ids is None:
+            # The shard may have left RAM since the sweep, so its record is looked up again.
+            pool.retire([pool.reader.shards[serial].record])
+            pool.catalog.set_leaving(0)
+            return False
+        moved = (serial_of(ids) == serial).nonzero()[0]
+        if len(moved):
+            slots = slot_of(ids[moved])
+            if len(missed := slots[self._new_ids[slots] == ZERO_ID]):
+                _copy(pool, self._record, np.unique(missed), self._new_ids, placement)
+            if self._has_new_copies or len(missed):
+                pool.catalog.persist()
+                self._has_new_copies = False
+            pool.catalog.require_persisted()
+            pool.budget.before_writing(ids)
+            ids[moved] = self._new_ids[slots]
+        return True
+
+    def copy(self, pool: Pool, placement: Placement, count: int) -> None:
+        """Append up to `count` more of the live planes."""
+        slots, self._uncopied = self._uncopied[:count], self._uncopied[count:]
+        _copy(pool, self._record, slots, self._new_ids, placement)
+        self.copied_planes += len(slots)
+        self._has_new_copies = True
 
 
 def compact(
     pool: Pool, usage: Usage, id_columns: Sequence[np.ndarray], placement: Placement
 ) -> None:
     """Append a sealed shard's live planes again, point the rows at them, and retire it."""
-    record = usage.record
+    move, placement = Move(usage), placement._replace(use_reserve=True)
+    move.copy(pool, placement, usage.record.planes)
+    while move.step(pool, id_columns, placement):
+        pass
+
+
+def _copy(
+    pool: Pool, record: ShardRecord, wanted: np.ndarray, new_ids: np.ndarray, placement: Placement
+) -> None:
+    """Append the planes in the ascending slots `wanted` again, and note their ids by slot."""
     shard = pool.reader.shards[record.serial]
-    new_ids = np.zeros(record.planes, np.int64)
-    placement = placement._replace(use_reserve=True)
-    for slots, planes in shard.batches(usage.live.nonzero()[0]):
+    for slots, planes in shard.batches(wanted):
         digests = shard.digests(slots).view("V16").reshape(-1).tolist()
         stored = pool.append_private(record.kind, planes, digests, placement)
         new_ids[slots] = list(itertools.chain.from_iterable(stored))
-    if usage.live.any():
-        pool.catalog.persist()
-        pool.catalog.require_persisted()
-        for ids in _pieces(id_columns):
-            moved = (serial_of(ids) == record.serial).nonzero()[0]
-            if len(moved):
-                pool.budget.before_writing(ids)
-                ids[moved] = new_ids[slot_of(ids[moved])]
-    pool.retire([record])
 
 
 def finalize(pool: Pool, record: ShardRecord, *, use_reserve: bool) -> None:

@@ -24,7 +24,7 @@ from rbstorage.pool.index import FEW_PLANES, DigestIndex
 from rbstorage.pool.protocols import ShardCatalog, SpaceBudget
 from rbstorage.pool.reader import PlaneReader
 from rbstorage.pool.tiers import NoRoom, Tiers, no_space_as_no_room
-from rbstorage.system import io, mmap
+from rbstorage.system import mmap
 from rbstorage.system.directory import Directory
 from rbstorage.system.io import Bytes, OpenFile
 
@@ -62,6 +62,7 @@ class Pool:
         self._index = DigestIndex(self._index_fd)
         self._open_among: tuple[object, dict[int, Shard]] = (None, {})
         self._recent: dict[int, dict[bytes, int]] = {}
+        self._leaving = 0
         # By kind, the open shard's file.
         self._files: dict[int, OpenFile | None] = {}
         self._mapped_ahead: tuple[ShardRecord, tuple[np.ndarray, str]] | None = None
@@ -83,9 +84,11 @@ class Pool:
         return self._open_among[1]
 
     def find(self, kind: int, digests: Collection[bytes]) -> dict[bytes, int]:
-        """The id of each digest, or 0 where it is not stored."""
+        """The id of each digest, or 0 where it is not stored, or its shard is leaving."""
         self._open_shards()
         shards = self.reader.shards
+        if self._leaving != self.catalog.leaving:
+            self._recent, self._leaving = {}, self.catalog.leaving
         if len(digests) > FEW_PLANES:
             ids = self._find_many(kind, digest_pairs(digests), shards)
             return dict(zip(digests, ids.tolist(), strict=True))
@@ -99,6 +102,8 @@ class Pool:
 
     def _holds(self, shard: Shard, kind: int, slot: int) -> bool:
         record = shard.record
+        if record.serial == self._leaving:
+            return False
         return record.kind == kind and slot < (record.planes or self.catalog.fill(kind)[0])
 
     def _find_many(self, kind: int, pairs: np.ndarray, shards: dict[int, Shard]) -> np.ndarray:

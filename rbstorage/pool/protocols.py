@@ -33,6 +33,12 @@ class ShardCatalog(Protocol):
     def require_persisted(self) -> None:
         """Raise unless what is on disk may now be changed without making it wrong."""
 
+    @property
+    def leaving(self) -> int:
+        """The serial of a shard whose ids must not be given to writes, or 0."""
+
+    def set_leaving(self, serial: int) -> None: ...
+
     def was_linked(self, serial: int) -> bool:
         """Whether a checkpoint may share the shard's file."""
 

@@ -90,6 +90,13 @@ class Catalog:
     def set_fill(self, kind: int, planes: int, data_bytes: int) -> None:
         self._fills[kind] = pack_fill(planes, data_bytes)
 
+    @property
+    def leaving(self) -> int:
+        return int(self._own.leaving)
+
+    def set_leaving(self, serial: int) -> None:
+        self._own.leaving = serial
+
     def was_linked(self, serial: int) -> bool:
         return bool(serial < self._own.linked_below)
 

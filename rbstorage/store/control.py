@@ -48,6 +48,8 @@ class CatalogPart(Structure):
         # Shards with lower serials may be linked into a checkpoint.
         ("linked_below", c_int64),
         ("arena_floor", c_int64),
+        # The serial of the shard that compaction is taking out of the rows, or 0.
+        ("leaving", c_int64),
         # The latest manifest on disk: its generation, which file has it, and its digest.
         ("written_generation", c_int64),
         ("slot", c_uint64),
@@ -116,6 +118,11 @@ class MaintenancePart(Structure):
         ("grown_bytes", c_int64),
         ("sweep_after_bytes", c_int64),
         ("rows_until_due", c_int64),
+        # Names the latest work on the round under way, or is 0 if there is no round.
+        ("round_stamp", c_uint64),
+        # `grown_bytes` at that work, and the amount by which the round must be over.
+        ("worked_at_bytes", c_int64),
+        ("deadline_bytes", c_int64),
     )
 
 

@@ -2,12 +2,21 @@
 
 It also owns the two choices that this work can change: the tier and the codec of new planes.
 
-A sweep follows each 5% of growth, and the deadest shards are then compacted until under 8% of the
+A sweep follows each 4% of growth, and the deadest shards are then compacted until under 8% of the
 bytes are garbage. That bounds the space of a ring that turns for ever. Compacting only shards that
 are mostly dead would not: frames that recur, such as reset screens, keep old shards alive.
+
+That work is a *round*, and is spread over the writes of the next 4% of growth. It is done at once
+only where room is short, or one write is a large part of that growth.
+
+A round lives in the memory of one process, which leaves a new random *stamp* in the header each
+time that it works. It may go on only while the header has its stamp. So a round is dropped for
+good if it was cut off, or if anyone else has freed shards, and only one of a forked pair keeps it.
+If its process stops writing, another starts afresh, with the same deadline.
 """
 
 import contextlib
+import secrets
 from typing import Protocol
 
 import numpy as np
@@ -20,6 +29,7 @@ from rbstorage.pool import NoRoom, Placement, Pool, Usage, compact, finalize, sw
 from rbstorage.space.forecast import GARBAGE_SHARE, SWEEP_GROWTH
 from rbstorage.store.capacity.budget import Budget
 from rbstorage.store.capacity.measurement import compression_ratio
+from rbstorage.store.capacity.rounds import Round, worth_compacting
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.control import MaintenancePart, clear
 
@@ -29,6 +39,13 @@ _MOST_BYTES_MOVED_AT_ONCE = 2**29
 # Data leaves RAM only for a disk with room for this many shards, so that it does not bounce.
 _SHARDS_OF_HEADROOM = 4
 _DEAD_SHARE_WORTH_SEALING = 0.25
+# Garbage also gathers while a round sweeps, and the two together must stay within SWEEP_GROWTH.
+_ROUND_GROWTH = SWEEP_GROWTH / (1 + Round.SWEEP_SHARE)
+_LEAST_LIVE_SHARE = (1 - GARBAGE_SHARE) / (1 + SWEEP_GROWTH)
+# A round is taken over after this share of the growth that was left to it passes with no work.
+_IDLE_SHARE = 0.25
+# Runs that are resumed often might never finish a round, so each does its first at once.
+_OVERDUE = -(2**62)
 
 
 class IdColumns(Protocol):
@@ -50,6 +67,8 @@ class Maintenance:
     ) -> None:
         self._own, self._catalog, self._budget, self._pool = own, catalog, budget, pool
         self._rows, self._options = rows, options
+        self._round: Round | None = None
+        self._stamp = 0
 
     @property
     def tier(self) -> Tier:
@@ -93,19 +112,25 @@ class Maintenance:
         self._own.grown_bytes += raw_bytes
 
     def reset(self) -> None:
+        self._drop_round()
         clear(self._own)
 
     def take_up_shards(self) -> None:
         """Sweep at the first write, and go on with the codec that the shards have."""
-        self._own.may_have_garbage, self._own.sweep_after_bytes = True, 0
+        self._drop_round()
+        self._own.may_have_garbage, self._own.sweep_after_bytes = True, _OVERDUE
         if self._options.compression == "auto":
             shards = self._catalog.manifest.shards
             self._own.switched_to_zstd = any(record.compressed for record in shards)
 
     def before_write(self, row_count: int) -> None:
         own = self._own
-        if own.may_have_garbage and own.grown_bytes > own.sweep_after_bytes:
-            self.reclaim(GARBAGE_SHARE)
+        if not own.may_have_garbage:
+            own.grown_bytes = 0
+        elif own.round_stamp:
+            self._continue_round()
+        elif own.grown_bytes > max(own.sweep_after_bytes, 0):
+            self._start_round()
         own.rows_until_due -= row_count
         if own.rows_until_due <= 0:
             interval = self._catalog.manifest.max_rows // _ROUNDS_PER_LAP
@@ -118,8 +143,60 @@ class Maintenance:
                         finalize(self._pool, record, use_reserve=True)
                 self._leave_ram()
 
+    def _start_round(self) -> None:
+        own, manifest = self._own, self._catalog.manifest
+        stored_bytes = sum(
+            record.planes * (manifest.kinds[record.kind].plane_bytes + ENTRY.itemsize)
+            for record in manifest.shards
+        )
+        span_bytes = int(stored_bytes * _LEAST_LIVE_SHARE * _ROUND_GROWTH)
+        late_bytes = own.grown_bytes - own.sweep_after_bytes
+        if 2 * late_bytes >= span_bytes:
+            self.reclaim(GARBAGE_SHARE)
+            return
+        own.grown_bytes, own.sweep_after_bytes = late_bytes, 0
+        own.deadline_bytes = span_bytes
+        self._work_on(Round(self._pool, 0, span_bytes))
+
+    def _continue_round(self) -> None:
+        own = self._own
+        if self._round is not None and self._stamp == own.round_stamp:
+            if self._round.is_behind(own.grown_bytes):
+                self._work_on(self._round)
+            else:
+                own.worked_at_bytes = own.grown_bytes
+            return
+        self._round = None
+        idle_bytes = own.grown_bytes - own.worked_at_bytes
+        if own.grown_bytes >= own.deadline_bytes:
+            self.reclaim(GARBAGE_SHARE)
+        elif idle_bytes > _IDLE_SHARE * (own.deadline_bytes - own.worked_at_bytes):
+            self._drop_round()
+            self._work_on(Round(self._pool, own.grown_bytes, own.deadline_bytes))
+
+    def _work_on(self, current: Round) -> None:
+        own, self._round = self._own, None
+        own.round_stamp = self._stamp = secrets.randbits(63) + 1
+        own.worked_at_bytes = own.grown_bytes
+        try:
+            # The reserve is left whole, so that `reclaim` can always take over.
+            current.catch_up(own.grown_bytes, self._rows.id_columns(), self.placement(self.tier))
+        except NoRoom:
+            self.reclaim(GARBAGE_SHARE)
+            return
+        if current.is_over:
+            own.sweep_after_bytes, own.round_stamp = own.deadline_bytes, 0
+        else:
+            self._round = current
+
+    def _drop_round(self) -> None:
+        """In every process. Call it before freeing any shard: a round's copies look dead."""
+        self._round, self._own.round_stamp = None, 0
+        self._catalog.set_leaving(0)
+
     def reclaim(self, garbage_share: float, *, seal: bool = False) -> bool:
         """Free dead shards and compact the deadest, down to `garbage_share`. True if any went."""
+        self._drop_round()
         pool, shards = self._pool, self._catalog.manifest.shards
         usages = sweep(pool, self._rows.id_columns())
         still_open = {record.serial: record for record in shards if not record.sealed}
@@ -130,22 +207,13 @@ class Maintenance:
         sealed = [usage for usage in usages if usage.record.serial not in still_open]
         dead = [usage.record for usage in sealed if usage.dead_share == 1]
         pool.retire(record for record in dead if record.planes)
-        kept = [usage for usage in usages if usage.record not in dead]
-        stored_bytes = float(sum(usage.stored_bytes for usage in kept))
-        garbage_bytes = sum(usage.stored_bytes * usage.dead_share for usage in kept)
         freed = bool(dead)
-        for usage in sorted(sealed, key=lambda usage: -usage.dead_share):
-            if usage.dead_share == 1:
-                continue
-            if garbage_bytes <= garbage_share * stored_bytes or usage.dead_share <= garbage_share:
-                break
+        for usage in worth_compacting(usages, still_open, garbage_share):
             if not self._compact(usage, 1.0):
                 break
             freed = True
-            garbage_bytes -= usage.stored_bytes * usage.dead_share
-            stored_bytes -= usage.stored_bytes * usage.dead_share
         self._own.grown_bytes = 0
-        self._own.sweep_after_bytes = int(SWEEP_GROWTH * sum(map(self._live_raw_bytes, usages)))
+        self._own.sweep_after_bytes = int(_ROUND_GROWTH * sum(map(self._live_raw_bytes, usages)))
         return freed
 
     def _live_raw_bytes(self, usage: Usage) -> int:
@@ -154,6 +222,7 @@ class Maintenance:
 
     def _compact(self, usage: Usage, ratio: float) -> bool:
         """Rewrite a shard's live planes, in the other tier if this one has no room for them."""
+        self._drop_round()
         size = usage.stored_bytes * (1 - usage.dead_share) * ratio + 4 * self._budget.block_bytes
         for tier in (self.tier, self.tier.other):
             if size <= self._budget.spare(tier):
