@@ -18,13 +18,13 @@ from rbstorage.format.shards import writing
 from rbstorage.format.shards.codecs import CODECS
 from rbstorage.format.shards.record import ENTRY, MAX_SHARD_BYTES, NO_CODEC, ShardRecord
 from rbstorage.format.shards.shard import PIECE_BYTES, Shard, header_bytes
-from rbstorage.geometry import planes_per_frame
+from rbstorage.geometry import corrected_slots, planes_per_frame
 from rbstorage.kernel import digest_pairs
 from rbstorage.pool.index import FEW_PLANES, DigestIndex
 from rbstorage.pool.protocols import ShardCatalog, SpaceBudget
 from rbstorage.pool.reader import PlaneReader
 from rbstorage.pool.tiers import NoRoom, Tiers, no_space_as_no_room
-from rbstorage.system import io, mmap
+from rbstorage.system import mmap
 from rbstorage.system.directory import Directory
 from rbstorage.system.io import Bytes, OpenFile
 
@@ -49,7 +49,7 @@ class Pool:
     ) -> None:
         self.catalog, self.budget, self.tiers = catalog, budget, tiers
         self.reader = PlaneReader(lambda: catalog.manifest, self._map, str(tiers.directory.path))
-        self._index_fd = index_fd
+        self._index_fd, self._rows_after_write = index_fd, 0
         self.unmap()
 
     def unmap(self) -> None:
@@ -58,6 +58,7 @@ class Pool:
         self._index = DigestIndex(self._index_fd)
         self._open_among: tuple[object, dict[int, Shard]] = (None, {})
         self._recent: dict[int, dict[bytes, int]] = {}
+        self._leaving = 0
         # By kind, the open shard's file.
         self._files: dict[int, OpenFile | None] = {}
         self._mapped_ahead: tuple[ShardRecord, tuple[np.ndarray, str]] | None = None
@@ -73,15 +74,17 @@ class Pool:
         """By kind."""
         shards = self.reader.shards
         if self._open_among[0] is not shards:
-            self._index.refresh()  # It grows only just before a new shard is published.
+            self._index.refresh()  # Its goal rises only just before a shard is published.
             opened = {each.record.kind: each for each in shards.values() if not each.record.sealed}
             self._open_among, self._recent, self._files = (shards, opened), {}, {}
         return self._open_among[1]
 
     def find(self, kind: int, digests: Collection[bytes]) -> dict[bytes, int]:
-        """The id of each digest, or 0 where it is not stored."""
+        """The id of each digest, or 0 where it is not stored, or its shard is leaving."""
         self._open_shards()
         shards = self.reader.shards
+        if self._leaving != self.catalog.leaving:
+            self._recent, self._leaving = {}, self.catalog.leaving
         if len(digests) > FEW_PLANES:
             ids = self._find_many(kind, digest_pairs(digests), shards)
             return dict(zip(digests, ids.tolist(), strict=True))
@@ -95,6 +98,8 @@ class Pool:
 
     def _holds(self, shard: Shard, kind: int, slot: int) -> bool:
         record = shard.record
+        if record.serial == self._leaving:
+            return False
         return record.kind == kind and slot < (record.planes or self.catalog.fill(kind)[0])
 
     def _find_many(self, kind: int, pairs: np.ndarray, shards: dict[int, Shard]) -> np.ndarray:
@@ -191,11 +196,21 @@ class Pool:
         self._index.add(digests[: added.planes], record.kind, ids)
         return ids
 
+    def expect_rows(self, count: int) -> None:
+        """Say how many rows the stored planes serve, counting those of the write under way."""
+        self._rows_after_write = count
+
+    def _slots_for(self, number: int) -> int:
+        manifest = self.catalog.manifest
+        planes = sum(record.planes for record in manifest.shards if record.kind == number)
+        rows = self._rows_after_write or manifest.max_rows
+        return corrected_slots(manifest.kinds[number], planes, rows / manifest.max_rows)
+
     def _open(self, number: int, planes: list[Bytes], placement: Placement) -> None:
         """Start a shard of kind `number` that takes at least the first of `planes`."""
         manifest, tier, codec = self.catalog.manifest, placement.tier, placement.codec
         kind = manifest.kinds[number]
-        slots, reference = kind.slots, b""
+        slots, reference = self._slots_for(number), b""
         most_bytes = min(self.budget.shard_bytes(tier), MAX_SHARD_BYTES)
         if CODECS[codec].has_reference:
             candidates, reference = self._reference(number, planes, codec)
@@ -217,8 +232,7 @@ class Pool:
         with no_space_as_no_room(tier, needed):
             self.tiers.create(record, [(0, [header_bytes(record, kind, reference)])], sparse=True)
         self.catalog.set_fill(number, 0, 0)
-        if self._index.is_too_small_for(self._stored_planes() + slots):
-            self.rebuild_index(slots)
+        self._index.expect(self._stored_planes() + slots)
         self.publish_new(record)
 
     def _reference(self, number: int, planes: list[Bytes], name: str) -> tuple[int, bytes]:
@@ -238,13 +252,9 @@ class Pool:
     def _stored_planes(self) -> int:
         return sum(self.catalog.as_sealed(each).planes for each in self.catalog.manifest.shards)
 
-    def rebuild_index(self, more_planes: int = 0) -> None:
-        try:
-            self._index.reset(self._stored_planes() + more_planes)
-        except OSError as error:
-            if not io.is_no_space(error):
-                raise
-            return  # A small index shares less, and is still right.
+    def rebuild_index(self) -> None:
+        """File every stored plane, for shards that an earlier store wrote."""
+        self._index.reset(self._stored_planes())
         for serial, shard in self.reader.shards.items():
             slots = np.arange(self.catalog.as_sealed(shard.record).planes)
             self._index.insert(shard.digests(slots), shard.record.kind, first_id(serial) + slots)
