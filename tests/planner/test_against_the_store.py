@@ -117,10 +117,10 @@ def test_the_step_at_which_the_disk_runs_out(tmp_path):
     assert (before.ram_shards > 0, after.ram_shards > 0) == (False, True)
 
 
-@pytest.mark.parametrize(("disk_budget", "compressed"), [("4MB", True), ("40MB", False)])
-def test_auto_compresses_when_the_storage_would(tmp_path, disk_budget, compressed):
-    planned = plan(oracle.steps(0, 200), 5000, tmp_path, disk_budget=disk_budget)
-    with SafeMemmapStorage(5000, scratch_dir=tmp_path, disk_budget=disk_budget) as storage:
+@pytest.mark.parametrize(("compression", "compressed"), [("auto", True), ("none", False)])
+def test_the_plan_compresses_when_the_storage_does(tmp_path, compression, compressed):
+    planned = plan(oracle.steps(0, 200), 5000, tmp_path, compression=compression)
+    with SafeMemmapStorage(5000, scratch_dir=tmp_path, compression=compression) as storage:
         rb = TensorDictReplayBuffer(storage=storage)
         for start in range(0, 600, BATCH):
             rb.extend(oracle.steps(start, start + BATCH))

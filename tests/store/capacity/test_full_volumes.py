@@ -99,21 +99,6 @@ def test_the_writes_themselves_find_the_end_of_the_volume(kind):
 
 
 @reports_promptly
-def test_auto_compresses_rather_than_stay_in_ram(kind):
-    with (
-        volume(kind, 24 * MB) as root,
-        Run(2000, root / "rb", compressible, min_free="200kB") as run,
-    ):
-        run.write(1000)
-        assert not run.storage.stats().compressed
-        fill(root)
-        run.write(1200, batch=100)
-        run.check()
-        assert run.storage.stats().compressed
-        assert (run.ram_bytes, run.warnings) == (0, [])
-
-
-@reports_promptly
 def test_min_free_is_left_for_others(kind):
     with volume(kind, 8 * MB) as root, Run(1500, root / "rb", min_free="4MB") as run:
         for _ in range(20):

@@ -123,25 +123,13 @@ def test_stacks_that_share_nothing_are_pointed_out(tmp_path):
         assert '"pixels" shares few frames' in warning
 
 
-def test_auto_stays_raw_while_that_fits(tmp_path):
-    with Run(1000, tmp_path, compressible) as run:
-        run.write(1200, batch=200)
-        assert not run.storage.stats().compressed
-
-
 @pytest.mark.parametrize("batch", [50, 1000])
-def test_auto_compresses_when_raw_frames_would_not_fit(batch, tmp_path):
+def test_the_default_fits_where_raw_frames_would_not(batch, tmp_path):
     with Run(2000, tmp_path, compressible, disk_budget="2MB") as run:
         run.write(2500, batch)
         run.check()
         assert run.storage.stats().compressed
         assert (run.ram_bytes, run.warnings) == (0, [])
-
-
-def test_auto_leaves_noise_raw(tmp_path):
-    with Run(400, tmp_path, disk_budget="1MB") as run:
-        run.write(400)
-        assert run.ram_bytes > 0 and not run.storage.stats().compressed
 
 
 @pytest.mark.slow
