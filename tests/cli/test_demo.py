@@ -12,7 +12,7 @@ def temporary(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_it_measures_three_storages_and_leaves_nothing(cli, temporary):
     run = cli("demo", "--steps", "300", "--json")
-    stock, raw, compressed = run.json["storages"]
+    stock, compressed, raw = run.json["storages"]
     assert run.status == 0
     assert stock["disk_bytes"] == pytest.approx(300 * 8 * 84 * 84, rel=0.02)
     assert stock["disk_bytes"] > 6 * raw["disk_bytes"] > 18 * compressed["disk_bytes"]

@@ -133,7 +133,7 @@ def test_stacks_that_share_nothing_are_planned_in_full():
     rows = torch.randint(0, 256, (40, 4, 32, 32), dtype=torch.uint8)
     planned = plan(rows, 10**6, disk="1GB", ram="1GB")
     assert frames_per_step(planned) == pytest.approx(4, rel=0.05)
-    assert not planned.compressed
+    assert planned.stored_bytes >= 4 * 32 * 32 * 10**6
 
 
 def test_text_is_measured():
@@ -157,7 +157,7 @@ def test_max_steps_is_the_boundary(source):
 @pytest.mark.parametrize(("compression", "compresses"), [("auto", True), ("none", False)])
 def test_the_largest_size_says_whether_it_counts_on_compression(compression, compresses):
     planned = plan(oracle.steps(0, 40), 1000, compression=compression, disk="1GB", ram="48GB")
-    assert not planned.compressed and planned.max_steps_compressed == compresses
+    assert planned.compressed == planned.max_steps_compressed == compresses
     assert (planned.max_steps_on_disk * PLANE_BYTES > 1e9) == compresses
     assert ("Largest max_size, compressed" in str(planned)) == compresses
 

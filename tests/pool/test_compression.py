@@ -3,11 +3,13 @@ import torch
 from tensordict import TensorDict
 
 from rbstorage import SafeMemmapStorage
-from tests.oracle import assert_same, steps
+from tests.oracle import CONFIGS, assert_same, steps
+
+COMPRESSED = ["delta", "zstd", "zarr-zstd"]
 
 
-def frame_bytes(pixels, **options):
-    with SafeMemmapStorage(20_000, **options) as storage:
+def frame_bytes(pixels, compression="none", **options):
+    with SafeMemmapStorage(20_000, compression=compression, **options) as storage:
         rows = torch.arange(len(pixels))
         storage.set(rows, TensorDict({"pixels": pixels}, [len(pixels)]))
         assert_same(storage[rows]["pixels"], pixels)
@@ -31,14 +33,14 @@ def test_floats_that_are_levels_over_255_take_the_space_of_uint8(dtype):
         lambda x: (x.int() * 257).to(torch.uint16),
     ],
 )
-@pytest.mark.parametrize("backend", ["memmap", "zarr"])
-def test_other_floats_and_depth_images_are_compressed_exactly(convert, backend):
+@pytest.mark.parametrize("config", COMPRESSED)
+def test_other_floats_and_depth_images_are_compressed_exactly(convert, config):
     pixels = convert(steps(0, 100)["pixels"])
-    assert frame_bytes(pixels, compression="zstd", backend=backend) < frame_bytes(pixels) / 2
+    assert frame_bytes(pixels, **CONFIGS[config]) < frame_bytes(pixels) / 2
 
 
-@pytest.mark.parametrize("backend", ["memmap", "zarr"])
-def test_noise_does_not_grow(backend):
+@pytest.mark.parametrize("config", COMPRESSED)
+def test_noise_does_not_grow(config):
     pixels = steps(0, 700, noise=True)["pixels"]
-    raw_bytes = frame_bytes(pixels, compression="none", backend=backend)
-    assert frame_bytes(pixels, compression="zstd", backend=backend) <= 1.02 * raw_bytes
+    raw_bytes = frame_bytes(pixels, **CONFIGS[config] | {"compression": "none"})
+    assert frame_bytes(pixels, **CONFIGS[config]) <= 1.02 * raw_bytes
