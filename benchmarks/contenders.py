@@ -37,7 +37,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "zstd": {"compression": "zstd"},
     "zarr": {"backend": "zarr", "compression": "zstd"},
 }
-OURS = ("raw", "zstd", "zarr")
+OURS = ("default", "raw", "zstd", "zarr")
 PEER_MODULES = {CPPRB: "cpprb", SB3: "stable_baselines3"}
 _CHECKED_ROWS_AT_ONCE = 500
 

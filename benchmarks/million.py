@@ -86,7 +86,6 @@ class Soak:
         self._steps = buffer.storage.max_size
         self._window = min(self._steps // STEP_UNIT // 2, _TIMED_BATCHES)
         self._task = progress.add_task("Filling", total=self._steps)
-        self._reference_codec: str | None = None
         self.ledger = Ledger(self._steps)
 
     def _advance(self, buffers: dict[str, Safe], batch_count: int) -> dict[str, dict[str, Timing]]:
@@ -110,12 +109,9 @@ class Soak:
         remaining = (row_count - self.ledger.written) // BATCH_ROWS
         self._advance({_OURS: self._buffer}, remaining - 2 * self._window)
         storage = self._buffer.storage
-        # Chosen once, so that a later change of codec shows in the ratio.
-        if self._reference_codec is None:
-            self._reference_codec = "zstd" if storage.stats().compressed else "none"
         with machine.scratch(directory) as place:
             # The same capacity gives it the same shard size, and no turning of the ring.
-            reference = Safe(self._steps, place, compression=self._reference_codec, preflight="off")
+            reference = Safe(self._steps, place, preflight="off")
             with contextlib.closing(reference):
                 both = {_OURS: self._buffer, _REFERENCE: reference}
                 self._advance(both, self._window)

@@ -18,7 +18,7 @@ from rbstorage.demo.envs import make_env
 from rbstorage.units import format_size
 
 _LAPS = 3
-_LARGEST_ERROR_PERCENT = {"raw": 5, "zstd": 25}
+_LARGEST_ERROR_PERCENT = {"default": 25, "raw": 5, "zstd": 25}
 
 
 def run(scale: Scale, directory: Path) -> Report:

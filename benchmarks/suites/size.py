@@ -18,7 +18,11 @@ from benchmarks.scale import MAIN_RECORDINGS, OTHER_GAMES, Scale
 
 _NOISE = "noise"
 _WRITTEN_ROW_BY_ROW = "cartpole"
-_LEAST_SAVING = {"pong": 150, "cartpole": 100, "walker": 20}
+_LEAST_SAVING = {
+    "default": {"pong": 200, "cartpole": 140, "walker": 19},
+    "zstd": {"pong": 150, "cartpole": 100, "walker": 20},
+}
+_LEAST_MEDIAN_SAVING = {"default": 130, "zstd": 100}
 # Shares no factor with the batch size, so every position in a batch gets checked.
 _CHECK_STRIDE = 7
 
@@ -85,11 +89,13 @@ def _targets(sizes: dict[str, Sizes]) -> Iterator[Target]:
         if name in sizes:
             frames = sizes[name].frames_per_step("raw")
             yield Target(f"{name}: frames a step, raw", frames, "at most", 1.05)
-    for name, bound in _LEAST_SAVING.items():
-        if name in sizes:
-            yield Target(f"{name}: saving with zstd", sizes[name].saving("zstd"), "at least", bound)
-    if savings := [sizes[name].saving("zstd") for name in OTHER_GAMES if name in sizes]:
-        label = f"median of {len(savings)} other games: saving with zstd"
-        yield Target(label, statistics.median(savings), "at least", 100)
     noise = sizes[_NOISE].bytes_per_step
-    yield Target("noise: size of zstd over raw", noise["zstd"] / noise["raw"], "at most", 1.02)
+    for ours, bounds in _LEAST_SAVING.items():
+        for name, bound in bounds.items():
+            if name in sizes:
+                saving = sizes[name].saving(ours)
+                yield Target(f"{name}: saving with {ours}", saving, "at least", bound)
+        if savings := [sizes[name].saving(ours) for name in OTHER_GAMES if name in sizes]:
+            label = f"median of {len(savings)} other games: saving with {ours}"
+            yield Target(label, statistics.median(savings), "at least", _LEAST_MEDIAN_SAVING[ours])
+        yield Target(f"noise: size of {ours} over raw", noise[ours] / noise["raw"], "at most", 1.02)

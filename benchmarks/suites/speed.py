@@ -39,8 +39,16 @@ SAMPLE_32, SAMPLE_256 = "`sample(32)`", "`sample(256)`"
 SLICES, PRIORITIZED = "`SliceSampler`, 8 x 32", "prioritized `sample(256)`"
 TURNING, COLD, BUSY = ", ring turning", ", cold cache", ", busy cores"
 
-# Measure, our contenders, the peer, the least ratio of their speeds, and the aim.
+# Measure, our contenders, the peer, the least ratio of their speeds (for all recordings, or by
+# name), and the aim.
 _TARGETS = (
+    (SAMPLE_32, ["default"], CPPRB, {"pong": 1, "cartpole": 1}, 2),
+    (SAMPLE_256, ["default"], CPPRB, {"pong": 1, "cartpole": 1}, 2),
+    (SAMPLE_256, ["default"], COPY, {"pong": 0.9, "cartpole": 1}, 1.4),
+    (SAMPLE_256, ["default"], COPY, {"walker": 0.65}, 1),
+    (EXTEND_250, ["default"], STOCK, 4, 8),
+    (EXTEND_250 + TURNING, ["default"], STOCK, 4, 8),
+    (EXTEND_1, ["default"], STOCK, 1.5, 2.5),
     (SAMPLE_256, ["raw"], STOCK, 3, None),
     (SAMPLE_256, ["raw"], CPPRB, 1, None),
     (SAMPLE_256, ["zstd"], STOCK, 1.5, 3),
@@ -188,11 +196,11 @@ def _targets(case: str, measures: Measures) -> list[Target]:
             f"{measure}: speed of {name} over {peer}",
             speedup(measures[measure], name, peer),
             "at least",
-            bound,
+            bound[case] if isinstance(bound, dict) else bound,
             case,
             aim,
         )
         for measure, names, peer, bound, aim in _TARGETS
         for name in names
-        if peer in measures[measure]
+        if peer in measures[measure] and (not isinstance(bound, dict) or case in bound)
     ]
