@@ -89,7 +89,7 @@ def test_any_backend_codec_and_tier_loads_into_any_other(saved, loaded, tmp_path
     assert_holds(rb, ring(100), with_text)
     assert rb.write_count == 100
     if "compression" in CONFIGS[loaded]:
-        assert rb.storage.stats().compressed == (CONFIGS[loaded]["compression"] == "zstd")
+        assert rb.storage.stats().compressed == (CONFIGS[loaded]["compression"] != "none")
     assert_holds(write(rb, 100, 140, with_text), ring(140), with_text)
 
 
