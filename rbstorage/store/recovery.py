@@ -49,7 +49,7 @@ class Recovery:
 
     def start_afresh(self) -> None:
         """Drop the rows, the schema and their files. The directory stays ours."""
-        self._table.reset()
         self._space.reset()
+        self._table.reset()
         self._space.budget.reservation.release()
         self._tiers.remove_unlisted()

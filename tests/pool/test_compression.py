@@ -1,8 +1,9 @@
 import pytest
 import torch
 from tensordict import TensorDict
+from torchrl.data import ReplayBuffer
 
-from rbstorage import SafeMemmapStorage
+from rbstorage import SafeMemmapStorage, resume
 from tests.oracle import CONFIGS, assert_same, steps
 
 COMPRESSED = ["delta", "zstd", "zarr-zstd"]
@@ -44,3 +45,15 @@ def test_noise_does_not_grow(config):
     pixels = steps(0, 700, noise=True)["pixels"]
     raw_bytes = frame_bytes(pixels, **CONFIGS[config] | {"compression": "none"})
     assert frame_bytes(pixels, **CONFIGS[config]) <= 1.02 * raw_bytes
+
+
+def test_zstd_goes_on_from_delta_planes_too_large_to_be_its_reference(tmp_path):
+    rows = steps(0, 4, (1200, 1200), stack=1)
+    for compression, written in (("delta", rows[:2]), ("zstd", rows[2:])):
+        with SafeMemmapStorage(4, scratch_dir=tmp_path, compression=compression) as storage:
+            rb = ReplayBuffer(storage=storage)
+            resume(rb)
+            rb.extend(written)
+            assert_same(rb[torch.arange(len(rb))]["pixels"], rows["pixels"][: len(rb)])
+            length = len(rb)
+    assert length == 4

@@ -131,12 +131,12 @@ class Shard:
 
     def decode_units(self, first_slots: np.ndarray, out: np.ndarray) -> None:
         """Decode the units that start at `first_slots` into `out`, one row of bytes a unit."""
+        if not len(first_slots):
+            return
         if self.codec.has_bases:
             self._decode_patches(first_slots, out)
             return
         places = self._places[first_slots].tolist()
-        if not places:
-            return
         low, high = min(places) >> _PLACE_SHIFT, max(places) >> _PLACE_SHIFT
         try:
             if low == high:

@@ -82,10 +82,10 @@ class SpaceManager:
 
     def reset(self, *, drop_frames: bool = False) -> None:
         """Forget what was learned from rows that are now gone."""
+        self._preflight.reset()
+        self._maintenance.reset()  # First, so that no round goes on over shards that are gone.
         if drop_frames:
             self._pool.retire(self._catalog.manifest.shards)
-        self._preflight.reset()
-        self._maintenance.reset()
 
     def never_refuse(self) -> None:
         """For rows that exist already, which a forecast has no reason to refuse."""

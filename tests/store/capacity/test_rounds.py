@@ -173,3 +173,22 @@ def test_a_move_that_is_cut_off_spoils_no_row(steps, tmp_path, monkeypatch, work
         for turn in range(300, 400):
             overwrite(rb, turn)
         assert rb.storage.stats().planes <= 1.2 * assert_exact(rb)
+
+
+def test_emptying_that_is_cut_off_ends_the_round(monkeypatch, work):
+    rb, retire = fill(buffer(ROWS)), Pool.retire
+
+    def retire_and_fail(pool, records):
+        retire(pool, records)
+        raise KeyboardInterrupt
+
+    with rb.storage:
+        turns = iter(range(300))
+        while not rb.storage._store._pool.catalog.leaving:
+            overwrite(rb, next(turns))
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Pool, "retire", retire_and_fail)
+            rb.storage._empty()
+        for first in range(0, ROWS, 100):
+            rb.storage.set(torch.arange(first, first + 100), transitions(first, 100))
+        assert assert_exact(rb) == 5 * ROWS
