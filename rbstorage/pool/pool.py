@@ -157,15 +157,13 @@ class Pool:
 
         A base must be in the same shard. Failing that, it is the same colour of the last frame.
         """
+        columns = (each for each in self.catalog.manifest.columns if each.kind == record.kind)
+        frame_planes = planes_per_frame(next((each.layout for each in columns), None))
         start, slots = first_id(record.serial), []
-        for slot, base in enumerate(bases, count):
+        for slot, base in enumerate(bases[: record.slots - count], count):
             found = slot + base if base < 0 else base - start
-            slots.append(found if 0 <= found < slot else slot - self._planes_per_frame(record.kind))
+            slots.append(found if 0 <= found < slot else slot - frame_planes)
         return slots
-
-    def _planes_per_frame(self, kind: int) -> int:
-        layouts = (each.layout for each in self.catalog.manifest.columns if each.kind == kind)
-        return planes_per_frame(next(layouts, None))
 
     def _append_some(
         self,
