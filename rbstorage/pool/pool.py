@@ -159,11 +159,9 @@ class Pool:
         """
         columns = (each for each in self.catalog.manifest.columns if each.kind == record.kind)
         frame_planes = planes_per_frame(next((each.layout for each in columns), None))
-        start, slots = first_id(record.serial), []
-        for slot, base in enumerate(bases[: record.slots - count], count):
-            found = slot + base if base < 0 else base - start
-            slots.append(found if 0 <= found < slot else slot - frame_planes)
-        return slots
+        start, placed = first_id(record.serial), enumerate(bases[: record.slots - count], count)
+        found = [(slot, slot + base if base < 0 else base - start) for slot, base in placed]
+        return [base if 0 <= base < slot else slot - frame_planes for slot, base in found]
 
     def _append_some(
         self,

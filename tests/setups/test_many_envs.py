@@ -52,10 +52,10 @@ def python_calls(function, *arguments):
     return events.count("call") + events.count("c_call")
 
 
-@pytest.mark.parametrize("pixels", [True, False])
-def test_a_batch_costs_no_call_for_each_row(tmp_path, pixels):
+@pytest.mark.parametrize(("pixels", "codec"), [(True, "none"), (True, "delta"), (False, "none")])
+def test_a_batch_costs_no_call_for_each_row(tmp_path, pixels, codec):
     envs = 4096
-    with SafeMemmapStorage(envs * 100, scratch_dir=tmp_path, compression="none") as storage:
+    with SafeMemmapStorage(envs * 100, scratch_dir=tmp_path, compression=codec) as storage:
         buffer = TensorDictReplayBuffer(storage=storage)
         buffer.extend(transitions(workers(envs), 0, pixels=pixels))
         buffer.sample(8)

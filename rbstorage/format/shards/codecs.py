@@ -190,7 +190,7 @@ class DeltaCodec(Codec):
         self, planes: list[Bytes], room_bytes: int, earlier: Source, bases: Sequence[int]
     ) -> Encoded:
         data, sizes = kernel.encode(earlier, self._kind.byte_shape, planes, bases, room_bytes)
-        return [data[: sum(size & SIZE_MASK for size in sizes)]], sizes
+        return [data[: sum([size & SIZE_MASK for size in sizes])]], sizes
 
 
 CODECS: dict[str, type[Codec]] = {NO_CODEC: Codec, "zstd": ZstdCodec, "delta": DeltaCodec}

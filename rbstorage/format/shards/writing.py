@@ -57,7 +57,7 @@ def addition(
         raise shard.damaged(str(error)) from None
     if not sizes:
         return None
-    offsets = list(itertools.accumulate((size & SIZE_MASK for size in sizes), initial=start))
+    offsets = list(itertools.accumulate([size & SIZE_MASK for size in sizes], initial=start))
     entries = b"".join(map(_ENTRY.pack, digests, offsets, sizes))
     entries_offset = record.table_offset + count * ENTRY.itemsize
     return Addition([(start, blobs), (entries_offset, [entries])], len(sizes), offsets[-1] - start)
