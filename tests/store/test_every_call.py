@@ -72,7 +72,10 @@ def play_with_failure(root, config, number, code, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "name"),
-    cases([("zarr-zstd", "ENOSPC")], thorough=itertools.product(ON_DISK, ["ENOSPC", "EIO"])),
+    cases(
+        [("delta", "ENOSPC"), ("zarr-zstd", "ENOSPC")],
+        thorough=itertools.product(ON_DISK, ["ENOSPC", "EIO"]),
+    ),
 )
 def test_failing_each_call_in_turn(config, name, tmp_path, monkeypatch, mechanisms):
     code = getattr(errno, name)
