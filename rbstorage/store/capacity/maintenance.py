@@ -31,8 +31,9 @@ from rbstorage.store.capacity.rounds import Round, worth_compacting
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.control import MaintenancePart, clear
 
-_ROUNDS_PER_LAP = 512
-_MOST_ROWS_BETWEEN_ROUNDS = 256
+# How often to look for shards that can be finalized, or can leave RAM.
+_CHECKS_PER_LAP = 512
+_MOST_ROWS_BETWEEN_CHECKS = 256
 _MOST_BYTES_MOVED_AT_ONCE = 2**29
 # Data leaves RAM only for a disk with room for this many shards, so that it does not bounce.
 _SHARDS_OF_HEADROOM = 4
@@ -113,8 +114,8 @@ class Maintenance:
             self._start_round()
         own.rows_until_due -= row_count
         if own.rows_until_due <= 0:
-            interval = self._catalog.manifest.max_rows // _ROUNDS_PER_LAP
-            own.rows_until_due = min(interval, _MOST_ROWS_BETWEEN_ROUNDS)
+            interval = self._catalog.manifest.max_rows // _CHECKS_PER_LAP
+            own.rows_until_due = min(interval, _MOST_ROWS_BETWEEN_CHECKS)
             with contextlib.suppress(NoRoom):
                 for record in self._unfinished():
                     if not record.in_ram:
