@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from tensordict import TensorDict
+from torchrl.envs import Compose, EnvBase, GrayScale, GymEnv, Resize, ToTensorImage, TransformedEnv
 
 from rbstorage.demo.envs import make_env
 
@@ -27,6 +28,8 @@ ENV_NAMES = {
     "cartpole": "dm_control:cartpole-swingup",
     "walker": "dm_control:walker-walk",
 }
+FLOAT_PONG = "pong_float32"
+NAMES = (*ENV_NAMES, FLOAT_PONG)
 CACHE_DIR = Path(__file__).parent / ".cache"
 SEED = 0
 STACK = 4
@@ -46,6 +49,14 @@ class Recording:
     def __len__(self) -> int:
         return len(self.action)
 
+    def planes(self) -> np.ndarray:
+        """A view of `frames` whose last two axes are the height and the width."""
+        return self.frames
+
+    def _observations(self, stacks: np.ndarray) -> torch.Tensor:
+        """`stacks` numbers the latest `STACK` frames of each row, oldest first."""
+        return torch.from_numpy(self.frames[stacks])
+
     def rows(self, start: int, stop: int) -> TensorDict:
         """Steps `start` to `stop`, as a torchrl Collector yields them."""
         if not 0 <= start <= stop <= len(self):
@@ -58,12 +69,12 @@ class Recording:
         truncated = torch.tensor(self.truncated[start:stop])
         return TensorDict(
             {
-                "pixels": torch.from_numpy(self.frames[window[:, :-1]]),
+                "pixels": self._observations(window[:, :-1]),
                 "action": torch.tensor(self.action[start:stop]),
                 "done": torch.zeros_like(terminated),
                 "terminated": torch.zeros_like(terminated),
                 "truncated": torch.zeros_like(terminated),
-                ("next", "pixels"): torch.from_numpy(self.frames[window[:, 1:]]),
+                ("next", "pixels"): self._observations(window[:, 1:]),
                 ("next", "reward"): torch.tensor(self.reward[start:stop]),
                 ("next", "done"): terminated | truncated,
                 ("next", "terminated"): terminated,
@@ -76,22 +87,28 @@ class Recording:
 
 def record(name: str, steps: int) -> Recording:
     """The first `steps` steps of `name`, from the shortest cached recording that has them."""
-    if name not in ENV_NAMES:
-        raise ValueError(f"Unknown recording {name!r}; choose from {', '.join(ENV_NAMES)}.")
+    if name not in NAMES:
+        raise ValueError(f"Unknown recording {name!r}; choose from {', '.join(NAMES)}.")
     if steps < 1:
         raise ValueError(f"steps must be at least 1, got {steps}.")
     cached_steps = (int(path.stem.rpartition("-")[2]) for path in CACHE_DIR.glob(f"{name}-*.npz"))
     enough_steps = min((count for count in cached_steps if count >= steps), default=steps)
     path = CACHE_DIR / f"{name}-{enough_steps}.npz"
     if not path.exists():
-        _save(_roll_out(ENV_NAMES[name], steps), path)
+        _save(_roll_out(name, steps), path)
     with np.load(path) as arrays:
         columns = {key: arrays[key][:steps] for key in arrays if key != "frames"}
         return Recording(frames=arrays["frames"][: steps + columns["episode"][-1] + 1], **columns)
 
 
-def _roll_out(env_name: str, steps: int) -> Recording:
-    env = make_env(env_name, stack=1)
+def _float_pong() -> EnvBase:
+    """The transforms of torchrl's Atari recipes. `Recording.rows` stacks as `CatFrames(4)` does."""
+    base = GymEnv(ENV_NAMES["pong"], from_pixels=True, categorical_action_encoding=True)
+    return TransformedEnv(base, Compose(ToTensorImage(), GrayScale(), Resize(84, 84)))
+
+
+def _roll_out(name: str, steps: int) -> Recording:
+    env = _float_pong() if name == FLOAT_PONG else make_env(ENV_NAMES[name], stack=1)
     frames: list[np.ndarray] = []
     columns: dict[str, list[np.ndarray]] = {"reward": [], "terminated": [], "truncated": []}
     actions, episodes = [], []
@@ -132,7 +149,7 @@ def _save(recording: Recording, path: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Record an environment into the cache.")
-    parser.add_argument("name", choices=ENV_NAMES)
+    parser.add_argument("name", choices=NAMES)
     parser.add_argument("steps", type=int)
     arguments = parser.parse_args()
     frames = record(arguments.name, arguments.steps).frames

@@ -42,7 +42,7 @@ class Replay:
 
     def _start_lap(self, lap: int) -> None:
         self._lap, self._position = lap, 0
-        frames = self._recording.frames
+        frames = self._recording.planes()
         if self._distinct:
             planes = np.arange(frames[..., 0, 0].size).reshape(frames.shape[:-2])
             stamp(frames, lap * planes.size + planes)
