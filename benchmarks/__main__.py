@@ -9,12 +9,14 @@ from pathlib import Path
 from benchmarks import docs, machine, results
 from benchmarks.recordings import CACHE_DIR
 from benchmarks.scale import FULL, QUICK
-from benchmarks.suites import memory, planner, save, size, speed, wide
+from benchmarks.suites import memory, planner, readers, save, size, speed, stalls, wide
 
 SUITES = {
     "speed": speed,
-    "memory": memory,
     "size": size,
+    "memory": memory,
+    "readers": readers,
+    "stalls": stalls,
     "wide": wide,
     "save": save,
     "planner": planner,
@@ -59,7 +61,8 @@ def main(argv: list[str] | None = None) -> None:
     if targets:
         print(f"\n{sum(target.met for target in targets)} of {len(targets)} targets met.")
     if arguments.docs:
-        reports = results.kept()
+        kept = results.kept()
+        reports = {name: kept[name] for name in SUITES if name in kept} | kept
         docs.write(reports, docs.PAGE)
         print(f"Wrote {', '.join(reports)} into {docs.PAGE}.")
 

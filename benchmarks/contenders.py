@@ -27,19 +27,20 @@ from torchrl.data import (
 
 import rbstorage
 from benchmarks.machine import scratch
+from benchmarks.replay import BATCH_ROWS, Replay
 from benchmarks.timing import Call
 
 STOCK, TENSOR, LIST = "LazyMemmapStorage", "LazyTensorStorage", "CompressedListStorage"
 CPPRB, SB3 = "cpprb", "Stable-Baselines3"
+DEFAULT = "default"
 OPTIONS: dict[str, dict[str, Any]] = {
-    "default": {},
+    DEFAULT: {},
     "raw": {"compression": "none"},
     "zstd": {"compression": "zstd"},
     "zarr": {"backend": "zarr", "compression": "zstd"},
 }
-OURS = ("default", "raw", "zstd", "zarr")
+OURS = tuple(OPTIONS)
 PEER_MODULES = {CPPRB: "cpprb", SB3: "stable_baselines3"}
-_CHECKED_ROWS_AT_ONCE = 500
 
 logging.getLogger("torchrl").setLevel(logging.WARNING)  # It announces every storage.
 
@@ -220,16 +221,6 @@ def write_to_all(contenders: Mapping[str, Contender], rows: TensorDict) -> None:
         write()
 
 
-def check_against_stock(contenders: Mapping[str, Contender], stride: int = 1) -> None:
-    """Raise unless our storages hold the stock storage's rows: a wrong buffer's speed is void."""
-    stock = contenders[STOCK].storage
-    for indices in torch.arange(0, len(stock), stride).split(_CHECKED_ROWS_AT_ONCE):
-        expected = stock[indices]
-        for name in contenders.keys() & OPTIONS.keys():
-            found = contenders[name].storage[indices]
-            for key, value in expected.items(include_nested=True, leaves_only=True):
-                if found[key].numpy().tobytes() != value.numpy().tobytes():
-                    raise RuntimeError(
-                        f"{name} differs from {STOCK} in {key!r}, "
-                        f"within rows {int(indices[0])} to {int(indices[-1])}."
-                    )
+def fill(contender: Contender, replay: Replay, row_count: int) -> None:
+    for start in range(0, row_count, BATCH_ROWS):
+        contender.writer(replay.take(min(BATCH_ROWS, row_count - start)))()

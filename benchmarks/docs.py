@@ -7,7 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.contenders import OURS, STOCK
+from benchmarks import summaries
+from benchmarks.contenders import DEFAULT, OURS, STOCK
 from benchmarks.report import Report, number
 from benchmarks.suites.speed import EXTEND_250, SAMPLE_256
 from rbstorage.units import format_size
@@ -19,7 +20,7 @@ _OUR_COLOUR, _PEER_COLOUR = "#1f6feb", "#9aa4af"
 
 def write(reports: dict[str, Report], page: Path) -> None:
     """Sections that have no report stay as they are."""
-    sections = {name: report.markdown() for name, report in reports.items()}
+    sections = summaries.sections(reports)
     if reports.keys() >= {"speed", "memory", "size"}:
         chart = page.with_suffix(".svg")
         _draw(reports, chart)
@@ -29,7 +30,7 @@ def write(reports: dict[str, Report], page: Path) -> None:
         old = re.search(f"(?<=<!-- {name} -->).*(?=<!-- /{name} -->)", text, re.DOTALL)
         if old is None:
             raise ValueError(f"{page} has no <!-- {name} --> ... <!-- /{name} --> section.")
-        text = f"{text[: old.start()]}\n\n{section}\n\n{text[old.end() :]}"
+        text = f"{text[: old.start()]}\n{section}\n{text[old.end() :]}"
     page.write_text(text)
 
 
@@ -58,10 +59,11 @@ def _draw(reports: dict[str, Report], path: Path) -> None:
 
 
 def _bars(axes: Any, title: str, values: dict[str, float], label: Callable[[float], str]) -> None:
+    values = {name: value for name, value in values.items() if name == DEFAULT or name not in OURS}
     bars = axes.barh(
-        [f"rbstorage, {name}" if name in OURS else name for name in values],
+        ["rbstorage" if name == DEFAULT else name for name in values],
         list(values.values()),
-        color=[_OUR_COLOUR if name in OURS else _PEER_COLOUR for name in values],
+        color=[_OUR_COLOUR if name == DEFAULT else _PEER_COLOUR for name in values],
     )
     axes.bar_label(bars, [label(value) for value in values.values()], padding=3, fontsize=9)
     axes.set_title(title, fontsize=10, fontweight="bold", loc="right")

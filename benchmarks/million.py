@@ -26,7 +26,7 @@ from benchmarks.contenders import Safe
 from benchmarks.pong_env import make_pong
 from benchmarks.recordings import CACHE_DIR, SEED, record
 from benchmarks.replay import BATCH_ROWS, Replay
-from benchmarks.report import Report, Table, Target, number
+from benchmarks.report import ABSENT, Report, Table, Target, number
 from benchmarks.scale import FULL
 from benchmarks.timing import Timing, Turns
 from rbstorage.units import format_size, parse_count
@@ -149,14 +149,25 @@ def run(
         Target("peak private memory, GB", peak.value / 1e9, "at most", 2),
     ]
     for call in _CALLS:
-        name = f"{call}: time over the reference's, at {late.rows:,} over {early.rows:,} rows"
+        name = f"{call}: slowdown from {early.rows:,} to {late.rows:,} rows"
         growth = late.relative_time(call) / early.relative_time(call)
         targets.append(Target(name, growth, "at most", 1.5))
     note = (
         f"{ledger.checked:,} rows checked: every sample, then the whole buffer. "
         f"{rate:,.0f} steps a second, with the source, sampling and checking."
     )
-    return Report([_table(early, late)], targets, notes=[note]), ledger.wrong
+    figures = {
+        "Disk, by `du`": format_size(late.disk_bytes),
+        "RAM fallback": format_size(late.fallback_bytes),
+        **{f"{call}, ms": str(timings[_OURS]) for call, timings in late.timings.items()},
+        "Rows checked": f"{ledger.checked:,}",
+        "Limit": "`disk_budget`" if "disk_budget" in options else _limit(place),
+    }
+    return Report([_table(early, late)], targets, figures, [note]), ledger.wrong
+
+
+def _limit(place: Path) -> str:
+    return "volume" if place.is_mount() else ABSENT
 
 
 def _table(*milestones: Milestone) -> Table:

@@ -28,6 +28,7 @@ class Replay:
     """Plays a recording lap after lap, each ending an episode.
 
     Later laps are stamped with their number, or a deduplicating storage would write nothing.
+    All frames of a lap get the same stamp, so they differ from each other as the real ones do.
     With `distinct`, every plane gets a number of its own, so no two are equal even within a lap.
     """
 
@@ -48,6 +49,18 @@ class Replay:
             stamp(frames, lap * planes.size + planes)
         elif lap:
             stamp(frames, lap)
+
+    @property
+    def taken(self) -> int:
+        """The rows played or skipped so far."""
+        return self._lap * len(self._recording) + self._position
+
+    def skip_to(self, row: int) -> None:
+        """Go forward to `row`, counted from the start of the first lap."""
+        lap, position = divmod(row, len(self._recording))
+        if lap != self._lap:
+            self._start_lap(lap)
+        self._position = position
 
     def take(self, row_count: int = BATCH_ROWS) -> TensorDict:
         if self._position == len(self._recording):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 ABSENT = "-"
+SINGLE_CASE = "Measured"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +26,11 @@ class Table:
             lines.append(f"| {' | '.join(padded)} |")
         return "\n".join([f"**{self.title}**", "", *lines])
 
+    def compact(self, text_columns: int = 1) -> str:
+        """Markdown with no title and no padding, for a page that is read when rendered."""
+        rule = ["---" if column < text_columns else "--:" for column in range(len(self.header))]
+        return "\n".join(f"| {' | '.join(row)} |" for row in (self.header, rule, *self.rows))
+
 
 @dataclasses.dataclass(frozen=True)
 class Target:
@@ -34,7 +40,7 @@ class Target:
     measured: float
     relation: Literal["at least", "at most"]
     bound: float
-    case: str = "Measured"
+    case: str = SINGLE_CASE
     aim: float | None = None
 
     @property
@@ -54,6 +60,7 @@ class Report:
     targets: list[Target] = dataclasses.field(default_factory=list)
     figures: dict[str, Any] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
+    machine: str = ""
 
     def markdown(self) -> str:
         tables = [self._target_table(), *self.tables] if self.targets else self.tables

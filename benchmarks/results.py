@@ -19,8 +19,9 @@ def clean_up_on_sigterm() -> None:
 
 def publish(name: str, report: Report, command: str, directory: Path, *, trial: bool) -> None:
     """Print and keep a report. Trials are kept apart, so that the docs never show them."""
-    report.notes.append(f"Measured by `python -m {command}` on {machine.describe(directory)}.")
-    print(f"\n## {name}\n\n{report.markdown()}", flush=True)
+    report.machine = machine.describe(directory)
+    origin = f"Measured by `python -m {command}` on {report.machine}."
+    print(f"\n## {name}\n\n{report.markdown()}\n\n{origin}", flush=True)
     report.write((RESULTS_DIR / "trials" if trial else RESULTS_DIR) / f"{name}.json")
 
 

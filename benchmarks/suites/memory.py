@@ -44,6 +44,7 @@ def run(scale: Scale, directory: Path) -> Report:
             contender: {
                 "disk": usage.disk_bytes / len(recording),
                 "ram": usage.ram_bytes / len(recording),
+                "peak": usage.peak_ram_bytes,
             }
             for contender, usage in usages.items()
         }

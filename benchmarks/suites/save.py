@@ -7,7 +7,8 @@ from pathlib import Path
 
 import rbstorage
 from benchmarks import machine
-from benchmarks.contenders import STOCK, TorchRL, check_against_stock, line_up, write_to_all
+from benchmarks.checks import check_against_stock
+from benchmarks.contenders import OURS, STOCK, TorchRL, line_up, write_to_all
 from benchmarks.recordings import record
 from benchmarks.replay import batches
 from benchmarks.report import Report, Table, Target, number
@@ -15,7 +16,6 @@ from benchmarks.scale import Scale
 from benchmarks.timing import Call, Turns, speedup
 from rbstorage.units import format_size
 
-_OURS = ("default", "zstd", "zarr")
 _MOST_ROUNDS = 3
 _CHECK_STRIDE = 97
 
@@ -24,7 +24,7 @@ def run(scale: Scale, directory: Path) -> Report:
     recording = record("pong", scale.save_rows)
     capacity, example = len(recording), recording.rows(0, 1)
     turns, added_bytes = Turns(), {}
-    with line_up((*_OURS, STOCK), capacity, example, directory) as contenders:
+    with line_up((*OURS, STOCK), capacity, example, directory) as contenders:
         for rows in batches(recording):
             write_to_all(contenders, rows)
         for contender in contenders.values():
@@ -59,9 +59,11 @@ def run(scale: Scale, directory: Path) -> Report:
             for name, timing in timings.items()
         ],
     )
-    targets = [
-        Target("default: speed over `dumps`", speedup(timings, "default", STOCK), "at least", 20),
-        Target("default: disk added, %", added_percent["default"], "at most", 10),
+    speed = speedup(timings, "default", STOCK)
+    targets = [Target("speed over `dumps`", speed, "at least", 20, "default")]
+    targets += [
+        Target("disk added, % of the buffer", added_percent[name], "at most", 10, name)
+        for name in ("default", "raw")
     ]
     return Report([table], targets)
 

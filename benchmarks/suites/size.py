@@ -9,20 +9,34 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import machine
-from benchmarks.contenders import OURS, STOCK, check_against_stock, line_up, write_to_all
-from benchmarks.recordings import Recording, record
+from benchmarks import machine, scenes
+from benchmarks.checks import check_against_stock
+from benchmarks.contenders import DEFAULT, OURS, STOCK, line_up, write_to_all
+from benchmarks.recordings import FLOAT_PONG, Recording, record
 from benchmarks.replay import BATCH_ROWS, batches
 from benchmarks.report import Report, Table, Target, number
 from benchmarks.scale import MAIN_RECORDINGS, OTHER_GAMES, Scale
+from benchmarks.video import VIDEO, png_bytes
 
 _NOISE = "noise"
 _WRITTEN_ROW_BY_ROW = "cartpole"
-_LEAST_SAVING = {
-    "default": {"pong": 200, "cartpole": 140, "walker": 19},
-    "zstd": {"pong": 150, "cartpole": 100, "walker": 20},
+_GAMES = "median of the other games"
+# The least saving over the stock storage, and the aim.
+_SAVINGS: dict[str, dict[str, tuple[int, int | None]]] = {
+    DEFAULT: {
+        "pong": (200, 300),
+        _GAMES: (130, 200),
+        "cartpole": (140, 200),
+        "walker": (19, 30),
+        FLOAT_PONG: (450, 700),
+    },
+    "zstd": {
+        "pong": (150, None),
+        _GAMES: (100, None),
+        "cartpole": (100, None),
+        "walker": (20, None),
+    },
 }
-_LEAST_MEDIAN_SAVING = {"default": 130, "zstd": 100}
 # Shares no factor with the batch size, so every position in a batch gets checked.
 _CHECK_STRIDE = 7
 
@@ -41,17 +55,24 @@ class Sizes:
 
 
 def run(scale: Scale, directory: Path) -> Report:
-    sizes = {
-        name: _measure(recording, 1 if name == _WRITTEN_ROW_BY_ROW else BATCH_ROWS, directory)
-        for name, recording in _recordings(scale)
-    }
-    figures = {name: size.bytes_per_step for name, size in sizes.items()}
-    return Report([_table(sizes)], list(_targets(sizes)), figures)
+    report, sizes = Report(), {}
+    for name, recording in _recordings(scale):
+        batch_rows = 1 if name == _WRITTEN_ROW_BY_ROW else BATCH_ROWS
+        sizes[name] = size = _measure(recording, batch_rows, directory)
+        report.figures[name] = size.bytes_per_step
+        if name == VIDEO:
+            png = png_bytes(recording)
+            report.targets.append(_video_target(size, png))
+            report.notes.append(
+                f"A frame of the video takes {size.frame_bytes:,} bytes raw, and {png:,.0f} as PNG."
+            )
+    report.tables.append(_table(sizes))
+    report.targets += _targets(sizes)
+    return report
 
 
 def _recordings(scale: Scale) -> Iterator[tuple[str, Recording]]:
-    for name, steps in scale.lengths((*MAIN_RECORDINGS, *OTHER_GAMES)).items():
-        yield name, record(name, steps)
+    yield from scenes.load(scale, (*MAIN_RECORDINGS, *OTHER_GAMES, FLOAT_PONG, VIDEO))
     pong = record("pong", scale.noise_rows)
     noise = np.random.default_rng(0).integers(0, 256, pong.frames.shape, np.uint8)
     yield _NOISE, dataclasses.replace(pong, frames=noise)
@@ -76,26 +97,32 @@ def _table(sizes: dict[str, Sizes]) -> Table:
             f"{size.row_count:,}",
             number(size.bytes_per_step[STOCK]),
             *(f"{size.bytes_per_step[ours]:,.0f} ({number(size.saving(ours))}x)" for ours in OURS),
-            f"{size.frames_per_step('raw'):.3f}",
         ]
         for name, size in sizes.items()
     ]
-    header = ["Recording", "Rows", STOCK, *OURS, "Frames a step, raw"]
+    header = ["Scene", "Rows", STOCK, *OURS]
     return Table("Bytes a step, and the saving", header, rows)
 
 
+def _video_target(size: Sizes, png: float) -> Target:
+    saving, as_png = 1 / size.frames_per_step(DEFAULT), round(size.frame_bytes / png, 2)
+    name = f"{DEFAULT}: times smaller than raw frames (the aim is PNG)"
+    return Target(name, saving, "at least", 2, VIDEO, as_png)
+
+
 def _targets(sizes: dict[str, Sizes]) -> Iterator[Target]:
+    for ours, goals in _SAVINGS.items():
+        savings = {name: size.saving(ours) for name, size in sizes.items()}
+        if games := [savings[name] for name in OTHER_GAMES if name in savings]:
+            savings[_GAMES] = statistics.median(games)
+        for name, (bound, aim) in goals.items():
+            if name in savings:
+                label = f"{ours}: times smaller than {STOCK}"
+                yield Target(label, savings[name], "at least", bound, name, aim)
     for name in ("pong", "cartpole"):
         if name in sizes:
             frames = sizes[name].frames_per_step("raw")
-            yield Target(f"{name}: frames a step, raw", frames, "at most", 1.05)
+            yield Target("raw: frames a step", frames, "at most", 1.05, name)
     noise = sizes[_NOISE].bytes_per_step
-    for ours, bounds in _LEAST_SAVING.items():
-        for name, bound in bounds.items():
-            if name in sizes:
-                saving = sizes[name].saving(ours)
-                yield Target(f"{name}: saving with {ours}", saving, "at least", bound)
-        if savings := [sizes[name].saving(ours) for name in OTHER_GAMES if name in sizes]:
-            label = f"median of {len(savings)} other games: saving with {ours}"
-            yield Target(label, statistics.median(savings), "at least", _LEAST_MEDIAN_SAVING[ours])
-        yield Target(f"noise: size of {ours} over raw", noise[ours] / noise["raw"], "at most", 1.02)
+    for ours in _SAVINGS:
+        yield Target("noise: size over raw", noise[ours] / noise["raw"], "at most", 1.02, ours)

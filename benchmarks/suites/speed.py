@@ -11,26 +11,29 @@ import numpy as np
 import torch
 from torchrl.data import PrioritizedSampler, SliceSampler, TensorDictReplayBuffer
 
-from benchmarks import machine
+from benchmarks import machine, scenes
+from benchmarks.checks import check_against_source, check_against_stock
 from benchmarks.contenders import (
     CPPRB,
+    DEFAULT,
     LIST,
     STOCK,
     Contender,
     TorchRL,
-    check_against_stock,
     everyone,
+    fill,
     line_up,
     missing_peers,
     samplers,
     write_to_all,
     writers,
 )
-from benchmarks.recordings import record
+from benchmarks.recordings import Recording
 from benchmarks.replay import BATCH_ROWS, Replay
 from benchmarks.report import ABSENT, Report, Table, Target, number
 from benchmarks.scale import MAIN_RECORDINGS, Scale
 from benchmarks.timing import Call, Timing, Turns, busy_cores, speedup, take_turns
+from benchmarks.video import VIDEO
 from rbstorage.units import format_size
 
 COPY = "one plain copy"
@@ -39,16 +42,17 @@ SAMPLE_32, SAMPLE_256 = "`sample(32)`", "`sample(256)`"
 SLICES, PRIORITIZED = "`SliceSampler`, 8 x 32", "prioritized `sample(256)`"
 TURNING, COLD, BUSY = ", ring turning", ", cold cache", ", busy cores"
 
-# Measure, our contenders, the peer, the least ratio of their speeds (for all recordings, or by
-# name), and the aim.
+# Measure, our contenders, the peer, the least ratio of their speeds (for each main recording,
+# or by scene), and the aim.
 _TARGETS = (
-    (SAMPLE_32, ["default"], CPPRB, {"pong": 1, "cartpole": 1}, 2),
-    (SAMPLE_256, ["default"], CPPRB, {"pong": 1, "cartpole": 1}, 2),
-    (SAMPLE_256, ["default"], COPY, {"pong": 0.9, "cartpole": 1}, 1.4),
-    (SAMPLE_256, ["default"], COPY, {"walker": 0.65}, 1),
-    (EXTEND_250, ["default"], STOCK, 4, 8),
-    (EXTEND_250 + TURNING, ["default"], STOCK, 4, 8),
-    (EXTEND_1, ["default"], STOCK, 1.5, 2.5),
+    (SAMPLE_32, [DEFAULT], CPPRB, {"pong": 1, "cartpole": 1}, 2),
+    (SAMPLE_256, [DEFAULT], CPPRB, {"pong": 1, "cartpole": 1}, 2),
+    (SAMPLE_256, [DEFAULT], COPY, {"pong": 0.9, "cartpole": 1}, 1.4),
+    (SAMPLE_256, [DEFAULT], COPY, {"walker": 0.65}, 1),
+    (SAMPLE_32, [DEFAULT], COPY, {VIDEO: 0.5}, 1),
+    (EXTEND_250, [DEFAULT], STOCK, 4, 8),
+    (EXTEND_250 + TURNING, [DEFAULT], STOCK, 4, 8),
+    (EXTEND_1, [DEFAULT], STOCK, 1.5, 2.5),
     (SAMPLE_256, ["raw"], STOCK, 3, None),
     (SAMPLE_256, ["raw"], CPPRB, 1, None),
     (SAMPLE_256, ["zstd"], STOCK, 1.5, 3),
@@ -61,6 +65,7 @@ _TARGETS = (
     (SLICES, ["raw", "zstd"], STOCK, 2, 4),
 )
 _AIM_OVER_COPY = 0.9
+_VIDEO_PEERS = ("raw", "zstd", STOCK)  # cpprb is set up for stacks, which the video lacks.
 
 Contenders = dict[str, Contender]
 Measures = dict[str, dict[str, Timing]]
@@ -68,19 +73,19 @@ Measures = dict[str, dict[str, Timing]]
 
 def run(scale: Scale, directory: Path) -> Report:
     report = Report(notes=[f"{name} is not installed, so left out." for name in missing_peers()])
-    for name, steps in scale.lengths(MAIN_RECORDINGS).items():
-        capacity = min(steps, scale.speed_rows)
-        recording = record(name, min(steps, 2 * capacity))
-        with line_up(everyone(), capacity, recording.rows(0, 1), directory) as contenders:
-            replay = Replay(recording)
-            measures = _writes(contenders, replay, capacity, scale.rounds)
-            check_against_stock(contenders)
-            measures |= _samples(contenders, scale.rounds)
-            measures |= _busy(contenders, replay, scale.rounds)
-            # These attach more buffers to each storage, which every later write would notify.
-            measures |= _other_samplers(contenders, capacity, scale.rounds)
-            measures[SAMPLE_256 + COLD], read_bytes = _cold(contenders, (scale.rounds + 1) // 2)
-        title = f"{name}, {capacity:,} rows: milliseconds a call"
+    for name, recording in scenes.load(scale, (*MAIN_RECORDINGS, VIDEO)):
+        small = min(len(recording), scale.speed_rows)
+        if name == VIDEO:
+            large, peers = scale.large_video_rows, list(_VIDEO_PEERS)
+        else:
+            large, peers = scale.large_rows, [peer for peer in everyone() if peer != DEFAULT]
+        example = recording.rows(0, 1)
+        with (
+            line_up([DEFAULT], large, example, directory) as ours,
+            line_up(peers, small, example, directory) as others,
+        ):
+            measures, read_bytes = _measure(ours | others, recording, scale.rounds)
+        title = f"{name}, {large:,} rows for the default and {small:,} for the rest: ms a call"
         report.tables.append(_table(title, measures, read_bytes))
         report.targets += _targets(name, measures)
         report.figures[name] = {
@@ -95,6 +100,25 @@ def run(scale: Scale, directory: Path) -> Report:
         f"Speed of a raw {SAMPLE_256} over {COPY} (aim {_AIM_OVER_COPY}): {', '.join(shares)}."
     )
     return report
+
+
+def _measure(
+    contenders: Contenders, recording: Recording, rounds: int
+) -> tuple[Measures, dict[str, float]]:
+    """The timings, and the bytes that a cold call read from the disk."""
+    replay, ours = Replay(recording), contenders[DEFAULT]
+    small = contenders[STOCK].storage.max_size
+    # With this head start, every ring takes the same timed rows and is full at the same moment.
+    fill(ours, replay, ours.storage.max_size - small)
+    measures = _writes(contenders, replay, small, rounds)
+    check_against_source(DEFAULT, ours.storage, recording, replay.taken)
+    check_against_stock({name: each for name, each in contenders.items() if name != DEFAULT})
+    measures |= _samples(contenders, rounds)
+    measures |= _busy(contenders, replay, (rounds + 1) // 2)
+    # These attach more buffers to each storage, which every later write would notify.
+    measures |= _other_samplers(contenders, rounds)
+    measures[SAMPLE_256 + COLD], read_bytes = _cold(contenders, (rounds + 2) // 3)
+    return measures, read_bytes
 
 
 def _extend(contenders: Contenders, replay: Replay, rows: int, rounds: int) -> dict[str, Timing]:
@@ -133,8 +157,8 @@ def _samplers_and_copy(contenders: Contenders, batch_size: int) -> dict[str, Cal
 
 def _samples(contenders: Contenders, rounds: int) -> Measures:
     return {
-        SAMPLE_32: take_turns(_samplers_and_copy(contenders, 32), 3 * rounds),
-        SAMPLE_256: take_turns(_samplers_and_copy(contenders, 256), rounds),
+        SAMPLE_32: take_turns(_samplers_and_copy(contenders, 32), 8 * rounds),
+        SAMPLE_256: take_turns(_samplers_and_copy(contenders, 256), 2 * rounds),
     }
 
 
@@ -142,11 +166,11 @@ def _busy(contenders: Contenders, replay: Replay, rounds: int) -> Measures:
     with busy_cores():
         return {
             SAMPLE_256 + BUSY: take_turns(_samplers_and_copy(contenders, 256), rounds),
-            EXTEND_250 + BUSY: _extend(contenders, replay, BATCH_ROWS, (rounds + 1) // 2),
+            EXTEND_250 + BUSY: _extend(contenders, replay, BATCH_ROWS, rounds),
         }
 
 
-def _other_samplers(contenders: Contenders, capacity: int, rounds: int) -> Measures:
+def _other_samplers(contenders: Contenders, rounds: int) -> Measures:
     slices, prioritized = {}, {}
     for name, contender in contenders.items():
         if not isinstance(contender, TorchRL) or name == LIST:
@@ -156,6 +180,7 @@ def _other_samplers(contenders: Contenders, capacity: int, rounds: int) -> Measu
         )
         by_slice = SliceSampler(num_slices=8, traj_key=("collector", "traj_ids"))
         slices[name] = over_storage(sampler=by_slice).sample
+        capacity = contender.storage.max_size
         buffer = over_storage(sampler=PrioritizedSampler(capacity, alpha=0.6, beta=0.4))
         buffer.update_priority(torch.arange(capacity), torch.linspace(0.1, 1, capacity))
         prioritized[name] = buffer.sample
@@ -185,7 +210,7 @@ def _table(title: str, measures: Measures, read_bytes: dict[str, float]) -> Tabl
     cells[f"mean of {EXTEND_250}{TURNING}"] = {
         name: number(timing.mean * 1000) for name, timing in measures[EXTEND_250 + TURNING].items()
     }
-    names = [*everyone(), COPY]
+    names = [name for name in (*everyone(), COPY) if name in measures[SAMPLE_32]]
     rows = [[label, *(row.get(name, ABSENT) for name in names)] for label, row in cells.items()]
     return Table(title, ["Call", *names], rows)
 
@@ -193,7 +218,7 @@ def _table(title: str, measures: Measures, read_bytes: dict[str, float]) -> Tabl
 def _targets(case: str, measures: Measures) -> list[Target]:
     return [
         Target(
-            f"{measure}: speed of {name} over {peer}",
+            f"{measure}: {name} over {peer}",
             speedup(measures[measure], name, peer),
             "at least",
             bound[case] if isinstance(bound, dict) else bound,
@@ -202,5 +227,6 @@ def _targets(case: str, measures: Measures) -> list[Target]:
         )
         for measure, names, peer, bound, aim in _TARGETS
         for name in names
-        if peer in measures[measure] and (not isinstance(bound, dict) or case in bound)
+        if peer in measures[measure]
+        and case in (bound if isinstance(bound, dict) else MAIN_RECORDINGS)
     ]

@@ -11,7 +11,8 @@ import torch
 from tensordict import TensorDict
 
 from benchmarks import machine
-from benchmarks.contenders import STOCK, check_against_stock, line_up, samplers, writers
+from benchmarks.checks import check_against_stock
+from benchmarks.contenders import STOCK, line_up, samplers, writers
 from benchmarks.recordings import STACK, record
 from benchmarks.replay import stamp
 from benchmarks.report import Report, Table, Target, number
@@ -46,10 +47,11 @@ def run(scale: Scale, directory: Path) -> Report:
     }
     targets = [
         Target(
-            f"{data}, {call}: speed over {STOCK}",
+            f"{data}: speed over {STOCK}",
             speedup(measures[call], _OURS, STOCK),
             "at least",
             bound,
+            call,
         )
         for data, (measures, bounds) in least_speeds.items()
         for call, bound in bounds.items()
