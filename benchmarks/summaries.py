@@ -13,6 +13,8 @@ _MILLION = "million-"
 _CALLS = (EXTEND_1, EXTEND_250, SAMPLE_32, SAMPLE_256)
 _BUFFERS = (DEFAULT, "raw", "zstd", STOCK, TENSOR, LIST, CPPRB, SB3)
 
+_Measures = dict[tuple[str, str], list[str]]  # the results by the measure's name and goal
+
 
 def sections(reports: dict[str, Report]) -> dict[str, str]:
     """Markdown by the name of its section. A section that has no report is left out."""
@@ -35,18 +37,24 @@ def _machine(reports: dict[str, Report]) -> str:
 
 def _targets(reports: dict[str, Report]) -> str:
     """One row for each measure and goal, which lists all its cases."""
-    groups: dict[str, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
+    groups: dict[str, _Measures] = defaultdict(lambda: defaultdict(list))
     # The long runs come last, as they do on the page.
     for name in sorted(reports, key=lambda name: name.startswith(_MILLION)):
         suite, _, source = name.partition("-")
         for target in reports[name].targets:
             groups[suite][target.name, target.goal].append(_result(target, source or target.case))
     rows = [
-        ["" if position else suite, *measure, ", ".join(results)]
+        ["" if position else suite, *measure, "; ".join(results)]
         for suite, measures in groups.items()
-        for position, (measure, results) in enumerate(measures.items())
+        for position, (measure, results) in enumerate(_like_with_like(measures))
     ]
     return Table("", ["Suite", "Measure", "Target", "Measured"], rows).compact(text_columns=4)
+
+
+def _like_with_like(measures: _Measures) -> list[tuple[tuple[str, str], list[str]]]:
+    """Bring together the rows of a measure whose goal differs by scene."""
+    names = [name for name, _ in measures]
+    return sorted(measures.items(), key=lambda row: names.index(row[0][0]))
 
 
 def _result(target: Target, case: str) -> str:

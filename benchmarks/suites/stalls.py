@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -54,9 +55,19 @@ class _Stream:
         return 1000 * np.array(seconds)
 
 
-def run(scale: Scale, directory: Path) -> Report:
-    # A full collection of torch's objects would otherwise show as a stall of the storage.
+@contextlib.contextmanager
+def _short_collections() -> Iterator[None]:
+    """Hide torch's objects from Python's collector, whose walk over them would show as a stall."""
+    was_frozen = gc.get_freeze_count() > 0
     gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
+
+
+def run(scale: Scale, directory: Path) -> Report:
     capacity, random = scale.stall_rows, np.random.default_rng(SEED)
     in_order = np.arange(capacity).reshape(-1, BATCH_ROWS)
     scattered = (
@@ -64,7 +75,8 @@ def run(scale: Scale, directory: Path) -> Report:
         for _ in range(_OVERWRITES_A_ROW * len(in_order))
     )
     stream = _Stream(capacity)
-    with line_up([DEFAULT], capacity, stream.rows(np.arange(1)), directory) as contenders:
+    example = stream.rows(np.arange(1))
+    with _short_collections(), line_up([DEFAULT], capacity, example, directory) as contenders:
         storage = contenders[DEFAULT].storage
         filling = stream.write(storage, in_order)[1:]  # The first write creates the files.
         overwriting = stream.write(storage, scattered)
