@@ -95,7 +95,7 @@ def test_the_long_run_checks_every_sample_and_every_row(pong, tmp_path):
     assert report.tables[0].header == ["Rows", "500", "5,000"]
     assert f"{steps + 20 * 256:,} rows checked" in report.notes[0]
     sections = summaries.sections({"million-pong": report, "million-cartpole": report})
-    assert "| wrong rows | at most 0 | pong 0, cartpole 0 |" in sections["targets"]
+    assert "| wrong rows | at most 0 | pong 0; cartpole 0 |" in sections["targets"]
     assert sections["million"].count(f"{steps + 20 * 256:,}") == 2
 
 
