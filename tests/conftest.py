@@ -27,7 +27,7 @@ def seeded():
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run property tests for much longer")
-    parser.addoption("--kernel", default="avx2", choices=["avx2", "portable", "reference"])
+    parser.addoption("--kernel", default=kernel.selected(), choices=kernel.IMPLEMENTATIONS)
 
 
 def pytest_configure(config):

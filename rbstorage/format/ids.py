@@ -14,6 +14,7 @@ ID = np.dtype("<i8")
 ZERO_ID = 0
 SLOT_BITS = 24
 MAX_SLOTS = 1 << SLOT_BITS
+LAST_ID = 2**63 - 1
 
 _PAST_EVERY_SERIAL = 2**62
 Ids = TypeVar("Ids", int, np.ndarray)

@@ -1,54 +1,73 @@
 """Encoding planes with the delta codec, and gathering planes into a batch."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rbstorage.kernel import selection
+from rbstorage.kernel.source import ENTRY, Source
 
-# The bytes of a shard, and a 64-bit *place* for each slot: the offset in its low half, and above
-# that the size and, in the top two bits, the encoding. Without places, raw planes end to end.
-Source = tuple[Any, Any]
+# What `shard_table` returns. Only the kernel looks inside.
+ShardTable = Any
 
 
 class DamageError(Exception):
-    """The stored bytes of the source `number` are not what the encoder wrote."""
+    """No shard has the plane `id`, or its stored bytes are not what the encoder wrote."""
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, id_: int) -> None:
         super().__init__("a frame cannot be decoded")
-        self.number = number
+        self.id = id_
+
+
+class NewPlanes(NamedTuple):
+    """The planes at `positions` of `planes`, whose digests lie end to end in `digests`.
+
+    `bases` suggests for each the id of a plane that it is like, which may be that of an earlier one
+    of these. A wrong one costs space, never correctness.
+    """
+
+    planes: Any
+    digests: Any
+    positions: np.ndarray
+    bases: np.ndarray
+
+
+def shard_table(sources: Sequence[Source]) -> ShardTable:
+    """Sources in the order of their ids, made ready for any number of calls, from any threads."""
+    return selection.functions.shard_table(tuple(sources))
 
 
 def encode(
-    shard: Source, shape: tuple[int, int], planes: Sequence[Any], bases: Sequence[int], room: int
-) -> tuple[memoryview, list[int]]:
-    """Encode planes that are to follow those of `shard`, for as long as they fit in `room` bytes.
+    shard: Source, shape: tuple[int, int, int], new: NewPlanes, offset: int, room: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Encode planes to follow those of `shard`, for as long as they fit in `room` bytes.
 
-    `shape` is the bytes of a plane and of one of its rows. `bases` suggests an earlier slot for
-    each plane to be a patch on. Returns the bytes, and the upper half of each one's place.
+    `shape` is the bytes of a plane, the bytes of one of its rows, and the planes of a frame.
+    Returns the bytes that are to lie from `offset` on, and those of their entries.
     """
-    out, sizes = np.empty(min(len(planes) * shape[0], room), np.uint8), np.empty(len(planes), "u4")
-    joined, suggested = b"".join(planes), np.array(bases, np.int64)
-    count = selection.functions.encode(shard, *shape, joined, suggested, out, sizes)
+    count = len(new.positions)
+    out = np.empty(min(count * shape[0], room), np.uint8)
+    entries = np.empty(count * ENTRY.itemsize, np.uint8)
+    count, size = selection.functions.encode(shard, shape, *new, offset, out, entries)
     if count < 0:
-        raise DamageError(0)
-    return out.data, sizes[:count].tolist()
+        raise DamageError(shard.first_id)
+    return out[:size], entries[: count * ENTRY.itemsize]
 
 
 def gather(
-    sources: tuple[Source, ...],
+    shards: ShardTable,
     shape: tuple[int, int],
-    planes: tuple[np.ndarray, np.ndarray],
+    ids: np.ndarray,
     order: np.ndarray,
     outs: Sequence[np.ndarray],
     plane_ndim: int,
 ) -> None:
     """Fill the planes of `outs`, which are their last `plane_ndim` axes and may be strided.
 
-    `planes` has the source and the slot of each, counting through all of `outs`. Only those in
-    `order` are filled. It is quickest sorted by source and slot: each is then decoded once.
+    `ids` has the id of each, counting through all of `outs`. Only those in `order` are filled. It
+    is quickest sorted by id: each is then decoded once.
     """
-    damaged = selection.functions.gather(sources, *shape, *planes, order, tuple(outs), plane_ndim)
-    if damaged >= 0:
-        raise DamageError(damaged)
+    failed = selection.functions.gather(shards, shape, ids, order, tuple(outs), plane_ndim)
+    if failed >= 0:
+        raise DamageError(int(ids[failed]))

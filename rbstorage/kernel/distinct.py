@@ -1,57 +1,77 @@
 """Finding the distinct planes of a batch, and their digests."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from rbstorage.kernel import selection
 
-# Stacks of four with their "next" have one distinct plane in eight, and a few more at the start.
-_LIKELY_SHARE, _ALWAYS_ROOM_BYTES = 4, 2**20
+# A larger batch first gets room for only a share of its planes. Stacks of four with their "next"
+# have one distinct plane in eight, and a few more at the start.
+_ALWAYS_ROOM_BYTES, _LIKELY_SHARE = 2**26, 4
+
+# Gives so many bytes, of any content.
+Allocate = Callable[[int], np.ndarray]
 
 
-def digests_of(planes: Iterable[Any]) -> list[bytes]:
-    return list(map(xxhash.xxh3_128_digest, planes))
+def digests_of(planes: Iterable[Any]) -> bytes:
+    """End to end."""
+    return b"".join(map(xxhash.xxh3_128_digest, planes))
 
 
-def digest_pairs(digests: Iterable[bytes]) -> np.ndarray:
-    """Each digest as two 64-bit words."""
-    return np.frombuffer(b"".join(digests), "<u8").reshape(-1, 2)
-
-
-class Distinct:
-    """The distinct planes of a batch, but for the all-zero one.
+class Distinct(NamedTuple):
+    """The distinct planes of a batch but for the all-zero one, in the order of its rows.
 
     They are private copies, hashed after copying, so they match their digests even if another
-    process was changing the batch. `which` has every plane's position among them, or -1.
+    process was changing the batch.
     """
 
-    def __init__(self, planes: list[Any], which: np.ndarray) -> None:
-        self.planes, self.digests, self.which = planes, digests_of(planes), which
+    planes: Any
+    digests: bytes
+    # For each row of the batch, its planes' positions among these; -1 for the all-zero one.
+    which: np.ndarray
+    # For each of these, the position of the plane that was in its place a step earlier, or -1.
+    likes: np.ndarray
 
-    def spread(self, numbers: Mapping[bytes, int]) -> np.ndarray:
-        """From a number for each digest to one for every plane; 0 for the all-zero one."""
-        return np.array([*map(numbers.__getitem__, self.digests), 0], np.int64)[self.which]
+
+def new_bytes(size: int) -> np.ndarray:
+    return np.empty(size, np.uint8)
 
 
-def find_distinct(arrays: Sequence[np.ndarray], plane_ndim: int, plane_bytes: int) -> Distinct:
-    """The planes are the last `plane_ndim` axes of `arrays`, which may have any strides.
+def find_distinct(
+    arrays: Sequence[np.ndarray],
+    rows: int,
+    plane: tuple[int, int],
+    lags: np.ndarray,
+    allocate: Allocate = new_bytes,
+) -> Distinct:
+    """The planes are the last axes of `arrays`, which each hold `rows` rows, with any strides.
 
-    With `plane_bytes` 0, the arrays hold `bytes` objects of any length, and each is a plane.
+    `plane` is the number of those axes, and their bytes. A row's planes are those of each array in
+    turn. For each of them, `lags` says how many planes back it was a step earlier. A lag that stays
+    within the row is trusted over one that does not.
     """
-    if not plane_bytes:
-        seen: dict[bytes, int] = {}
-        texts = (text for array in arrays for text in array.flat)
-        positions = [seen.setdefault(text, len(seen)) if text else -1 for text in texts]
-        return Distinct(list(seen), np.array(positions, np.int64))
-    given = tuple(array if array.ndim > plane_ndim else array[None] for array in arrays)
-    count = sum(array.nbytes for array in given) // plane_bytes
-    which = np.empty(count, np.int64)
-    for capacity in (min(count // _LIKELY_SHARE + _ALWAYS_ROOM_BYTES // plane_bytes, count), count):
-        out = np.empty((capacity, plane_bytes), np.uint8)
-        found = selection.functions.find_distinct(given, plane_ndim, plane_bytes, out, which)
+    (plane_ndim, plane_bytes), given = plane, tuple(arrays)
+    which = np.empty((rows, len(lags)), np.int64)
+    capacity = min(which.size, max(_ALWAYS_ROOM_BYTES // plane_bytes, which.size // _LIKELY_SHARE))
+    while True:
+        out = allocate(capacity * plane_bytes).reshape(capacity, plane_bytes)
+        likes = np.empty(capacity, np.int64)
+        found = selection.functions.find_distinct(
+            given, plane_ndim, plane_bytes, lags, out, which, likes
+        )
         if found <= capacity:
-            break
-    return Distinct(list(out[:found]), which)
+            planes = out[:found]
+            return Distinct(planes, digests_of(planes), which, likes[:found])
+        capacity = which.size
+
+
+def find_distinct_texts(arrays: Sequence[np.ndarray], rows: int) -> Distinct:
+    """Each array holds a `bytes` object for each row. The empty one stands for the zero plane."""
+    seen: dict[bytes, int] = {}
+    texts = (text for array in arrays for text in array.flat)
+    positions = [seen.setdefault(text, len(seen)) if text else -1 for text in texts]
+    which = np.array(positions, np.int64).reshape(len(arrays), rows).T
+    return Distinct(list(seen), digests_of(seen), which, np.full(len(seen), -1))

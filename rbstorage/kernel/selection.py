@@ -12,7 +12,10 @@ try:
 except ImportError:
     _native = None
 
-# A module with `find_distinct`, `encode` and `gather`.
+# From the quickest to the slowest.
+IMPLEMENTATIONS = ("avx512", "avx2", "portable", "reference")
+
+# A module with the functions that `reference` exports.
 functions: Any = reference
 _name = "reference"
 
@@ -22,17 +25,20 @@ def is_compiled() -> bool:
 
 
 def selected() -> str:
-    """One of "avx2", "portable" and "reference"."""
+    """One of `IMPLEMENTATIONS`."""
     return _name
 
 
 def select(name: str) -> None:
-    """Use the implementation of that name, or the next slower one that this machine has."""
+    """Use the implementation of that name, or the next slower one that this machine has.
+
+    A table of shards serves only the implementation that made it, so call this before any is made.
+    """
     global functions, _name
     if _native is None or name == "reference":
         functions, _name = reference, "reference"
     else:
-        functions, _name = _native, _native.use(name != "portable")
+        functions, _name = _native, _native.use(name)
 
 
 @functools.cache
@@ -45,4 +51,4 @@ def warn_if_not_compiled() -> None:
         )
 
 
-select("avx2")
+select(IMPLEMENTATIONS[0])

@@ -11,7 +11,7 @@ from rbstorage.format.planes import PlaneKind
 from rbstorage.format.schema import Batch, show_keys
 from rbstorage.format.shards.codecs import CODECS, trial_ratio
 from rbstorage.geometry import planes_per_frame, planes_per_row
-from rbstorage.kernel import find_distinct
+from rbstorage.kernel import digests_of, find_distinct, find_distinct_texts
 from rbstorage.options import Options
 from rbstorage.planner.profile import (
     KindProfile,
@@ -45,11 +45,9 @@ class _PlaneCounter:
 
     def add(self, batch: Batch, place: int, step: int) -> None:
         for column in self._columns:
-            field, values = batch[column.field.key]
-            values = values[place : place + 1]
-            values = column.layout.arrange(values, len(field.shape)) if column.layout else values
-            distinct = find_distinct([values], len(self._kind.shape), self._kind.plane_bytes)
-            for digest, plane in zip(distinct.digests, distinct.planes, strict=True):
+            values = batch[column.field.key].values[place : place + 1]
+            for plane in self._distinct_planes(column, values):
+                digest = digests_of([plane])
                 self._seen_in[column.number].add(digest)
                 self._last[digest] = step
                 if digest not in self._first:
@@ -57,6 +55,13 @@ class _PlaneCounter:
                     if self._kept_bytes < _MOST_KEPT_BYTES:
                         self._kept.append(bytes(plane))
                         self._kept_bytes += len(plane)
+
+    def _distinct_planes(self, column: Column, values: np.ndarray) -> Any:
+        if column.layout is None:
+            return find_distinct_texts([values], values.size).planes
+        plane, lags = (len(self._kind.shape), self._kind.plane_bytes), np.zeros(1, np.int64)
+        arranged = column.layout.arrange(values, len(column.field.shape))
+        return find_distinct([arranged], values.nbytes // plane[1], plane, lags).planes
 
     def profile(self, steps: int, width: int, max_rows: int) -> KindProfile | None:
         """None if the examples cannot tell: they are too few, or placeholders that never change."""
@@ -95,11 +100,11 @@ class _PlaneCounter:
         span = min(kind.slots * (2 if CODECS[self._codec].has_reference else 1), len(planes))
         starts = np.linspace(0, len(planes) - span, min(-(-len(planes) // span), _MOST_TRIALS))
         own = [column for column in self._columns if column.field.key[:1] != ("next",)]
-        lag = width * max(len(own), 1) * planes_per_frame(self._columns[0].layout)
+        colours = planes_per_frame(self._columns[0].layout)
+        lag = width * max(len(own), 1) * colours
         trials = (planes[at : at + span] for at in starts.astype(int))
-        return min(
-            float(np.mean([trial_ratio(each, kind, self._codec, lag) for each in trials])), 1
-        )
+        ratios = [trial_ratio(each, kind, self._codec, lag, colours) for each in trials]
+        return min(float(np.mean(ratios)), 1)
 
 
 def _length(source: Any, max_size: int, rollout_steps: int | None) -> RolloutLength:

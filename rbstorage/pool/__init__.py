@@ -1,7 +1,7 @@
 """From planes to ids and back: each distinct plane is stored once, in some shard."""
 
 from rbstorage.pool.compaction import Move, Sweep, Usage, compact, finalize, sweep
-from rbstorage.pool.decode import check_memory, read_rows
+from rbstorage.pool.decode import RowDecoder
 from rbstorage.pool.index import index_bytes
 from rbstorage.pool.pool import Placement, Pool
 from rbstorage.pool.reader import PlaneReader
@@ -13,15 +13,14 @@ __all__ = [
     "Placement",
     "PlaneReader",
     "Pool",
+    "RowDecoder",
     "Sweep",
     "Tiers",
     "Usage",
-    "check_memory",
     "compact",
     "finalize",
     "index_bytes",
     "no_space_as_no_room",
-    "read_rows",
     "removed_error",
     "sweep",
 ]

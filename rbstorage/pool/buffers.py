@@ -12,28 +12,32 @@ _MOST_RECYCLED_BUFFERS = 12
 class Recycler:
     """Hands out memory that earlier batches no longer use.
 
-    Faulting in fresh pages costs several times as much as the copy that fills them.
+    Faulting in fresh pages costs several times as much as the copy that fills them. Threads share
+    it without a lock: a buffer belongs to the one that pops it from the dict.
     """
 
     def __init__(self) -> None:
-        self._buffers: list[tuple[np.ndarray, weakref.ref[np.ndarray]]] = []
+        # Each buffer and the array that it was lent as, under a key of that loan, oldest first.
+        self._lent: dict[object, tuple[memoryview, weakref.ref[np.ndarray]]] = {}
 
     def empty(self, size: int) -> np.ndarray:
         if not _SMALLEST_RECYCLED_BYTES <= size <= _MOST_RECYCLED_BYTES // 2:
             return np.empty(size, np.uint8)
-        for position, (buffer, lease) in enumerate(self._buffers):
-            if size <= len(buffer) <= 2 * size and lease() is None:
-                del self._buffers[position]
+        for key, (buffer, loan) in self._lent.copy().items():
+            is_free = size <= len(buffer) <= 2 * size and loan() is None
+            if is_free and self._lent.pop(key, None) is not None:
                 break
         else:
             # Decoded batches differ a little in size. Pages that stay untouched cost nothing.
-            buffer = np.empty(size + size // 8, np.uint8)
+            buffer = np.empty(size + size // 8, np.uint8).data
+            self._make_room(len(buffer))
         # Views of this array keep it alive, because its base is not an array.
-        array = np.frombuffer(buffer.data, np.uint8, size)
-        self._buffers.append((buffer, weakref.ref(array)))
-        while (
-            len(self._buffers) > _MOST_RECYCLED_BUFFERS
-            or sum(len(kept) for kept, _ in self._buffers) > _MOST_RECYCLED_BYTES
-        ):
-            del self._buffers[0]
+        array = np.frombuffer(buffer, np.uint8, size)
+        self._lent[object()] = (buffer, weakref.ref(array))
         return array
+
+    def _make_room(self, size: int) -> None:
+        for count, (key, (buffer, _)) in enumerate(reversed(self._lent.copy().items()), 2):
+            size += len(buffer)
+            if count > _MOST_RECYCLED_BUFFERS or size > _MOST_RECYCLED_BYTES:
+                self._lent.pop(key, None)

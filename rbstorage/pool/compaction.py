@@ -24,7 +24,6 @@ Until step 3 ends, no row may use the copies. So whoever else frees shards must 
 that the `Move` is never continued. Neither class holds a mapping between its steps.
 """
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -35,6 +34,7 @@ from rbstorage.format.ids import ZERO_ID, first_id, serial_of, slot_of
 from rbstorage.format.placement import DISK
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.shards.writing import final_copy
+from rbstorage.kernel import Distinct
 from rbstorage.pool.pool import Placement, Pool
 from rbstorage.pool.protocols import SpaceBudget
 from rbstorage.pool.tiers import no_space_as_no_room
@@ -177,18 +177,15 @@ def _copy(
     """Append the planes in the ascending slots `wanted` again, and note their ids by slot."""
     shard = pool.reader.shards[record.serial]
     for slots, planes in shard.batches(wanted):
-        digests = shard.digests(slots).view("V16").reshape(-1).tolist()
-        bases = _bases_after_move(slots, shard.bases(slots), new_ids)
-        stored = pool.append(record.kind, planes, digests, bases, placement)
-        new_ids[slots] = list(itertools.chain.from_iterable(stored))
-
-
-def _bases_after_move(slots: np.ndarray, bases: np.ndarray, new_ids: np.ndarray) -> list[int]:
-    """For `Pool.append`: each plane's old base, if that is moving with it or has moved already."""
-    positions = slots.searchsorted(bases)
-    is_moving = slots[positions] == bases
-    steps_back = positions - np.arange(len(slots))
-    return list(np.where(is_moving, steps_back, new_ids.take(bases, mode="clip")).tolist())
+        # Each is like its old base, if that is moving with it or has moved already.
+        bases, positions = shard.bases(slots), np.arange(len(slots))
+        among_these = slots.searchsorted(bases)
+        likes = np.where(slots[among_these] == bases, among_these, len(slots) + positions)
+        ids = np.concatenate([np.zeros_like(positions), new_ids.take(bases, mode="clip")])
+        distinct = Distinct(planes, shard.digests(slots).tobytes(), positions, likes)
+        for _ in pool.append(record.kind, distinct, positions, ids, placement):
+            pass
+        new_ids[slots] = ids[: len(slots)]
 
 
 def finalize(pool: Pool, record: ShardRecord, *, use_reserve: bool) -> None:

@@ -6,27 +6,29 @@ So a failure or a kill at any point leaves nothing worse than bytes that no row 
 """
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rbstorage.format.ids import ZERO_ID, by_serial, first_id, serial_of, slot_of
+from rbstorage import kernel
+from rbstorage.format.ids import LAST_ID, first_id
+from rbstorage.format.manifest import Manifest
 from rbstorage.format.placement import DISK, RAM, Tier
 from rbstorage.format.shards import writing
 from rbstorage.format.shards.codecs import CODECS
 from rbstorage.format.shards.record import ENTRY, MAX_SHARD_BYTES, NO_CODEC, ShardRecord
 from rbstorage.format.shards.shard import PIECE_BYTES, Shard, header_bytes
 from rbstorage.geometry import corrected_slots, planes_per_frame
-from rbstorage.kernel import digest_pairs
-from rbstorage.pool.index import FEW_PLANES, DigestIndex
+from rbstorage.kernel import Distinct, NewPlanes
+from rbstorage.pool.index import DigestIndex
 from rbstorage.pool.protocols import ShardCatalog, SpaceBudget
 from rbstorage.pool.reader import PlaneReader
 from rbstorage.pool.tiers import NoRoom, Tiers, no_space_as_no_room
 from rbstorage.system import mmap
 from rbstorage.system.directory import Directory
-from rbstorage.system.io import Bytes, OpenFile
+from rbstorage.system.io import OpenFile
 
 # A shard whose reference is a few planes of the first write soon makes way for a better one.
 _SLOTS_WITH_POOR_REFERENCE = 256
@@ -43,6 +45,17 @@ class Placement(NamedTuple):
     use_reserve: bool = False
 
 
+class _OpenShard:
+    """What each append to a shard needs."""
+
+    def __init__(self, shard: Shard, manifest: Manifest) -> None:
+        layouts = (each.layout for each in manifest.columns if each.kind == shard.record.kind)
+        self.shard, self.frame_planes = shard, planes_per_frame(next(layouts, None))
+        # The most planes to encode and write at once.
+        self.piece = max(PIECE_BYTES // (shard.kind.plane_bytes or _TYPICAL_JSON_BYTES), 1)
+        self.file: OpenFile | None = None
+
+
 class Pool:
     def __init__(
         self, catalog: ShardCatalog, budget: SpaceBudget, tiers: Tiers, index_fd: int
@@ -56,11 +69,7 @@ class Pool:
         """Drop every mapping. They are made again when needed."""
         self.reader.unmap()
         self._index = DigestIndex(self._index_fd)
-        self._open_among: tuple[object, dict[int, Shard]] = (None, {})
-        self._recent: dict[int, dict[bytes, int]] = {}
-        self._leaving = 0
-        # By kind, the open shard's file.
-        self._files: dict[int, OpenFile | None] = {}
+        self._open_in: tuple[Manifest | None, dict[int, _OpenShard]] = (None, {})
         self._mapped_ahead: tuple[ShardRecord, tuple[np.ndarray, str]] | None = None
 
     def _map(self, record: ShardRecord) -> tuple[np.ndarray, str]:
@@ -70,127 +79,80 @@ class Pool:
         mmap.expect_random_reads(mapped)
         return mapped, self.tiers.label(record)
 
-    def _open_shards(self) -> dict[int, Shard]:
+    def _open_shards(self) -> dict[int, _OpenShard]:
         """By kind."""
-        shards = self.reader.shards
-        if self._open_among[0] is not shards:
+        manifest = self.catalog.manifest
+        if self._open_in[0] is not manifest:
             self._index.refresh()  # Its goal rises only just before a shard is published.
-            opened = {each.record.kind: each for each in shards.values() if not each.record.sealed}
-            self._open_among, self._recent, self._files = (shards, opened), {}, {}
-        return self._open_among[1]
+            shards = (each for each in self.reader.shards.values() if not each.record.sealed)
+            opened = {each.record.kind: _OpenShard(each, manifest) for each in shards}
+            self._open_in = (manifest, opened)
+        return self._open_in[1]
 
-    def find(self, kind: int, digests: Collection[bytes]) -> dict[bytes, int]:
-        """The id of each digest, or 0 where it is not stored, or its shard is leaving."""
-        self._open_shards()
-        shards = self.reader.shards
-        if self._leaving != self.catalog.leaving:
-            self._recent, self._leaving = {}, self.catalog.leaving
-        if len(digests) > FEW_PLANES:
-            ids = self._find_many(kind, digest_pairs(digests), shards)
-            return dict(zip(digests, ids.tolist(), strict=True))
-        recent = self._recent.get(kind, {})
-        return {each: recent.get(each) or self._find_one(kind, each, shards) for each in digests}
-
-    def remember(self, kind: int, ids: dict[bytes, int]) -> None:
-        """The next row shares most of these planes. They hold until the shards change."""
-        if len(ids) <= FEW_PLANES:
-            self._recent[kind] = ids
-
-    def _holds(self, shard: Shard, kind: int, slot: int) -> bool:
-        record = shard.record
-        if record.serial == self._leaving:
-            return False
-        return record.kind == kind and slot < (record.planes or self.catalog.fill(kind)[0])
-
-    def _find_many(self, kind: int, pairs: np.ndarray, shards: dict[int, Shard]) -> np.ndarray:
-        ids = self._index.candidates(pairs, kind)
-        order = ids.argsort()
-        for serial, part in by_serial(ids[order]):
-            if serial == 0:
-                continue
-            shard, chosen = shards.get(serial), order[part]
-            slots = slot_of(ids[chosen])
-            if shard is None or not self._holds(shard, kind, slots[-1]):
-                ids[chosen] = ZERO_ID
-            elif (stored := shard.digests(slots)).tobytes() != pairs[chosen].tobytes():
-                ids[chosen[(stored != pairs[chosen]).any(axis=1)]] = ZERO_ID
-        return ids
-
-    def _find_one(self, kind: int, digest: bytes, shards: dict[int, Shard]) -> int:
-        id_ = self._index.candidate(digest, kind)
-        shard, slot = shards.get(serial_of(id_)), slot_of(id_)
-        if shard is None or not self._holds(shard, kind, slot):
-            return ZERO_ID
-        return id_ if shard.has_digest(slot, digest) else ZERO_ID
+    def find(self, kind: int, digests: bytes) -> tuple[np.ndarray, np.ndarray]:
+        """As `kernel.look_up`: a plane gets 0 if it is not stored, or its shard is leaving."""
+        opened, catalog = self._open_shards().get(kind), self.catalog
+        # The open shard is the kind's latest, and the end of its table may be a hole.
+        end_id = opened.shard.first_id + catalog.fill(kind)[0] if opened else LAST_ID
+        index, shards = self._index.of_kind(kind), self.reader.of_kind(kind).table
+        return kernel.look_up(index, shards, first_id(catalog.leaving), end_id, digests)
 
     def append(
         self,
         kind: int,
-        planes: list[Bytes],
-        digests: list[bytes],
-        bases: list[int],
+        distinct: Distinct,
+        positions: np.ndarray,
+        ids: np.ndarray,
         placement: Placement,
-    ) -> Iterator[range]:
-        """Store planes that nobody else can change, yielding the ids of each piece once it is in.
+    ) -> Iterator[int]:
+        """Store the planes at `positions` of `distinct`, yielding the count of each piece.
 
-        `bases` suggests for each a plane that it is like: an id, or minus the steps back in
-        `planes`, or 0 for none. A wrong one costs space, never correctness.
+        `ids` has the ids that `distinct.likes` refer to, and gets those of the new planes. After an
+        exception it has some that mean nothing.
         """
-        plane_bytes = self.catalog.manifest.kinds[kind].plane_bytes
-        if not plane_bytes:
-            placement = placement._replace(codec=NO_CODEC)
-        done, piece_planes = 0, max(PIECE_BYTES // (plane_bytes or _TYPICAL_JSON_BYTES), 1)
-        while done < len(planes):
-            piece, shard = slice(done, done + piece_planes), self._open_shards().get(kind)
-            if shard is None:
-                self._open(kind, planes[piece], placement)
-                continue
-            ids = self._append_some(shard, planes[piece], digests[piece], bases[piece], placement)
-            if ids:
-                done += len(ids)
-                yield ids
+        while len(positions):
+            opened = self._open_shards().get(kind)
+            if opened is None:
+                self._open(kind, distinct.planes, positions, placement)
+            elif count := self._append_some(opened, distinct, positions, ids, placement):
+                positions = positions[count:]
+                yield count
             else:
-                self.seal(shard.record)
-
-    def _base_slots(self, record: ShardRecord, count: int, bases: list[int]) -> list[int]:
-        """`bases` as slots of the shard, for planes that follow its first `count`.
-
-        A base must be in the same shard. Failing that, it is the same colour of the last frame.
-        """
-        columns = (each for each in self.catalog.manifest.columns if each.kind == record.kind)
-        frame_planes = planes_per_frame(next((each.layout for each in columns), None))
-        start, placed = first_id(record.serial), enumerate(bases[: record.slots - count], count)
-        found = [(slot, slot + base if base < 0 else base - start) for slot, base in placed]
-        return [base if 0 <= base < slot else slot - frame_planes for slot, base in found]
+                self.seal(opened.shard.record)
 
     def _append_some(
         self,
-        shard: Shard,
-        planes: list[Bytes],
-        digests: list[bytes],
-        bases: list[int],
+        opened: _OpenShard,
+        distinct: Distinct,
+        positions: np.ndarray,
+        ids: np.ndarray,
         placement: Placement,
-    ) -> range | None:
-        """Append as many planes as fit; None if the shard is full or does not suit `placement`."""
+    ) -> int:
+        """Returns how many fit: none if the shard is full, or does not suit `placement`."""
+        shard, (tier, codec, use_reserve) = opened.shard, placement
         record = shard.record
-        if (record.tier, record.codec) != (placement.tier, placement.codec):
-            return None
+        if record.tier is not tier or (record.codec != codec and shard.kind.plane_bytes):
+            return 0
         count, data_bytes = fill = self.catalog.fill(record.kind)
-        slots = self._base_slots(record, count, bases) if shard.codec.has_bases else []
-        added = writing.addition(shard, fill, planes, digests, slots)
-        if added is None:
-            return None
-        size = added.data_bytes + added.planes * ENTRY.itemsize
-        self.budget.claim(placement.tier, size, use_reserve=placement.use_reserve)
-        with no_space_as_no_room(placement.tier, size):
-            if record.kind not in self._files:
-                self._files[record.kind] = self.tiers.open_to_append(record)
-            self.tiers.append(record, self._files[record.kind], added.pieces)
-        self.catalog.set_fill(record.kind, count + added.planes, data_bytes + added.data_bytes)
-        first = first_id(record.serial) + count
-        ids = range(first, first + added.planes)
-        self._index.add(digests[: added.planes], record.kind, ids)
-        return ids
+        positions, first = (
+            positions[: min(record.slots - count, opened.piece)],
+            shard.first_id + count,
+        )
+        ids[positions] = np.arange(first, first + len(positions))
+        new = NewPlanes(
+            distinct.planes, distinct.digests, positions, ids[distinct.likes[positions]]
+        )
+        pieces, added, added_bytes = writing.addition(shard, fill, new, opened.frame_planes)
+        if not added:
+            return 0
+        size = added_bytes + added * ENTRY.itemsize
+        self.budget.claim(tier, size, use_reserve=use_reserve)
+        with no_space_as_no_room(tier, size):
+            opened.file = opened.file or self.tiers.open_to_append(record)
+            self.tiers.append(record, opened.file, pieces)
+        self.catalog.set_fill(record.kind, count + added, data_bytes + added_bytes)
+        self._index.add(pieces[-1][1][0], record.kind, first)
+        return added
 
     def expect_rows(self, count: int) -> None:
         """Say how many rows the stored planes serve, counting those of the write under way."""
@@ -202,18 +164,19 @@ class Pool:
         rows = self._rows_after_write or manifest.max_rows
         return corrected_slots(manifest.kinds[number], planes, rows / manifest.max_rows)
 
-    def _open(self, number: int, planes: list[Bytes], placement: Placement) -> None:
-        """Start a shard of kind `number` that takes at least the first of `planes`."""
-        manifest, tier, codec = self.catalog.manifest, placement.tier, placement.codec
+    def _open(self, number: int, planes: Any, positions: np.ndarray, placement: Placement) -> None:
+        """Start a shard of kind `number` that takes at least the first plane of `positions`."""
+        manifest, tier = self.catalog.manifest, placement.tier
         kind = manifest.kinds[number]
+        codec = placement.codec if kind.plane_bytes else NO_CODEC
         slots, reference = self._slots_for(number), b""
         most_bytes = min(self.budget.shard_bytes(tier), MAX_SHARD_BYTES)
         if CODECS[codec].has_reference:
-            candidates, reference = self._reference(number, planes, codec)
+            candidates, reference = self._reference(number, planes, positions, codec)
             if candidates < _FEWEST_GOOD_CANDIDATES:
                 slots = min(slots, _SLOTS_WITH_POOR_REFERENCE)
         data_bytes = min(slots * (kind.plane_bytes or _TYPICAL_JSON_BYTES), most_bytes)
-        data_bytes = max(data_bytes, len(planes[0]))
+        data_bytes = max(data_bytes, len(planes[positions[0]]))
         if codec == NO_CODEC and kind.plane_bytes:
             slots = data_bytes // kind.plane_bytes
         slots = min(slots, data_bytes // ENTRY.itemsize + 1)
@@ -231,15 +194,17 @@ class Pool:
         self._index.expect(self._stored_planes() + slots)
         self.publish_new(record)
 
-    def _reference(self, number: int, planes: list[Bytes], name: str) -> tuple[int, bytes]:
+    def _reference(
+        self, number: int, planes: Any, positions: np.ndarray, name: str
+    ) -> tuple[int, bytes]:
         """A reference from the latest shard, or from the batch if that offers more candidates."""
         manifest, codec = self.catalog.manifest, CODECS[name]
         kind = manifest.kinds[number]
         earlier = [record for record in manifest.shards if record.kind == number]
         latest = max(earlier[-2:], key=lambda record: record.planes, default=None)
-        if latest is None or latest.planes < min(len(planes), _FEWEST_GOOD_CANDIDATES):
-            count = len(planes)
-            chosen = [planes[at] for at in codec.reference_positions(kind, count)]
+        if latest is None or latest.planes < min(len(positions), _FEWEST_GOOD_CANDIDATES):
+            count = len(positions)
+            chosen = planes[positions[codec.reference_positions(kind, count)]]
         else:
             count, shard = latest.planes, self.reader.shards[latest.serial]
             chosen = shard.planes(codec.reference_positions(kind, count))
@@ -251,9 +216,9 @@ class Pool:
     def rebuild_index(self) -> None:
         """File every stored plane, for shards that an earlier store wrote."""
         self._index.reset(self._stored_planes())
-        for serial, shard in self.reader.shards.items():
-            slots = np.arange(self.catalog.as_sealed(shard.record).planes)
-            self._index.insert(shard.digests(slots), shard.record.kind, first_id(serial) + slots)
+        for shard in self.reader.shards.values():
+            entries = shard.table[: self.catalog.as_sealed(shard.record).planes]
+            self._index.add(entries.view(np.uint8), shard.record.kind, shard.first_id)
 
     def seal(self, record: ShardRecord) -> None:
         sealed = self.catalog.as_sealed(record)
@@ -269,8 +234,8 @@ class Pool:
                     self.tiers.directory.start_writeback(sealed.name)
 
     def seal_all(self) -> None:
-        for shard in self._open_shards().values():
-            self.seal(shard.record)
+        for opened in self._open_shards().values():
+            self.seal(opened.shard.record)
 
     def adopt(self, shard: Shard, link_from: Directory | None) -> None:
         """Take another store's sealed shard, with its ids: by a link if it can, else as a copy."""

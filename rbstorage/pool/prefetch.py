@@ -1,5 +1,6 @@
 """With a cold page cache, asking the disk for a whole batch at once, not a fault at a time."""
 
+import threading
 from collections.abc import Mapping
 
 import numpy as np
@@ -8,26 +9,40 @@ from rbstorage.format.ids import by_serial, serial_of, slot_of
 from rbstorage.format.shards.shard import Shard
 from rbstorage.system import mmap
 
-_PLANES_PROBED = 6
+_FEWEST_PLANES = 12
+_PLANES_PROBED = 2
+
+
+class _Faults(threading.local):
+    """A thread's count of waits for the disk, at its last read."""
+
+    seen: int | None = None
+
+
+_faults = _Faults()
 
 
 def prefetch_if_cold(shards: Mapping[int, Shard], ids: np.ndarray) -> None:
-    """Touch a few of the planes, and if that waits for the disk, start reading them all."""
-    if len(ids) <= 2 * _PLANES_PROBED:
+    """Start reading every plane, if touching a few, or the last read, had to wait for the disk."""
+    if len(ids) <= _FEWEST_PLANES:
         return
-    faults = mmap.major_faults()
-    for id_ in ids[:: len(ids) // _PLANES_PROBED].tolist():
+    seen = mmap.major_faults() if _faults.seen is None else _faults.seen
+    for id_ in ids[:: len(ids) // _PLANES_PROBED][:_PLANES_PROBED].tolist():
         shard = shards.get(serial_of(id_))
-        if shard is not None and shard.mapped is not None:
+        if shard is not None and shard.mapped is not None and slot_of(id_) < shard.source.planes:
             shard.touch(slot_of(id_))
-            if mmap.major_faults() > faults:
-                _prefetch(shards, np.unique(ids))
-                return
+    _faults.seen = mmap.major_faults()
+    if _faults.seen > seen:
+        _prefetch(shards, np.unique(ids))
 
 
 def _prefetch(shards: Mapping[int, Shard], ids: np.ndarray) -> None:
     every_slot = slot_of(ids).tolist()
-    jobs = [(shards[serial], every_slot[part]) for serial, part in by_serial(ids) if serial]
+    jobs = [
+        (shards[serial], every_slot[part]) for serial, part in by_serial(ids) if serial in shards
+    ]
+    # An id that is damaged is left for the read to report.
+    jobs = [(shard, slots) for shard, slots in jobs if slots[-1] < shard.source.planes]
     # Only the table says where compressed planes lie, so all of the tables are asked for first.
     for shard, slots in jobs:
         if shard.mapped is not None and shard.record.compressed:

@@ -1,6 +1,6 @@
 """Making, mapping and freeing shards and columns, on disk or in the RAM arena."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -39,9 +39,16 @@ class no_space_as_no_room:
 
 
 class Tiers:
-    """Callers hold the store's lock."""
+    """Callers hold the store's lock. `reads_end` waits for the reads outside it, or says False."""
 
-    def __init__(self, directory: HeldDirectory, arena_fd: int, catalog: ShardCatalog) -> None:
+    def __init__(
+        self,
+        directory: HeldDirectory,
+        arena_fd: int,
+        catalog: ShardCatalog,
+        reads_end: Callable[[], bool],
+    ) -> None:
+        self._reads_end = reads_end
         self.directory, self._arena_fd, self._catalog = directory, arena_fd, catalog
         self._file_system = directory.file_system()
 
@@ -109,7 +116,7 @@ class Tiers:
         return mmap.map_range(self._arena_fd, item.ram_offset, item.size, writable=writable)
 
     def remove(self, shard: Placed) -> None:
-        """Free an unlisted shard. Other processes may still map it, but they no longer read it."""
+        """Free an unlisted shard. Other processes may still map it."""
         if shard.ram_offset is None:
             self._catalog.require_persisted()
             self._remove_file(shard.name)
@@ -119,13 +126,15 @@ class Tiers:
     def _remove_file(self, name: str) -> None:
         """Emptying a shard frees its space at once, but would destroy a checkpoint that shares it.
 
-        A column is never emptied, because users may hold views of it.
+        It would also kill a process that is still reading the shard. A column is never emptied,
+        because users may hold views of it.
         """
         serial = serial_in(name)
-        if serial is None or self._catalog.was_linked(serial) or not self._file_system.counts_links:
-            self.directory.remove(name)
-        else:
+        is_ours_alone = serial is not None and not self._catalog.was_linked(serial)
+        if is_ours_alone and self._file_system.counts_links and self._reads_end():
             self.directory.remove_and_free(name)
+        else:
+            self.directory.remove(name)
 
     def remove_unlisted(self) -> None:
         listed = self._catalog.manifest.placed

@@ -11,7 +11,7 @@ from rbstorage.format.ids import IdLookup, serial_of, slot_of
 from rbstorage.format.manifest import Column, as_bytes
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.shards.shard import PIECE_BYTES
-from rbstorage.kernel import digest_pairs, digests_of
+from rbstorage.kernel import digests_of
 from rbstorage.snapshot.snapshot import Snapshot
 from rbstorage.terminal import progress_bar
 
@@ -98,7 +98,8 @@ def _shard_damage(snapshot: Snapshot, record: ShardRecord, progress: Progress) -
         shard.check_structure()
         bad = np.ones(record.planes, bool)
         for slots, planes in shard.batches(np.arange(record.planes)):
-            bad[slots] = (digest_pairs(digests_of(planes)) != shard.digests(slots)).any(axis=1)
+            digests = np.frombuffer(digests_of(planes), "<u8").reshape(-1, 2)
+            bad[slots] = (digests != shard.digests(slots)).any(axis=1)
         if bad.any():
             raise shard.damaged(f"{bad.sum():,} of its {len(bad):,} frames fail their checksum")
     except CorruptStoreError as found:

@@ -16,7 +16,7 @@ from rbstorage.format.schema import Batch, Leaf
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.shards.shard import Shard
 from rbstorage.format.state import State, as_sealed
-from rbstorage.pool import PlaneReader, read_rows
+from rbstorage.pool import PlaneReader, RowDecoder
 from rbstorage.snapshot.metadata import read_metadata
 from rbstorage.snapshot.sources import FileView, Folder, InMemory, Source, damaged
 from rbstorage.system.directory import Directory
@@ -121,7 +121,8 @@ class Snapshot:
     def read(self, rows: np.ndarray, columns: Sequence[Column] | None = None) -> Batch:
         """Whole rows, decoded."""
         columns = self.manifest.columns if columns is None else columns
-        arrays = read_rows(columns, [self.stored_rows(c, rows) for c in columns], self._reader)
+        stored = [self.stored_rows(column, rows) for column in columns]
+        arrays = RowDecoder(columns).prepare(stored, self._reader)()
         return {c.field.key: Leaf(c.field, array) for c, array in zip(columns, arrays, strict=True)}
 
 

@@ -19,7 +19,7 @@ from rbstorage.format.placement import DISK
 from rbstorage.format.schema import show_keys
 from rbstorage.kernel import warn_if_not_compiled
 from rbstorage.options import Options
-from rbstorage.pool import NoRoom, Pool, Tiers, check_memory, read_rows, removed_error
+from rbstorage.pool import NoRoom, Pool, RowDecoder, Tiers, removed_error
 from rbstorage.snapshot import Snapshot, Stats, stats_of
 from rbstorage.store.capacity.budget import Budget
 from rbstorage.store.capacity.manager import SpaceManager
@@ -32,6 +32,7 @@ from rbstorage.store.lifecycle.resume import EndFlags, Resumed, Resumer
 from rbstorage.store.lifecycle.save import Saver
 from rbstorage.store.location import Location, Run
 from rbstorage.store.lock import StoreLock, closed_error
+from rbstorage.store.readers import Readers
 from rbstorage.store.recovery import Recovery
 from rbstorage.store.rows.indexing import flat_rows
 from rbstorage.store.rows.journal import Journal
@@ -61,8 +62,9 @@ class Store:
 
         header, fds, directory = control.header, control.files, location.directory
         limits = replace(options.limits, runs=location.run.on_machine)
+        self._readers = Readers(fds.digests)
         catalog = Catalog(header, fds.control, directory, options)
-        tiers = Tiers(directory, fds.arena, catalog)
+        tiers = Tiers(directory, fds.arena, catalog, self._readers.wait)
         scratch = ScratchDirectory(header.directory, location, catalog, options)
         budget = Budget(header, catalog, directory, limits)
         pool = Pool(catalog, budget, tiers, fds.digests)
@@ -153,7 +155,7 @@ class Store:
     def write(self, write: Write, origin: Origin | None = None) -> None:
         """Write all of the rows or none. `origin` is that of the view that is written through."""
         schema = self.schema
-        planes = find_planes(write, schema)
+        planes = find_planes(write, schema, self._pool.reader.recycler.empty)
 
         def locked() -> None:
             self._table.check_origin(origin)
@@ -168,13 +170,18 @@ class Store:
     def take(self, coordinates: Sequence[np.ndarray]) -> Rows:
         """Copies of the written rows at integer `coordinates` along the ring's first axes."""
 
-        def locked() -> Rows:
+        schema, shape = self._table.schema, (0,)
+
+        def locked() -> Callable[[], list[np.ndarray]]:
+            nonlocal schema, shape
             schema = self._table.schema
             rows = flat_rows(coordinates, (self.length // schema.width, *schema.shape[1:]))
-            check_memory(schema.with_values, rows.size)
-            return Rows(schema, rows.shape, self._read(rows.reshape(-1), schema.with_values))
+            shape = rows.shape
+            schema.decoder.check_memory(rows.size)
+            return self._start_reading(rows.reshape(-1), schema.decoder)
 
-        return self._lock.hold(locked)
+        arrays = self._readers.read(self._lock.hold, locked)
+        return Rows(schema, shape, arrays)
 
     def read(
         self,
@@ -187,16 +194,19 @@ class Store:
 
         Raises MemoryError unless there is memory for `growth` times the result.
         """
-        check_memory(columns, len(rows), growth)
+        decoder = RowDecoder(columns)
+        decoder.check_memory(len(rows), growth)
 
-        def locked() -> list[np.ndarray]:
+        def locked() -> Callable[[], list[np.ndarray]]:
             self._table.check_origin(origin)
-            return self._read(rows, columns)
+            return self._start_reading(rows, decoder)
 
-        return self._lock.hold(locked)
+        return self._readers.read(self._lock.hold, locked)
 
-    def _read(self, rows: np.ndarray, columns: Sequence[Column]) -> list[np.ndarray]:
-        return read_rows(columns, self._table.take(rows, columns), self._pool.reader)
+    def _start_reading(
+        self, rows: np.ndarray, decoder: RowDecoder
+    ) -> Callable[[], list[np.ndarray]]:
+        return decoder.prepare(self._table.take(rows, decoder.columns), self._pool.reader)
 
     def view(self, *, copy: bool = False) -> View:
         """The columns in place, or with `copy` as they are between two writes."""
@@ -320,6 +330,8 @@ class Store:
     def _let_go(self) -> None:
         location = self._scratch.location
         try:
+            # Closing a file drops the locks by which other processes see this one's reads.
+            self._readers.wait_for_threads()
             if self._table.unmap_unless_viewed():
                 self._lock.hold(lambda: self._table.detach_views(self.is_maker), catch_up=False)
         finally:
@@ -331,6 +343,7 @@ class Store:
 
     def _after_fork(self) -> None:
         self._lock.reset_after_fork()
+        self._readers.reset_after_fork()
         if self._control.is_open:
             self._scratch.after_fork()
             self._table.after_fork()

@@ -13,7 +13,7 @@ from rbstorage.store.capacity.manager import SpaceManager
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.directory import ScratchDirectory
 from rbstorage.store.rows.table import Table
-from rbstorage.store.rows.write import Planes, Write, find_planes
+from rbstorage.store.rows.write import Planes, Write, column_values, find_planes
 
 
 class Writer:
@@ -41,15 +41,16 @@ class Writer:
             space.maintain(count)
         if planes is None:
             self._add_keys(write)
-            planes = find_planes(write, table.schema) or {}
+            planes = find_planes(write, table.schema)
+            assert planes is not None
         overwrites = table.overwrites(write)
-        ids = space.place(planes, count, overwrites) if planes else {}
+        ids = space.place(planes.by_kind, count, overwrites) if planes.by_kind else {}
         if write.whole and count:
             space.check(count)
         if overwrites:
             space.expect_garbage()
         try:
-            table.commit(write, ids)
+            table.commit(write, column_values(write, planes.plan, ids))
         except NoRoom as shortage:
             raise space.full_error({DISK: shortage}, show_keys(write.batch)) from None
         if write.whole:

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 
 _DEADLOCK_PAUSE_SECONDS = 0.001
+_POLL_SECONDS = 0.0002
 
 
 def lock_records(fd: int) -> None:
@@ -29,6 +30,28 @@ def lock_records(fd: int) -> None:
 def record_unlocker(fd: int) -> Callable[[], object]:
     """Undoes `lock_records` without running any Python, so Ctrl-C cannot strike before it."""
     return functools.partial(fcntl.lockf, fd, fcntl.LOCK_UN)
+
+
+def byte_sharer(fd: int, offset: int) -> tuple[Callable[[], object], Callable[[], object]]:
+    """Calls that take a shared lock on one byte, and give it back. They run no Python either."""
+    return (
+        functools.partial(fcntl.lockf, fd, fcntl.LOCK_SH, 1, offset),
+        functools.partial(fcntl.lockf, fd, fcntl.LOCK_UN, 1, offset),
+    )
+
+
+def wait_for_sharers(fd: int, deadline: float) -> bool:
+    """Whether, by `deadline`, no other process has a lock on any byte. It drops this one's own."""
+    while True:
+        try:
+            fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        except (BlockingIOError, PermissionError):
+            if time.monotonic() > deadline:
+                return False
+        finally:
+            fcntl.lockf(fd, fcntl.LOCK_UN)
+        time.sleep(_POLL_SECONDS)
 
 
 def share_records(fd: int) -> None:

@@ -27,7 +27,7 @@ from torchrl.data.replay_buffers.checkpointers import FlatStorageCheckpointer
 from torchrl.envs import ToTensorImage
 
 from rbstorage import SafeMemmapStorage
-from rbstorage.pool.reader import PlaneReader
+from rbstorage.pool.kind_reader import KindReader
 from rbstorage.system import memory
 from tests.oracle import assert_same, assert_same_rows, steps
 
@@ -62,13 +62,13 @@ def filled(kind, ndim=1, stop=80, **options):
 @pytest.fixture
 def decoded(monkeypatch):
     """The number of planes that each read has decoded."""
-    counts, gather = [], PlaneReader.gather
+    counts, gather = [], KindReader.gather
 
-    def counting(self, kind, ids, outs):
+    def counting(self, ids, outs):
         counts.append(len(ids))
-        gather(self, kind, ids, outs)
+        gather(self, ids, outs)
 
-    monkeypatch.setattr(PlaneReader, "gather", counting)
+    monkeypatch.setattr(KindReader, "gather", counting)
     return counts
 
 

@@ -17,7 +17,7 @@ from torchrl.data import (
 )
 
 from rbstorage import SafeMemmapStorage, SchemaError
-from rbstorage.pool.reader import PlaneReader
+from rbstorage.pool.kind_reader import KindReader
 
 
 class Step(TensorClass):
@@ -92,13 +92,13 @@ def rb(empty):
 
 @pytest.fixture
 def texts_read(monkeypatch):
-    counts, read = [], PlaneReader.texts
+    counts, read = [], KindReader.texts
 
-    def counting(self, kind, ids):
+    def counting(self, ids):
         counts.append(len(ids))
-        return read(self, kind, ids)
+        return read(self, ids)
 
-    monkeypatch.setattr(PlaneReader, "texts", counting)
+    monkeypatch.setattr(KindReader, "texts", counting)
     return counts
 
 

@@ -24,26 +24,40 @@ def bits_of(data):
     return [at for at in range(8 * len(data)) if data[at // 8] >> at % 8 & 1]
 
 
+def read_sparse(body, plane):
+    start = len(body) - 2 - 3 * int.from_bytes(body[-2:], "little")
+    values, group = io.BytesIO(body[:start]), 0
+    for record in range(start, len(body) - 2, 3):
+        group += body[record]
+        for at in bits_of(body[record + 1 : record + 3]):
+            (plane[16 * group + at],) = values.read(1)
+    assert not values.read()
+
+
+def read_differences(body, groups):
+    widths, rest = body[:groups], io.BytesIO(body[groups:])
+    for half in range(2 * groups):
+        bits = rest.read(widths[half // 2] >> 4 * (half % 2) & 15)
+        for place in range(8):
+            code = sum((byte >> place & 1) << bit for bit, byte in enumerate(bits))
+            yield -(code + 1) // 2 if code % 2 else code // 2
+    assert not rest.read()
+
+
 def read_delta(stored, planes, plane_bytes, row_bytes):
-    form, distance, body = stored[0], int.from_bytes(stored[1:4], "little"), io.BytesIO(stored[4:])
+    form, distance, body = stored[0], int.from_bytes(stored[1:4], "little"), stored[4:]
     groups = -(-plane_bytes // 16)
     plane = bytearray(
         (planes[len(planes) - distance] if distance else b"").ljust(16 * groups, b"\0")
     )
     if form == 0:
-        for block in bits_of(body.read(-(-groups // 64))):
-            for group in bits_of(body.read(1)):
-                for at in bits_of(body.read(2)):
-                    (plane[128 * block + 16 * group + at],) = body.read(1)
+        read_sparse(body, plane)
     else:
-        widths = body.read(groups)
-        for half in range(2 * groups):
-            bits = body.read(widths[half // 2] >> 4 * (half % 2) & 15)
-            for place, at in enumerate(range(8 * half, 8 * half + 8)):
-                code = sum((byte >> place & 1) << bit for bit, byte in enumerate(bits))
-                start = plane[at] if form == 1 else plane[at - row_bytes] * (at >= row_bytes)
-                plane[at] = (start + (-(code + 1) // 2 if code % 2 else code // 2)) % 256
-    assert not body.read()
+        differences = list(read_differences(body, groups))
+        for at in range(len(plane)):
+            if form >= 2 and at >= row_bytes:
+                differences[at] += differences[at - row_bytes]
+            plane[at] = (plane[at] + differences[at]) % 256
     return bytes(plane[:plane_bytes])
 
 

@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 
 from rbstorage import kernel
-from rbstorage.kernel import selection
+from rbstorage.kernel import ENTRY, NewPlanes, Source, selection
 
 pytestmark = pytest.mark.skipif(not kernel.is_compiled(), reason="the kernel is not built")
-IMPLEMENTATIONS = ("avx2", "portable", "reference")
 # Rows and the bytes in each. Some planes are smaller than a group, and few are whole groups.
-SHAPES = [(1, 1), (1, 7), (1, 40), (3, 5), (16, 16), (17, 19), (84, 84), (33, 256)]
-SIZE_MASK = 2**30 - 1
+SHAPES = [(1, 1), (1, 7), (1, 40), (3, 5), (16, 16), (17, 19), (84, 84), (33, 256), (3, 4500)]
+FIRST_ID = 2**24
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +21,7 @@ def restored():
 
 def with_each(action):
     results = []
-    for name in IMPLEMENTATIONS:
+    for name in kernel.IMPLEMENTATIONS:
         kernel.select(name)
         results.append(action())
     return results
@@ -47,98 +46,148 @@ def film(rng, shape, count):
     return np.stack(planes[1:]).reshape(count, -1)
 
 
-def encoded(planes, row_bytes, bases, pieces):
-    """A shard's data and places, encoded in several calls."""
-    data, places = b"", []
+def coloured(planes):
+    """Each plane as a frame of three colours, which differ by a constant."""
+    return (planes[:, None] + np.array([0, 90, 170], np.uint8)[:, None]).reshape(
+        3 * len(planes), -1
+    )
+
+
+def source_of(data, table):
+    return Source(FIRST_ID, len(table) // ENTRY.itemsize, data, table, True)
+
+
+def encoded(planes, row_bytes, bases, pieces=1, colours=1, room=2**30):
+    """A shard's data and table, encoded in several calls."""
+    data, table, digests = b"", b"", kernel.digests_of(planes)
     for part in np.array_split(np.arange(len(planes)), pieces):
-        source, shape = (data, np.array(places, np.uint64)), (planes.shape[1], row_bytes)
-        added, sizes = kernel.encode(source, shape, list(planes[part]), bases[part], 2**30)
-        start = len(data)
-        for size in sizes:
-            places.append(size << 32 | start)
-            start += size & SIZE_MASK
-        data += added[: start - len(data)]
-    return data, np.array(places, np.uint64)
+        new = NewPlanes(planes, digests, part, FIRST_ID + bases[part])
+        shape = (planes.shape[1], row_bytes, colours)
+        added, entries = kernel.encode(source_of(data, table), shape, new, len(data), room)
+        data, table = data + added.tobytes(), table + entries.tobytes()
+    return data, table
 
 
 def decoded(source, shape, slots):
     out = np.empty((len(slots), shape[0] * shape[1]), np.uint8)
-    planes, byte_shape = (np.zeros_like(slots), slots), (out.shape[1], shape[1])
-    kernel.gather((source,), byte_shape, planes, slots.argsort(), [out], 1)
+    shards, byte_shape = kernel.shard_table([source]), (out.shape[1], shape[1])
+    kernel.gather(shards, byte_shape, FIRST_ID + slots, slots.argsort(), [out], 1)
     return out
 
 
+def heads(data, table):
+    """Each plane's form and the distance to its base."""
+    return [
+        (data[at], int.from_bytes(data[at + 1 : at + 4], "little")) if size >> 30 else ("raw", 0)
+        for _, at, size in np.frombuffer(table, ENTRY).tolist()
+    ]
+
+
+def all_alike(results):
+    assert results[1:] == results[:-1]
+    return results[0]
+
+
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("colours", [1, 3])
 @pytest.mark.parametrize("seed", range(3))
-def test_encoding_is_the_same_and_lossless(seed, shape):
+def test_encoding_is_the_same_and_lossless(seed, colours, shape):
     rng = np.random.default_rng(seed)
-    planes, bases = film(rng, shape, 90), np.arange(-1, 89)
-    bases[rng.integers(0, 90, 4 * seed)] = rng.integers(-5, 100, 4 * seed)
-    results = with_each(lambda: encoded(planes, shape[1], bases, 1 + 3 * seed))
-    data, places = results[0]
-    assert [(each[0], each[1].tolist()) for each in results] == [(data, places.tolist())] * 3
+    planes = film(rng, shape, 90) if colours == 1 else coloured(film(rng, shape, 40))
+    bases = np.arange(len(planes)) - colours
+    bases[rng.integers(0, 90, 4 * seed)] = rng.integers(-5, 130, 4 * seed)
+    data, table = all_alike(
+        with_each(lambda: encoded(planes, shape[1], bases, 1 + 3 * seed, colours))
+    )
     assert len(data) <= planes.size
-    slots = rng.integers(0, 90, 200)
-    for out in with_each(lambda: decoded((data, places), shape, slots)):
-        assert np.array_equal(out, planes[slots])
+    assert np.frombuffer(table, ENTRY)["digest"].tobytes() == kernel.digests_of(planes)
+    for slots in (rng.integers(0, len(planes), 200), rng.integers(0, len(planes), 5)):
+        for out in with_each(lambda slots=slots: decoded(source_of(data, table), shape, slots)):
+            assert np.array_equal(out, planes[slots])
 
 
 def test_every_form_is_used_and_chains_are_cut():
     planes = film(np.random.default_rng(0), (84, 84), 300)
     planes[200:] = planes[200] + (np.arange(planes.shape[1]) == np.arange(100)[:, None])
-    data, places = encoded(planes, 84, np.arange(-1, 299), 1)
-    heads = [(place >> 62, data[place % 2**32 :][:4]) for place in places.tolist()]
-    assert {head[0] if encoding else "raw" for encoding, head in heads} == {0, 1, 2, "raw"}
-    assert sum(head[1] > 1 for _, head in heads[200:]) >= 5
+    found = heads(*encoded(coloured(planes), 84, np.arange(-3, 897), colours=3))
+    assert {form for form, _ in found} == {0, 1, 2, 3, "raw"}
+    assert sum(distance > 3 for _, distance in found[600:]) >= 15
+
+
+def test_noisy_colours_that_move_together_take_about_one_plane():
+    planes = coloured(np.random.default_rng(0).integers(0, 256, (30, 7056), np.uint8))
+    data, _ = encoded(planes, 84, np.arange(-3, 87), colours=3)
+    assert len(data) < 0.4 * planes.size
+
+
+def test_a_patch_with_too_many_records_is_not_sparse():
+    planes = np.zeros((3, 2**21), np.uint8)
+    planes[1:, : 16 * 65535 : 16], planes[2, : 16 * 65536 : 16] = 1, 2
+    data, table = all_alike(with_each(lambda: encoded(planes, 1024, np.arange(-1, 2))))
+    assert np.array_equal(decoded(source_of(data, table), (2048, 1024), np.arange(3)), planes)
 
 
 def test_encoding_stops_where_the_room_ends():
-    planes, nothing = film(np.random.default_rng(1), (17, 19), 40), (b"", np.zeros(0, np.uint64))
-    _, sizes = kernel.encode(nothing, (323, 19), list(planes), range(-1, 39), 2**20)
-    room = sum(size & SIZE_MASK for size in sizes[:25]) - 1
-    found = with_each(lambda: kernel.encode(nothing, (323, 19), list(planes), range(-1, 39), room))
-    assert [each[1] for each in found] == [sizes[:24]] * 3
+    planes, bases = film(np.random.default_rng(1), (17, 19), 40), np.arange(-1, 39)
+    data, table = encoded(planes, 19, bases)
+    *_, end, room = np.frombuffer(table, ENTRY)["offset"][:26].tolist()
+    found = all_alike(with_each(lambda: encoded(planes, 19, bases, room=room - 1)))
+    assert found == (data[:end], table[: 24 * ENTRY.itemsize])
 
 
 @pytest.mark.parametrize("shape", [(3, 5), (17, 19), (40, 84)], ids=str)
 def test_damaged_bytes_are_refused_or_decoded_alike(shape):
     rng = np.random.default_rng(2)
-    data, places = encoded(film(rng, shape, 12), shape[1], np.arange(-1, 11), 1)
+    stored = encoded(coloured(film(rng, shape, 6)), shape[1], np.arange(-3, 15), colours=3)
 
     def attempt():
         try:
-            return decoded(source, shape, np.arange(12)).tobytes()
+            return decoded(source_of(*damaged), shape, np.arange(18)).tobytes()
         except kernel.DamageError:
             return None
 
     outcomes = set()
-    for _ in range(150):
-        source = (np.frombuffer(data, np.uint8).copy(), places.copy())
-        target = source[rng.integers(2)].view(np.uint8)
+    for _ in range(200):
+        damaged = [bytearray(each) for each in stored]
+        target = damaged[rng.integers(2)]
         target[rng.integers(len(target))] ^= 1 << rng.integers(8)
-        first, *others = with_each(attempt)
-        assert others == [first, first]
-        outcomes.add(first is None)
+        outcomes.add(all_alike(with_each(attempt)) is None)
     assert outcomes == {True, False}
 
 
-def test_slots_outside_a_source_are_refused():
+def test_ids_outside_a_source_are_refused():
     def attempt(source, slot):
-        with pytest.raises(kernel.DamageError):
-            decoded(source, (4, 4), np.array([slot]))
+        with pytest.raises(kernel.DamageError) as caught:
+            decoded(source, (4, 4), np.array([0, slot]))
+        assert caught.value.id == FIRST_ID + slot
 
-    delta = encoded(np.ones((2, 16), np.uint8), 4, np.array([-1, 0]), 1)
-    for source in (delta, (bytes(40), None)):
-        for slot in (-1, 2, 2**59):
+    delta = source_of(*encoded(np.ones((2, 16), np.uint8), 4, np.array([-1, 0])))
+    for source in (delta, Source(FIRST_ID, 3, bytes(40), None, False)):
+        for slot in (-(2**62), -1, 2, 2**59):
             with_each(lambda source=source, slot=slot: attempt(source, slot))
 
 
 def test_arguments_of_the_wrong_size_are_refused():
-    kernel.select("avx2")
+    kernel.select("portable")
     arrays, out = (np.zeros((3, 4, 4), np.uint8),), np.zeros((3, 16), np.uint8)
-    for plane_bytes, which in ((16, np.zeros(2, np.int64)), (15, np.zeros(3, np.int64))):
+    one, two, three = (np.zeros(count, np.int64) for count in (1, 2, 3))
+    native, shards = selection.functions, kernel.shard_table([])
+    for call in (
+        lambda: native.find_distinct(arrays, 2, 16, one, out, two, three),
+        lambda: native.find_distinct(arrays, 2, 15, one, out, three, three),
+        lambda: native.find_distinct(arrays, 2, 16, two, out, three, three),
+        lambda: native.find_distinct(arrays, 2, 16, one, out, three, two),
+        lambda: native.gather(shards, (16, 4), three, one + 3, arrays, 2),
+        lambda: native.gather(shards, (16, 4), two, one, arrays, 2),
+        lambda: kernel.shard_table([Source(0, 2, b"", bytes(24), True)]),
+        lambda: kernel.encode(
+            source_of(b"", b""), (16, 4, 1), NewPlanes(out, bytes(48), one + 3, one), 0, 9
+        ),
+        lambda: kernel.look_up((bytearray(96), 2, 0), shards, 0, 9, bytes(16)),
+        lambda: kernel.file_entries((bytearray(96), 1, 0), bytes(25), 1),
+    ):
         with pytest.raises(ValueError, match="do not agree"):
-            selection.functions.find_distinct(arrays, 2, plane_bytes, out, which)
+            call()
 
 
 VIEWS = {
@@ -149,6 +198,19 @@ VIEWS = {
 }
 
 
+def there_and_back(arrays):
+    rows, plane = len(arrays[0]), arrays[0][0, 0]
+    lags = np.full(sum(array.shape[1] for array in arrays), arrays[0].shape[1])
+    distinct = kernel.find_distinct(arrays, rows, (2, plane.nbytes), lags)
+    data = bytes(plane.nbytes) + distinct.planes.tobytes()
+    shards = kernel.shard_table([Source(0, len(distinct.planes) + 1, data, None, False)])
+    ids = np.concatenate(np.hsplit(distinct.which + 1, len(arrays)), axis=None)
+    outs = [np.ones_like(array) if array.strides[0] > 0 else array * 0 for array in arrays]
+    kernel.gather(shards, (plane.nbytes, plane[0].nbytes), ids, ids.argsort(), outs, 2)
+    assert all(map(np.array_equal, outs, arrays))
+    return distinct.which.tolist(), distinct.likes.tolist()
+
+
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "complex128"])
 @pytest.mark.parametrize("different", [9, 5000])
@@ -157,26 +219,71 @@ def test_distinct_planes_go_back_to_their_places(different, dtype, view):
     pool = rng.integers(0, 3, (different, 21, 40)).astype(dtype)
     pool[0] = 0
     picks = rng.integers(0, different, (2, 40 if dtype == "uint8" else 20, 3))
-    arrays, size = [VIEWS[view](pool[each]) for each in picks], pool[0].nbytes
-
-    def there_and_back():
-        distinct = kernel.find_distinct(arrays, 2, size)
-        assert len(distinct.planes) == len({*picks.flat} - {0})
-        source = (bytes(size) + b"".join(distinct.planes), None)
-        outs, slots = [VIEWS[view](np.ones_like(pool[each])) for each in picks], distinct.which + 1
-        kernel.gather((source,), (size, size // 21), (slots * 0, slots), slots.argsort(), outs, 2)
-        assert all(map(np.array_equal, outs, arrays))
-        return distinct.which.tolist()
-
-    first, *others = with_each(there_and_back)
-    assert others == [first, first]
+    arrays = [VIEWS[view](pool[each]) for each in picks]
+    _, likes = all_alike(with_each(lambda: there_and_back(arrays)))
+    assert len(likes) == len({*picks.flat} - {0})
 
 
-def test_a_large_batch_at_any_alignment():
+@pytest.mark.parametrize("channels", [2, 3, 4, 5, 12, 16, 17])
+@pytest.mark.parametrize("shape", [(1, 1), (4, 8), (7, 7), (70, 67)], ids=str)
+def test_any_number_of_interleaved_channels(channels, shape):
+    pixels = np.random.default_rng(5).integers(0, 256, (6, *shape, channels), np.uint8)
+    arrays = [np.moveaxis(part, -1, 1) for part in (pixels[:-1], pixels[1:])]
+    all_alike(with_each(lambda: there_and_back(arrays)))
+
+
+@pytest.mark.parametrize("colours", [1, 3])
+def test_interleaved_patches_are_right_whether_or_not_they_are_colours(colours):
+    """In a grey stack each channel is a patch on the one before, and takes over its buffer."""
+    rng = np.random.default_rng(6)
+    planes = film(rng, (90, 90), 150) if colours == 1 else coloured(film(rng, (90, 90), 50))
+    source = source_of(*encoded(planes, 90, np.arange(150) - colours, colours=colours))
+
+    def read():
+        out, ids = np.zeros((50, 90, 90, 3), np.uint8), FIRST_ID + np.arange(150)
+        outs = [np.moveaxis(out, -1, 1)]
+        kernel.gather(kernel.shard_table([source]), (8100, 90), ids, ids.argsort(), outs, 2)
+        return outs[0].tobytes()
+
+    assert all_alike(with_each(read)) == planes.tobytes()
+
+
+def test_a_plane_is_like_the_one_in_its_place_a_step_earlier():
+    """Two environments, a row each: the step before is in the row itself, not in the row above."""
+    frames = np.arange(1, 7, dtype=np.uint8).reshape(2, 3, 1, 1)
+    arrays, lags = [frames[:, :2], frames[:, 1:]], np.array([4, 4, 2, 2])
+    for distinct in with_each(lambda: kernel.find_distinct(arrays, 2, (2, 1), lags)):
+        assert distinct.likes.tolist() == [-1, 0, 1, 0, 3, 4]
+
+
+def test_a_large_batch_at_any_alignment(monkeypatch):
     """It is streamed past the cache, and its planes are too many for the first guess."""
-    planes = np.random.default_rng(4).integers(0, 256, (700, 7001), np.uint8)
-    for distinct in with_each(lambda: kernel.find_distinct([planes], 1, 7001)):
+    monkeypatch.setattr("rbstorage.kernel.distinct._ALWAYS_ROOM_BYTES", 2**20)
+    planes, lags = np.random.default_rng(4).integers(0, 256, (700, 7001), np.uint8), np.array([1])
+    for distinct in with_each(lambda: kernel.find_distinct([planes], 700, (1, 7001), lags)):
         assert np.array_equal(distinct.planes, planes)
-    slots = np.arange(700)[::-1].copy()
-    for out in with_each(lambda: decoded((planes.reshape(-1), None), (1, 7001), slots)):
+    source, slots = Source(FIRST_ID, 700, planes.reshape(-1), None, False), np.arange(699, -1, -1)
+    for out in with_each(lambda: decoded(source, (1, 7001), slots)):
         assert np.array_equal(out, planes[::-1])
+
+
+@pytest.mark.parametrize("buckets", [0, 256, 300])
+def test_the_index_finds_only_what_a_shard_confirms(buckets):
+    table = np.zeros(3000, ENTRY)
+    table["digest"] = np.random.default_rng(7).integers(0, 2**64, (3000, 2), np.uint64)
+    digests, filed = table["digest"].tobytes(), table.tobytes()
+    table["digest"][2500:2600, 1] += 1
+    parts = np.split(table.view(np.uint8), 3)
+    sources = [Source(1 + 1000 * at, 1000, b"", part, False) for at, part in enumerate(parts)]
+
+    def search():
+        index = (bytearray(300 * kernel.BUCKET.itemsize), buckets, 5)
+        kernel.file_entries(index, filed, 1)
+        ids, missing = kernel.look_up(index, kernel.shard_table(sources), 1001, 2901, digests)
+        assert missing.tolist() == np.flatnonzero(ids[:-1] == 0).tolist()
+        return index[0], ids.tolist()
+
+    ids = np.array(all_alike(with_each(search))[1])
+    found = np.flatnonzero(ids)
+    assert np.array_equal(ids[found], found + 1) and (len(found) > 500) == bool(buckets)
+    assert not ids[np.r_[1000:2000, 2500:2600, 2900:3001]].any()

@@ -6,14 +6,13 @@ import os
 import numpy as np
 import pytest
 
-from rbstorage.kernel import digest_pairs
+from rbstorage import kernel
 from rbstorage.pool.index import DigestIndex, index_bytes
 from rbstorage.system import io
 
 PLANES = 12_000
-DIGESTS = (
-    np.random.default_rng(0).integers(0, 256, (PLANES, 16), np.uint8).view("V16")[:, 0].tolist()
-)
+TABLE = np.zeros(PLANES, kernel.ENTRY)
+TABLE["digest"] = np.random.default_rng(0).integers(0, 2**64, (PLANES, 2), np.uint64)
 
 
 @pytest.fixture
@@ -24,12 +23,13 @@ def fd():
 
 
 def add(index, start, stop):
-    index.add(DIGESTS[start:stop], 1, range(start + 1, stop + 1))
+    index.add(TABLE[start:stop].tobytes(), 1, start + 1)
 
 
 def found(index, count, kind=1):
-    ids = index.candidates(digest_pairs(DIGESTS[:count]), kind)
-    assert ids[::97].tolist() == [index.candidate(each, kind) for each in DIGESTS[:count:97]]
+    shards = kernel.shard_table([kernel.Source(1, PLANES, b"", TABLE.view(np.uint8), False)])
+    digests = TABLE["digest"][:count].tobytes()
+    ids = kernel.look_up(index.of_kind(kind), shards, 0, PLANES + 1, digests)[0][:count]
     return np.count_nonzero(ids == np.arange(1, count + 1))
 
 

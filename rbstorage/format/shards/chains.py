@@ -5,13 +5,13 @@ from collections.abc import Callable
 import numpy as np
 
 from rbstorage.format.shards.codecs import DELTA, DELTA_HEAD_BYTES
-from rbstorage.format.shards.record import ENCODING_SHIFT
+from rbstorage.format.shards.record import ENCODING_SHIFT, ENTRY
 from rbstorage.kernel import Source
 from rbstorage.system.io import Bytes
 
 
 def with_bases(
-    slots: np.ndarray, places: np.ndarray, read: Callable[[list[int]], list[Bytes]]
+    first_id: int, slots: np.ndarray, places: np.ndarray, read: Callable[[list[int]], list[Bytes]]
 ) -> Source:
     """A source that has only `slots`, and the planes that they are patches on, in memory.
 
@@ -29,6 +29,9 @@ def with_bases(
         }
         wanted = sorted(base for base in bases - blobs.keys() if base >= 0)
     kept, sizes = list(blobs), np.fromiter(map(len, blobs.values()), np.uint64, len(blobs))
-    moved = np.zeros(max(kept, default=-1) + 1, np.uint64)
-    moved[kept] = places[kept] >> np.uint64(32) << np.uint64(32) | sizes.cumsum() - sizes
-    return b"".join(blobs.values()), moved
+    table = np.zeros(max(kept, default=-1) + 1, ENTRY)
+    table["offset"][kept], table["size"][kept] = (
+        sizes.cumsum() - sizes,
+        places[kept] >> np.uint64(32),
+    )
+    return Source(first_id, len(table), b"".join(blobs.values()), table.view(np.uint8), True)

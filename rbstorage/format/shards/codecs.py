@@ -6,8 +6,11 @@ Loops over bytes that it needs go in `rbstorage.kernel`.
 
 import bisect
 import itertools
+import struct
+import threading
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import zstandard
@@ -15,14 +18,16 @@ import zstandard
 from rbstorage import kernel
 from rbstorage.format.planes import PlaneKind
 from rbstorage.format.schema import CARRIERS
-from rbstorage.format.shards.record import ENCODING_SHIFT, NO_CODEC, SIZE_MASK
-from rbstorage.kernel import Source
+from rbstorage.format.shards.record import ENCODING_SHIFT, NO_CODEC
+from rbstorage.kernel import DIGEST_BYTES, NewPlanes, Source
 from rbstorage.system.io import Bytes
 
 # How one entry is encoded. LEVELS is zstd over the uint8 image of a float plane.
 RAW, ZSTD, LEVELS, DELTA = 0, 1, 2, 3
 # A DELTA entry starts with a byte for its form, and three for the distance back to its base.
 DELTA_HEAD_BYTES = 4
+# The forms below this one are patches on the same plane a step earlier.
+FIRST_ROOT_FORM = 2
 MAX_REFERENCE_BYTES = 2**22
 # Compression that saves less than a tenth is not worth slower sampling.
 WORTHWHILE_RATIO = 0.9
@@ -33,9 +38,31 @@ _REFERENCE_PLANES = 16
 _REFERENCE_BYTES = 2**17
 _MAX_WINDOW_BYTES = 2**24
 
+_ENTRY, _DIGEST = struct.Struct("<16sII"), np.dtype(f"V{DIGEST_BYTES}")
 
-# Bytes to lay end to end, and for each plane its size with its encoding in the top two bits.
-Encoded = tuple[list[Bytes], list[int]]
+
+class ShardEnd(NamedTuple):
+    """Where new planes go: after those of `earlier`, in `room_bytes` from `offset` on."""
+
+    earlier: Source
+    offset: int
+    room_bytes: int
+    # 3 if the planes come in threes, as colours do; else 1.
+    frame_planes: int
+
+
+# The bytes to lay end to end, and those of the table's entries for them.
+Encoded = tuple[list[Bytes], Bytes]
+
+
+def _fitted(blobs: list[Bytes], encodings: list[int], new: NewPlanes, end: ShardEnd) -> Encoded:
+    """As many of the first planes' `blobs` as fit, and their entries."""
+    sizes = list(map(len, blobs))
+    offsets = list(itertools.accumulate(sizes, initial=end.offset))
+    count = bisect.bisect_right(offsets, end.offset + end.room_bytes) - 1
+    digests = np.frombuffer(new.digests, _DIGEST)[new.positions[:count]].tolist()
+    sizes = [size | each << ENCODING_SHIFT for size, each in zip(sizes, encodings, strict=True)]
+    return blobs[:count], b"".join(map(_ENTRY.pack, digests, offsets, sizes))
 
 
 class CodecError(Exception):
@@ -66,17 +93,10 @@ class Codec:
     def pack_reference(planes: Sequence[Bytes], kind: PlaneKind) -> bytes:
         return b""
 
-    def encode(
-        self, planes: list[Bytes], room_bytes: int, earlier: Source, bases: Sequence[int]
-    ) -> Encoded:
-        """As many of `planes` as fit in `room_bytes`.
-
-        `earlier` are the shard's planes so far, and `bases` suggests a slot for each new one to be
-        a patch on.
-        """
-        sizes = list(map(len, planes))
-        count = bisect.bisect_right(list(itertools.accumulate(sizes)), room_bytes)
-        return planes[:count], sizes[:count]
+    def encode(self, new: NewPlanes, end: ShardEnd) -> Encoded:
+        """As many of the planes as fit."""
+        planes = list(map(new.planes.__getitem__, new.positions.tolist()))
+        return _fitted(planes, [RAW] * len(planes), new, end)
 
     def decode(self, blobs: Sequence[Bytes], encoding: int, out: np.ndarray) -> None:
         """Decode entries of one encoding into the rows of contiguous uint8 `out`."""
@@ -90,6 +110,11 @@ class ZstdCodec(Codec):
     """Compresses each plane alone, with the reference as a dictionary."""
 
     number, has_reference = 1, True
+
+    def __init__(self, kind: PlaneKind, reference: bytes) -> None:
+        super().__init__(kind, reference)
+        # Threads decode side by side, and a decompressor serves one at a time.
+        self._of_thread = threading.local()
 
     @staticmethod
     def reference_positions(kind: PlaneKind, candidates: int) -> np.ndarray:
@@ -138,27 +163,27 @@ class ZstdCodec(Codec):
             dictionary.precompute_compress(compression_params=parameters)
         return zstandard.ZstdCompressor(dict_data=dictionary, compression_params=parameters)
 
-    @cached_property
+    @property
     def _decompressor(self) -> zstandard.ZstdDecompressor:
-        return zstandard.ZstdDecompressor(self._dictionary(), max_window_size=_MAX_WINDOW_BYTES)
+        made: dict[str, zstandard.ZstdDecompressor] = vars(self._of_thread)
+        if not made:
+            made["decompressor"] = zstandard.ZstdDecompressor(self._dictionary(), _MAX_WINDOW_BYTES)
+        return made["decompressor"]
 
-    def encode(
-        self, planes: list[Bytes], room_bytes: int, earlier: Source, bases: Sequence[int]
-    ) -> Encoded:
-        compress, blobs, sizes = self._compressor.compress, [], []
-        for plane in planes:
+    def encode(self, new: NewPlanes, end: ShardEnd) -> Encoded:
+        compress, blobs, encodings, room_bytes = self._compressor.compress, [], [], end.room_bytes
+        for plane in map(new.planes.__getitem__, new.positions.tolist()):
             levels = kernel.to_levels(plane, self._kind.dtype)
             blob, encoding = (
                 (compress(plane), ZSTD) if levels is None else (compress(levels.data), LEVELS)
             )
             if len(blob) >= len(plane):
                 blob, encoding = plane, RAW
-            room_bytes -= len(blob)
-            if room_bytes < 0:
-                break
             blobs.append(blob)
-            sizes.append(len(blob) | encoding << ENCODING_SHIFT)
-        return blobs, sizes
+            encodings.append(encoding)
+            if (room_bytes := room_bytes - len(blob)) < 0:
+                break
+        return _fitted(blobs, encodings, new, end)
 
     def decode(self, blobs: Sequence[Bytes], encoding: int, out: np.ndarray) -> None:
         if encoding == ZSTD:
@@ -186,11 +211,10 @@ class DeltaCodec(Codec):
 
     number, has_bases = 2, True
 
-    def encode(
-        self, planes: list[Bytes], room_bytes: int, earlier: Source, bases: Sequence[int]
-    ) -> Encoded:
-        data, sizes = kernel.encode(earlier, self._kind.byte_shape, planes, bases, room_bytes)
-        return [data[: sum([size & SIZE_MASK for size in sizes])]], sizes
+    def encode(self, new: NewPlanes, end: ShardEnd) -> Encoded:
+        shape = (*self._kind.byte_shape, end.frame_planes)
+        data, entries = kernel.encode(end.earlier, shape, new, end.offset, end.room_bytes)
+        return [data], entries
 
 
 CODECS: dict[str, type[Codec]] = {NO_CODEC: Codec, "zstd": ZstdCodec, "delta": DeltaCodec}
@@ -201,7 +225,9 @@ def chunk_compressor() -> zstandard.ZstdCompressor:
     return zstandard.ZstdCompressor(level=ZSTD_LEVEL)
 
 
-def trial_ratio(planes: list[Bytes], kind: PlaneKind, name: str, lag: int = 1) -> float:
+def trial_ratio(
+    planes: list[Bytes], kind: PlaneKind, name: str, lag: int = 1, frame_planes: int = 1
+) -> float:
     """Compressed over raw bytes, measured on distinct planes in the order that they arrived.
 
     A plane is most like the one `lag` before it.
@@ -218,6 +244,8 @@ def trial_ratio(planes: list[Bytes], kind: PlaneKind, name: str, lag: int = 1) -
     earlier, later = planes[:split], planes[split:]
     chosen = [earlier[at] for at in codec.reference_positions(kind, len(earlier))]
     reference = codec.pack_reference(chosen, kind)
-    nothing, bases = (b"", np.zeros(0, np.uint64)), range(-lag, len(later) - lag)
-    blobs, _ = codec(kind, reference).encode(later, raw_bytes, nothing, bases)
+    joined, slots = np.frombuffer(b"".join(later), np.uint8), np.arange(len(later))
+    new = NewPlanes(joined.reshape(len(later), -1), kernel.digests_of(later), slots, slots - lag)
+    end = ShardEnd(Source(0, 0, b"", b"", has_patches=True), 0, raw_bytes, frame_planes)
+    blobs, _ = codec(kind, reference).encode(new, end)
     return (sum(map(len, blobs)) / len(later) + len(reference) / kind.slots) / kind.plane_bytes

@@ -3,18 +3,15 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
+from rbstorage import kernel
 from rbstorage.format import paths
 from rbstorage.format.placement import DISK, RAM, Tier
 from rbstorage.format.planes import PlaneKind
 
 MAX_SHARD_BYTES = 2**30
 HEADER_BYTES = 64
-ENTRY = np.dtype([("digest", "<u8", 2), ("offset", "<u4"), ("size", "<u4")])
-# An entry's `size` holds the encoding in its top two bits.
-ENCODING_SHIFT = 30
-SIZE_MASK = (1 << ENCODING_SHIFT) - 1
+# The kernel reads and writes the table of a shard, so it defines an entry.
+ENTRY, ENCODING_SHIFT, SIZE_MASK = kernel.ENTRY, kernel.ENCODING_SHIFT, kernel.SIZE_MASK
 # The codec that stores planes as they are.
 NO_CODEC = "none"
 

@@ -3,15 +3,25 @@
 import struct
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from rbstorage import kernel
 from rbstorage.errors import CorruptStoreError
+from rbstorage.format.ids import first_id
 from rbstorage.format.planes import PlaneKind
 from rbstorage.format.shards.chains import with_bases
-from rbstorage.format.shards.codecs import CODECS, DELTA, DELTA_HEAD_BYTES, RAW, Codec, CodecError
+from rbstorage.format.shards.codecs import (
+    CODECS,
+    DELTA,
+    DELTA_HEAD_BYTES,
+    FIRST_ROOT_FORM,
+    RAW,
+    Codec,
+    CodecError,
+)
 from rbstorage.format.shards.record import (
     ENCODING_SHIFT,
     ENTRY,
@@ -52,6 +62,7 @@ class Shard:
         self.record, self.kind, self.content, self.label = record, kind, content, label
         self.mapped = content if isinstance(content, np.ndarray) else None
         self.view = content if self.mapped is None else content.data
+        self.first_id = first_id(record.serial)
         # The planes that are decoded together, which make a *unit*.
         self.unit_planes = kind.chunk_planes if record.is_zarr else 1
 
@@ -59,17 +70,24 @@ class Shard:
         return CorruptStoreError(f"{self.label} is damaged: {reason}. Use another checkpoint.")
 
     @cached_property
-    def source(self) -> kernel.Source | None:
-        """The planes as the kernel reads them; None if they must first be decoded or fetched."""
-        if self.mapped is None:
-            return None
-        if not self.record.compressed:
-            return self.view[self.record.data_offset :], None
-        return (self.view, self._places.data) if self.codec.has_bases else None
+    def is_direct(self) -> bool:
+        """Whether the kernel can read the planes by itself. Else they are first decoded or read."""
+        is_known = not self.record.compressed or CODECS[self.record.codec].has_bases
+        return is_known and self.mapped is not None
+
+    @cached_property
+    def source(self) -> kernel.Source:
+        """For the kernel. Unless the shard `is_direct`, that can only look its digests up."""
+        record = self.record
+        table = None if self.mapped is None else self.view[record.table_offset : record.data_offset]
+        start = 0 if record.compressed else record.data_offset
+        data = self.view[start:] if self.is_direct else b""
+        has_patches = self.is_direct and record.compressed
+        return kernel.Source(self.first_id, record.planes or record.slots, data, table, has_patches)
 
     def first_planes(self, count: int) -> kernel.Source:
         """Of a mapped shard, for the planes that follow them to be patches on."""
-        return self.view, self._places[:count]
+        return kernel.Source(self.first_id, count, *self.source[2:])
 
     @cached_property
     def table(self) -> np.ndarray:
@@ -79,10 +97,6 @@ class Shard:
     def digests(self, slots: np.ndarray) -> np.ndarray:
         """Each as two 64-bit words."""
         return self.table["digest"][slots]
-
-    def has_digest(self, slot: int, digest: bytes) -> bool:
-        offset = self.record.table_offset + slot * ENTRY.itemsize
-        return bool(self.view[offset : offset + len(digest)] == digest)
 
     def table_extents(self, slots: list[int]) -> list[tuple[int, int]]:
         """The offsets and sizes of the header, and of the entries of `slots`."""
@@ -101,11 +115,10 @@ class Shard:
             return [(max(end - size, 0), min(size, end)) for end in ends]
         return [(place & _OFFSET_MASK, place >> 32 & SIZE_MASK) for place in places]
 
-    def touch(self, slot: int) -> int:
+    def touch(self, slot: int) -> bytes:
         """Read a byte of a plane as it is stored, which brings its page into memory."""
-        if self.record.compressed:
-            return int(self.view[int(self._places[slot]) & _OFFSET_MASK])
-        return int(self.view[self.record.data_offset + slot * self.kind.plane_bytes])
+        offset = self._places.item(slot) & _OFFSET_MASK
+        return bytes(self.view[offset : offset + 1])
 
     def _read_reference(self) -> bytes:
         stored = bytes(self.view[0 : self.record.table_offset])
@@ -153,15 +166,17 @@ class Shard:
             raise self.damaged(str(error)) from error
 
     def _decode_patches(self, slots: np.ndarray, out: np.ndarray) -> None:
-        source = self.source or with_bases(slots, self._places, self._blobs)
-        planes = np.zeros(len(slots), np.int64), slots.astype(np.int64)
+        source = self.source
+        if not self.is_direct:
+            source = with_bases(self.first_id, slots, self._places, self._blobs)
+        shards, ids = kernel.shard_table([source]), self.first_id + slots.astype(np.int64)
         try:
-            kernel.gather((source,), self.kind.byte_shape, planes, slots.argsort(), [out], 1)
+            kernel.gather(shards, self.kind.byte_shape, ids, ids.argsort(), [out], 1)
         except kernel.DamageError as error:
             raise self.damaged(str(error)) from None
 
     def bases(self, slots: np.ndarray) -> np.ndarray:
-        """The slot that each plane is a patch on, or its own."""
+        """The slot of the plane a step earlier, for each that is a patch on it; else its own."""
         if self.mapped is None or not self.codec.has_bases:
             return slots
         places = self._places[slots]
@@ -169,20 +184,19 @@ class Shard:
         offsets = (places[is_delta] & np.uint64(_OFFSET_MASK)).astype(np.int64)
         heads = self.mapped.take(offsets[:, None] + np.arange(DELTA_HEAD_BYTES), mode="clip")
         bases = slots.copy()
-        bases[is_delta] -= heads.view("<u4")[:, 0] >> 8
+        bases[is_delta] -= (heads.view("<u4")[:, 0] >> 8) * (heads[:, 0] < FIRST_ROOT_FORM)
         return bases
 
-    def planes(self, slots: np.ndarray) -> list[Bytes]:
-        """Private copies of the planes in `slots`."""
+    def planes(self, slots: np.ndarray) -> Any:
+        """Private copies of the planes in `slots`: the rows of an array, or a list of texts."""
         if not self.kind.plane_bytes:
             return [bytes(blob) for blob in self._blobs(self._places[slots].tolist())]
         units, position = np.unique(slots // self.unit_planes, return_inverse=True)
         out = np.empty((len(units), self.unit_planes, self.kind.plane_bytes), np.uint8)
         self.decode_units(units * self.unit_planes, out.reshape(len(units), out[:1].size))
-        places = zip(position.tolist(), (slots % self.unit_planes).tolist(), strict=True)
-        return [out[place] for place in places]
+        return out[position, slots % self.unit_planes]
 
-    def batches(self, slots: np.ndarray) -> Iterator[tuple[np.ndarray, list[Bytes]]]:
+    def batches(self, slots: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
         """`slots` and their planes, a piece of whole chunks at a time."""
         chunk_bytes = max(self.kind.plane_bytes, 1024) * self.kind.unit_planes
         step = max(PIECE_BYTES // chunk_bytes, 1) * self.kind.unit_planes

@@ -1,10 +1,7 @@
 """The bytes that start a shard, add planes to it, or copy it. The callers write them."""
 
-import itertools
-import struct
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,16 +11,13 @@ from rbstorage.format.shards.record import (
     ENCODING_SHIFT,
     ENTRY,
     HEADER_BYTES,
-    SIZE_MASK,
     ShardRecord,
 )
 from rbstorage.format.shards.shard import PIECE_BYTES, Shard, header_bytes
 from rbstorage.format.shards.zarr_index import shard_index
-from rbstorage.kernel import DamageError
+from rbstorage.kernel import DamageError, NewPlanes
 from rbstorage.system.io import Bytes, Piece
 from rbstorage.units import round_up
-
-_ENTRY = struct.Struct("<16sII")
 
 
 def new_record(
@@ -35,32 +29,25 @@ def new_record(
     return ShardRecord(serial, kind, slots, codec, table_offset, planes=0, size=size)
 
 
-class Addition(NamedTuple):
-    """What to write to add `planes` to a shard."""
-
-    pieces: list[Piece]
-    planes: int
-    data_bytes: int
-
-
 def addition(
-    shard: Shard, fill: tuple[int, int], planes: list[Bytes], digests: list[bytes], bases: list[int]
-) -> Addition | None:
-    """For as many of `planes` as fit after the planes and data bytes of `fill`; None if none do."""
+    shard: Shard, fill: tuple[int, int], new: NewPlanes, frame_planes: int
+) -> tuple[list[Piece], int, int]:
+    """What to write to add planes after the planes and data bytes of `fill`, the table last.
+
+    Also returns how many of them fit, and their data bytes. The caller has left enough slots.
+    """
     record, (count, data_bytes) = shard.record, fill
-    start, room = record.data_offset + data_bytes, record.slots - count
+    start = record.data_offset + data_bytes
+    end = codecs.ShardEnd(shard.first_planes(count), start, record.size - start, frame_planes)
     try:
-        blobs, sizes = shard.codec.encode(
-            planes[:room], record.size - start, shard.first_planes(count), bases[:room]
-        )
+        blobs, entries = shard.codec.encode(new, end)
     except DamageError as error:
         raise shard.damaged(str(error)) from None
-    if not sizes:
-        return None
-    offsets = list(itertools.accumulate([size & SIZE_MASK for size in sizes], initial=start))
-    entries = b"".join(map(_ENTRY.pack, digests, offsets, sizes))
-    entries_offset = record.table_offset + count * ENTRY.itemsize
-    return Addition([(start, blobs), (entries_offset, [entries])], len(sizes), offsets[-1] - start)
+    pieces: list[Piece] = [
+        (start, blobs),
+        (record.table_offset + count * ENTRY.itemsize, [entries]),
+    ]
+    return pieces, len(entries) // ENTRY.itemsize, sum(map(len, blobs))
 
 
 class Copy:

@@ -1,57 +1,63 @@
 /* The delta codec: a plane as a patch on its *base*, an earlier plane of the same shard.
  *
- * Bases form a *chain* that ends in a *root*, a plane that stands alone. Stored bytes are never
- * trusted: every offset, length and base is checked before it is used. */
+ * Sparse and packed patches form a *chain* through time, which starts at a *root*. A root either
+ * stands alone, or is a patch on another colour of its own frame. Every stored offset, length and
+ * base is checked before it is used. docs/format.md specifies the bytes. */
 #ifndef RBSTORAGE_DELTA_H
 #define RBSTORAGE_DELTA_H
 
-#include "loops.h"
+#include "shard.h"
 
-typedef enum { OK, DAMAGED, NO_MEMORY } Status;
+enum { RAW = 0, DELTA = 3 };
+/* A delta starts with a byte for its form, and three for the distance back to its base. */
+typedef enum { SPARSE, PACKED, ALONE, COLOUR, AS_IT_IS } Form;
+enum { HEAD_BYTES = 4, MOST_LINKS = 64, MOST_DECODED = 32 };
 
-/* `count` places, `stride` bytes apart, each the offset, size and encoding of a plane in `data`. */
+/* One stored plane. If it has no base, `base` is its own slot. */
 typedef struct {
-    const uint8_t *data, *places;
-    size_t size, count;
-    ptrdiff_t stride;
-} Shard;
+    Form form;
+    size_t base;
+    Input body;
+} Link;
 
-enum { MOST_DECODED = 32 };
+static inline bool is_root(Form form) { return form >= ALONE; }
+
+/* False if it is damaged. */
+bool read_link(const Shard *shard, size_t slot, size_t plane_bytes, Link *link);
 
 typedef struct {
-    const Shard *shard;
     size_t slot;
     uint64_t used_at;
     bool is_root;
     uint8_t *plane;
 } Decoded;
 
-/* Keeps the latest planes, since the next one is usually a patch on one of them. */
+/* Keeps the latest planes of one shard, since the next is usually a patch on one of them. */
 typedef struct {
     const Loops *loops;
-    size_t plane_bytes, row_bytes, groups, capacity;
+    const Shard *shard;
+    size_t plane_bytes, row_bytes, groups, count, capacity;
     uint64_t clock;
     Decoded decoded[MOST_DECODED];
 } Decoder;
 
 void decoder_init(Decoder *decoder, const Loops *loops, size_t plane_bytes, size_t row_bytes);
 void decoder_free(Decoder *decoder);
-/* The plane, padded to whole groups, is good until the next call. */
+void pad_copy(const Decoder *decoder, uint8_t *padded, const uint8_t *plane);
+/* The plane, padded to whole groups, is good until the next call, and after that for as long as
+ * the decoder `still_has` it. */
 Status decode_plane(Decoder *decoder, const Shard *shard, size_t slot, const uint8_t **plane);
-/* Have the processor fetch a slot's place, and some time later the bytes that it points to. */
-void prefetch_place(const Shard *shard, size_t slot);
-void prefetch_stored(const Shard *shard, size_t slot);
+bool still_has(Decoder *decoder, const Shard *shard, size_t slot, const uint8_t *plane);
 
-/* `count` planes, end to end, that are to follow those of a shard. `bases` suggests a slot for
- * each, which may be among the new ones; any other number is no suggestion. */
+/* `count` planes that are to follow those of a shard: the rows `positions` of `planes` and
+ * `digests`. `bases` suggests an id for each, which may be that of a new one. */
 typedef struct {
-    const uint8_t *planes;
-    const int64_t *bases;
-    size_t count;
-    /* Filled in: the stored bytes, end to end, and for each plane its size and encoding. */
-    uint8_t *out;
-    uint32_t *sizes;
-    size_t room, encoded;
+    const uint8_t *planes, *digests;
+    const int64_t *positions, *bases;
+    size_t count, frame_planes;
+    /* Filled in: the stored bytes, which will lie from `offset` on, and their entries. */
+    uint8_t *out, *entries;
+    size_t offset, room, encoded, used;
 } Addition;
 
 /* Encode planes for as long as they fit in `room`. */

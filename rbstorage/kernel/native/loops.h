@@ -1,7 +1,7 @@
 /* The innermost loops, once in portable C and once for each set of vector instructions.
  *
- * They work on a plane that is padded with zeros to whole groups of 16 bytes. Every version gives
- * the same bytes. docs/format.md specifies the sparse and the packed form. */
+ * The coding loops work on a plane that is padded with zeros to whole groups of 16 bytes. Every
+ * version gives the same bytes. docs/format.md specifies the sparse and the packed form. */
 #ifndef RBSTORAGE_LOOPS_H
 #define RBSTORAGE_LOOPS_H
 
@@ -9,7 +9,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { GROUP_BYTES = 16, GROUPS_IN_A_BLOCK = 8 };
+enum { GROUP_BYTES = 16, CACHE_LINE_BYTES = 64, MOST_CHANNELS = 16 };
+
+typedef enum { OK, DAMAGED, NO_MEMORY } Status;
 
 /* Stored bytes that may be damaged. Nothing outside them is ever read. */
 typedef struct {
@@ -26,10 +28,17 @@ typedef struct {
     /* The decoders turn the base, in `plane`, into the plane. False if the input is damaged. */
     bool (*decode_sparse)(Input input, size_t groups, uint8_t *plane);
     bool (*decode_packed)(Input input, size_t groups, uint8_t *plane);
-    /* Add to each byte the one `row_bytes` before it, from the top down. */
-    void (*add_rows)(uint8_t *plane, size_t size, size_t row_bytes);
+    /* Add to each byte those above it, `row_bytes` apart, and then that of `base` if it is given.
+     * Both need a cache line of spare bytes after `size`. */
+    void (*add_rows)(uint8_t *plane, const uint8_t *base, size_t size, size_t row_bytes);
     /* A weak hash, which only picks the planes worth comparing. It is 0 for a plane of zeros. */
     uint64_t (*fingerprint)(const uint8_t *plane, size_t size);
+    /* Between a plane and one of 2 to MOST_CHANNELS interleaved channels. Inserting may rewrite the
+     * other channels' bytes as they are, so no other thread may be writing those. */
+    void (*extract)(uint8_t *plane, const uint8_t *pixels, size_t size, size_t channels);
+    void (*insert)(uint8_t *pixels, const uint8_t *plane, size_t size, size_t channels);
+    void (*interleave)(uint8_t *pixels, const uint8_t *red, const uint8_t *green,
+                       const uint8_t *blue, size_t size);
     /* A copy that need not leave `out` in the processor's cache. `finish_streaming` follows. */
     void (*stream)(uint8_t *out, const uint8_t *plane, size_t size);
     void (*finish_streaming)(void);
@@ -37,10 +46,13 @@ typedef struct {
 
 static inline size_t divide_up(size_t count, size_t unit) { return (count + unit - 1) / unit; }
 
-static inline size_t encoded_capacity(size_t groups) { return groups * (GROUP_BYTES + 4) + 64; }
+static inline size_t at_most(size_t value, size_t limit) { return value < limit ? value : limit; }
+
+static inline size_t encoded_capacity(size_t groups) { return groups * (GROUP_BYTES + 3) + 128; }
 
 const Loops *portable_loops(void);
 /* NULL where the processor or the compiler lacks the instructions. */
 const Loops *avx2_loops(void);
+const Loops *avx512_loops(void);
 
 #endif

@@ -6,6 +6,7 @@
 #include <immintrin.h>
 
 #define LOOP static inline __attribute__((target("avx2,popcnt")))
+#define VECTOR_BYTES 32
 #include "loops_shared.h"
 
 enum { ZERO_BYTE = 0x80 };
@@ -16,8 +17,27 @@ static uint8_t to_front[256][8], to_places[256][8];
 static uint8_t together[256][GROUP_BYTES], apart[256][GROUP_BYTES];
 /* By its widths, a group's packed bytes; for invalid ones, more than a pair of groups can have. */
 static uint8_t sizes[256];
+/* By the number of channels, and a part of the interleaved pixels that fills a vector: the shuffle
+ * that takes one channel out of it, the one that puts it in, and the first pixel that it has. */
+static uint8_t from_pixels[MOST_CHANNELS + 1][MOST_CHANNELS][16];
+static uint8_t to_pixels[MOST_CHANNELS + 1][MOST_CHANNELS][32];
+static uint8_t first_pixel[MOST_CHANNELS + 1][MOST_CHANNELS];
+
+LOOP void fill_channel_tables(void) {
+    memset(from_pixels, ZERO_BYTE, sizeof from_pixels);
+    memset(to_pixels, ZERO_BYTE, sizeof to_pixels);
+    for (size_t channels = 2; channels <= MOST_CHANNELS; channels++)
+        for (uint8_t pixel = 0; pixel < 32; pixel++) {
+            size_t at = pixel * channels, first = divide_up(at / 32 * 32, channels);
+            if (pixel < 16)
+                from_pixels[channels][at / 16][pixel] = at % 16;
+            to_pixels[channels][at / 32][at % 32] = (uint8_t)(pixel - first);
+            first_pixel[channels][at / 32] = (uint8_t)first;
+        }
+}
 
 LOOP void fill_tables(void) {
+    fill_channel_tables();
     memset(to_places, ZERO_BYTE, sizeof to_places);
     memset(apart, ZERO_BYTE, sizeof apart);
     for (unsigned mask = 0; mask < 256; mask++)
@@ -84,6 +104,8 @@ LOOP __m256i transpose_four(__m256i words) {
     return swap_bits(words, 28, 0x00000000F0F0F0F0);
 }
 
+/* Write each half of the group's difference from the base, at the fewest bits a byte that it needs.
+ * Returns those two widths, four bits each. */
 LOOP unsigned pack_group(const uint8_t *group, const uint8_t *base, uint8_t *out) {
     __m128i zero = _mm_setzero_si128(), difference = _mm_sub_epi8(load(group), load(base));
     __m128i doubled = _mm_add_epi8(difference, difference);
@@ -96,6 +118,17 @@ LOOP unsigned pack_group(const uint8_t *group, const uint8_t *base, uint8_t *out
     return widths;
 }
 
+LOOP size_t encode_packed(const uint8_t *plane, const uint8_t *base, size_t groups, uint8_t *out) {
+    size_t size = groups;
+    for (size_t group = 0; group < groups; group++) {
+        size_t at = group * GROUP_BYTES;
+        unsigned widths = pack_group(plane + at, base + at, out + size);
+        out[group] = (uint8_t)widths;
+        size += packed_bytes(widths);
+    }
+    return size;
+}
+
 LOOP bool decode_packed(Input input, size_t groups, uint8_t *plane) {
     const uint8_t *widths = input.at;
     if ((size_t)(input.end - input.at) < groups)
@@ -105,6 +138,7 @@ LOOP bool decode_packed(Input input, size_t groups, uint8_t *plane) {
     size_t group = 0;
     /* Two groups at a time, for as long as whole vectors can be loaded from the input. */
     for (; group + 2 <= groups && input.end - input.at >= 2 * GROUP_BYTES; group += 2) {
+        prefetch_input(input);
         unsigned first = widths[group], second = widths[group + 1];
         size_t first_size = sizes[first], size = first_size + sizes[second];
         if (size > 2 * GROUP_BYTES)
@@ -120,6 +154,35 @@ LOOP bool decode_packed(Input input, size_t groups, uint8_t *plane) {
         _mm256_storeu_si256(out, sum);
     }
     return unpack_from(group, widths, input, groups, plane);
+}
+
+/* Both take 32 pixels at a time, and leave the last ones, where a vector would overrun. */
+LOOP void extract(uint8_t *plane, const uint8_t *pixels, size_t size, size_t channels) {
+    size_t at = 0;
+    for (; at + 32 < size; at += 32, pixels += 32 * channels) {
+        __m256i bytes = _mm256_setzero_si256();
+        for (size_t part = 0; part < channels; part++) {
+            __m256i both = load_two(pixels + 16 * part, pixels + 16 * (channels + part));
+            __m256i shuffle = _mm256_broadcastsi128_si256(load(from_pixels[channels][part]));
+            bytes = _mm256_or_si256(bytes, _mm256_shuffle_epi8(both, shuffle));
+        }
+        _mm256_storeu_si256((__m256i *)(plane + at), bytes);
+    }
+    extract_bytewise(plane + at, pixels, size - at, channels);
+}
+
+LOOP void insert(uint8_t *pixels, const uint8_t *plane, size_t size, size_t channels) {
+    size_t at = 0;
+    for (; at + 48 <= size; at += 32)
+        for (size_t part = 0; part < channels; part++, pixels += 32) {
+            __m256i bytes =
+                _mm256_broadcastsi128_si256(load(plane + at + first_pixel[channels][part]));
+            __m256i shuffle = _mm256_loadu_si256((const __m256i *)to_pixels[channels][part]);
+            __m256i others = _mm256_loadu_si256((const __m256i *)pixels);
+            bytes = _mm256_blendv_epi8(_mm256_shuffle_epi8(bytes, shuffle), others, shuffle);
+            _mm256_storeu_si256((__m256i *)pixels, bytes);
+        }
+    insert_bytewise(pixels, plane + at, size - at, channels);
 }
 
 /* Whole cache lines go straight to memory, which saves reading them first. */
@@ -138,8 +201,18 @@ LOOP void finish_streaming(void) { _mm_sfence(); }
 
 const Loops *avx2_loops(void) {
     static const Loops loops = {
-        "avx2",   encode_sparse, encode_packed, decode_sparse,    decode_packed,
-        add_rows, fingerprint,   stream,        finish_streaming,
+        .name = "avx2",
+        .encode_sparse = encode_sparse,
+        .encode_packed = encode_packed,
+        .decode_sparse = decode_sparse,
+        .decode_packed = decode_packed,
+        .add_rows = add_rows,
+        .fingerprint = fingerprint,
+        .extract = extract,
+        .insert = insert,
+        .interleave = interleave,
+        .stream = stream,
+        .finish_streaming = finish_streaming,
     };
     static bool has_tables;
     if (!__builtin_cpu_supports("avx2"))

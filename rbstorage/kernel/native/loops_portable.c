@@ -1,5 +1,6 @@
 /* The loops in plain C, for any processor. */
 #define LOOP static inline
+#define VECTOR_BYTES 16
 #include "loops_shared.h"
 
 LOOP unsigned differing_bytes(const uint8_t *group, const uint8_t *base) {
@@ -19,18 +20,19 @@ LOOP void read_masked(Input input, unsigned mask, uint8_t *group) {
     read_masked_bytewise(input, mask, group);
 }
 
-LOOP unsigned pack_group(const uint8_t *group, const uint8_t *base, uint8_t *out) {
-    unsigned widths = 0;
-    for (unsigned half = 0; half < 2; half++, group += 8, base += 8) {
+static size_t encode_packed(const uint8_t *plane, const uint8_t *base, size_t groups,
+                            uint8_t *out) {
+    uint8_t *bits = (uint8_t *)memset(out, 0, groups) + groups;
+    for (size_t half = 0; half < 2 * groups; half++, plane += 8, base += 8) {
         uint64_t word = 0;
         for (unsigned at = 0; at < 8; at++) {
-            uint8_t difference = (uint8_t)(group[at] - base[at]);
+            uint8_t difference = (uint8_t)(plane[at] - base[at]);
             word |= (uint64_t)(uint8_t)(difference << 1 ^ -(difference >> 7)) << 8 * at;
         }
-        for (word = transpose_bits(word); word; word >>= 8, widths += 1u << 4 * half)
-            *out++ = (uint8_t)word;
+        for (word = transpose_bits(word); word; word >>= 8, out[half / 2] += half % 2 ? 16 : 1)
+            *bits++ = (uint8_t)word;
     }
-    return widths;
+    return (size_t)(bits - out);
 }
 
 static bool decode_packed(Input input, size_t groups, uint8_t *plane) {
@@ -44,8 +46,18 @@ static void finish_streaming(void) {}
 
 const Loops *portable_loops(void) {
     static const Loops loops = {
-        "portable", encode_sparse, encode_packed, decode_sparse,    decode_packed,
-        add_rows,   fingerprint,   stream,        finish_streaming,
+        .name = "portable",
+        .encode_sparse = encode_sparse,
+        .encode_packed = encode_packed,
+        .decode_sparse = decode_sparse,
+        .decode_packed = decode_packed,
+        .add_rows = add_rows,
+        .fingerprint = fingerprint,
+        .extract = extract_bytewise,
+        .insert = insert_bytewise,
+        .interleave = interleave,
+        .stream = stream,
+        .finish_streaming = finish_streaming,
     };
     return &loops;
 }

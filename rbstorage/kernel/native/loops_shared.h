@@ -1,6 +1,6 @@
 /* The parts of the loops that every version shares. A version defines LOOP, the attributes of its
- * functions, and then includes this file, so that the compiler vectorises them for it.
- * It goes on to define the four functions that are declared first. */
+ * functions, and VECTOR_BYTES. Then it includes this file, which the compiler vectorises for it.
+ * It goes on to define the three functions that are declared first. */
 #include <string.h>
 
 #include "loops.h"
@@ -11,9 +11,6 @@ LOOP unsigned differing_bytes(const uint8_t *group, const uint8_t *base);
 LOOP void write_masked(const uint8_t *group, unsigned mask, uint8_t *out);
 /* The reverse, with at least as many bytes in `input` as `mask` has bits. */
 LOOP void read_masked(Input input, unsigned mask, uint8_t *group);
-/* Write each half of the group's difference from the base, at the fewest bits a byte that it needs.
- * Returns those two widths, four bits each. */
-LOOP unsigned pack_group(const uint8_t *group, const uint8_t *base, uint8_t *out);
 
 LOOP uint64_t load_word(const uint8_t *bytes) {
     uint64_t word;
@@ -36,80 +33,66 @@ LOOP void read_masked_bytewise(Input input, unsigned mask, uint8_t *group) {
         group[__builtin_ctz(mask)] = *input.at++;
 }
 
-LOOP size_t encode_sparse(const uint8_t *plane, const uint8_t *base, size_t groups, size_t limit,
-                          uint8_t *out) {
-    size_t blocks = divide_up(groups, GROUPS_IN_A_BLOCK), size = divide_up(blocks, 8);
-    memset(out, 0, size);
-    for (size_t block = 0; block < blocks && size <= limit; block++) {
-        size_t first = block * GROUPS_IN_A_BLOCK, head = size++;
-        unsigned changed = 0;
-        for (size_t group = first; group < first + GROUPS_IN_A_BLOCK && group < groups; group++) {
-            const uint8_t *bytes = plane + group * GROUP_BYTES;
-            unsigned mask = differing_bytes(bytes, base + group * GROUP_BYTES);
-            if (!mask)
-                continue;
-            changed |= 1u << (group - first);
-            out[size] = (uint8_t)mask;
-            out[size + 1] = (uint8_t)(mask >> 8);
-            write_masked(bytes, mask, out + size + 2);
-            size += 2 + (size_t)__builtin_popcount(mask);
-        }
-        if (changed) {
-            out[head] = (uint8_t)changed;
-            out[block / 8] |= (uint8_t)(1u << block % 8);
-        } else {
-            size = head;
-        }
-    }
-    return size;
+/* A sparse body is the new bytes, then a record for each group that has some, then the count of
+ * records. With the records apart, decoding has no branch that depends on the image. */
+enum { RECORD_BYTES = 3, COUNT_BYTES = 2, LONGEST_GAP = 255, MOST_RECORDS = 65535 };
+
+LOOP uint8_t *write_record(uint8_t *out, size_t gap, unsigned mask) {
+    out[0] = (uint8_t)gap, out[1] = (uint8_t)mask, out[2] = (uint8_t)(mask >> 8);
+    return out + RECORD_BYTES;
 }
 
-LOOP bool decode_block(Input *input, size_t first, size_t groups, uint8_t *plane) {
-    if (input->at == input->end)
-        return false;
-    for (unsigned changed = *input->at++; changed; changed &= changed - 1) {
-        size_t group = first + (size_t)__builtin_ctz(changed);
-        if (group >= groups || input->end - input->at < 2)
-            return false;
-        unsigned mask = input->at[0] | (unsigned)input->at[1] << 8;
-        input->at += 2;
-        if (input->end - input->at < __builtin_popcount(mask))
-            return false;
-        read_masked(*input, mask, plane + group * GROUP_BYTES);
-        input->at += __builtin_popcount(mask);
+LOOP size_t encode_sparse(const uint8_t *plane, const uint8_t *base, size_t groups, size_t limit,
+                          uint8_t *out) {
+    uint8_t *records = out + (groups + 1) * GROUP_BYTES, *next_record = records;
+    size_t size = 0, previous = 0;
+    for (size_t group = 0; group < groups; group++) {
+        const uint8_t *bytes = plane + group * GROUP_BYTES;
+        unsigned mask = differing_bytes(bytes, base + group * GROUP_BYTES);
+        if (!mask)
+            continue;
+        if (size + (size_t)(next_record - records) > limit)
+            return SIZE_MAX;
+        for (; group - previous > LONGEST_GAP; previous += LONGEST_GAP)
+            next_record = write_record(next_record, LONGEST_GAP, 0);
+        next_record = write_record(next_record, group - previous, mask);
+        write_masked(bytes, mask, out + size);
+        size += (size_t)__builtin_popcount(mask), previous = group;
     }
-    return true;
+    size_t count = (size_t)(next_record - records) / RECORD_BYTES;
+    memmove(out + size, records, count * RECORD_BYTES);
+    size += count * RECORD_BYTES;
+    out[size] = (uint8_t)count, out[size + 1] = (uint8_t)(count >> 8);
+    return count > MOST_RECORDS ? SIZE_MAX : size + COUNT_BYTES;
 }
 
 LOOP bool decode_sparse(Input input, size_t groups, uint8_t *plane) {
-    const uint8_t *bitmap = input.at;
-    size_t bitmap_bytes = divide_up(divide_up(groups, GROUPS_IN_A_BLOCK), 8);
-    if ((size_t)(input.end - input.at) < bitmap_bytes)
+    size_t size = (size_t)(input.end - input.at), group = 0;
+    if (size < COUNT_BYTES)
         return false;
-    input.at += bitmap_bytes;
-    for (size_t at = 0; at < bitmap_bytes; at++)
-        for (unsigned blocks = bitmap[at]; blocks; blocks &= blocks - 1) {
-            size_t block = at * 8 + (size_t)__builtin_ctz(blocks);
-            if (!decode_block(&input, block * GROUPS_IN_A_BLOCK, groups, plane))
-                return false;
-        }
-    return input.at == input.end;
+    const uint8_t *records_end = input.end - COUNT_BYTES;
+    size_t count = records_end[0] | (size_t)records_end[1] << 8;
+    if (count * RECORD_BYTES > size - COUNT_BYTES)
+        return false;
+    const uint8_t *records = records_end - count * RECORD_BYTES;
+    for (const uint8_t *record = records; record < records_end; record += RECORD_BYTES) {
+        unsigned mask = record[1] | (unsigned)record[2] << 8;
+        group += record[0];
+        if (group >= groups || records - input.at < __builtin_popcount(mask))
+            return false;
+        read_masked(input, mask, plane + group * GROUP_BYTES);
+        input.at += __builtin_popcount(mask);
+    }
+    return input.at == records;
 }
 
 LOOP size_t packed_bytes(unsigned widths) { return (widths & 15) + (widths >> 4); }
 
 LOOP bool are_valid(unsigned widths) { return (widths & 15) <= 8 && widths >> 4 <= 8; }
 
-LOOP size_t encode_packed(const uint8_t *plane, const uint8_t *base, size_t groups, uint8_t *out) {
-    size_t size = groups;
-    for (size_t group = 0; group < groups; group++) {
-        size_t at = group * GROUP_BYTES;
-        unsigned widths = pack_group(plane + at, base + at, out + size);
-        out[group] = (uint8_t)widths;
-        size += packed_bytes(widths);
-    }
-    return size;
-}
+/* The next plane to decode usually follows this one. The processor's own guess stops at each page.
+ */
+LOOP void prefetch_input(Input input) { __builtin_prefetch((void *)((uintptr_t)input.at + 2048)); }
 
 /* Decode the packed groups from `first` on. `input` is at that group's bits. */
 LOOP bool unpack_from(size_t first, const uint8_t *widths, Input input, size_t groups,
@@ -130,14 +113,36 @@ LOOP bool unpack_from(size_t first, const uint8_t *widths, Input input, size_t g
     return input.at == input.end;
 }
 
-LOOP void add_row(uint8_t *restrict row, const uint8_t *restrict above, size_t size) {
-    for (size_t at = 0; at < size; at++)
-        row[at] += above[at];
+/* A strip of columns at a time, from the top down, so that its sums stay in a register. */
+LOOP void add_rows(uint8_t *plane, const uint8_t *base, size_t size, size_t row_bytes) {
+    typedef uint8_t Strip __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
+    for (size_t left = 0; left < row_bytes; left += sizeof(Strip)) {
+        Strip sums = {0}, in_row = {0};
+        memset(&in_row, 255, at_most(row_bytes - left, sizeof in_row));
+        for (size_t at = left; at < size; at += row_bytes) {
+            Strip bytes = *(Strip *)(plane + at), added = sums;
+            if (base)
+                added += *(const Strip *)(base + at);
+            *(Strip *)(plane + at) = bytes + (added & in_row);
+            sums += bytes;
+        }
+    }
 }
 
-LOOP void add_rows(uint8_t *plane, size_t size, size_t row_bytes) {
-    for (size_t at = row_bytes; at < size; at += row_bytes)
-        add_row(plane + at, plane + at - row_bytes, size - at < row_bytes ? size - at : row_bytes);
+LOOP void interleave(uint8_t *restrict pixels, const uint8_t *restrict red,
+                     const uint8_t *restrict green, const uint8_t *restrict blue, size_t size) {
+    for (size_t at = 0; at < size; at++)
+        pixels[3 * at] = red[at], pixels[3 * at + 1] = green[at], pixels[3 * at + 2] = blue[at];
+}
+
+LOOP void extract_bytewise(uint8_t *plane, const uint8_t *pixels, size_t size, size_t channels) {
+    for (size_t at = 0; at < size; at++)
+        plane[at] = pixels[at * channels];
+}
+
+LOOP void insert_bytewise(uint8_t *pixels, const uint8_t *plane, size_t size, size_t channels) {
+    for (size_t at = 0; at < size; at++)
+        pixels[at * channels] = plane[at];
 }
 
 /* Running sums, and sums of those so that position counts, in lanes that vectorise. */

@@ -1,210 +1,229 @@
-/* The Python module. Its functions are those of reference.py, which documents them.
- * Each checks its arguments' sizes, and then works without the GIL. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-#include <string.h>
+/* The Python module. Its functions are those of the numpy reference, which documents them.
+ * Each checks its arguments' sizes, and those that can take long then work without the GIL. */
+#include "arguments.h"
 
-#include "batch.h"
+#include "distinct.h"
+#include "gather.h"
+#include "index.h"
 
 #if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "The files are little-endian."
 #endif
 
 static const Loops *loops;
+static const char SHARD_TABLE[] = "rbstorage.kernel.ShardTable";
 
-/* The buffers and the memory of one call, which are released together. */
-typedef struct {
-    Py_buffer *views;
-    Array *arrays;
-    Shard *shards;
-    size_t view_count;
-} Call;
+static Py_ssize_t read_integers(Held *held, PyObject *object, int flags, void *pointer) {
+    return read_items(held, object, sizeof(int64_t), sizeof(int64_t), flags, pointer);
+}
 
-static bool begin(Call *call, Py_ssize_t array_count, Py_ssize_t shard_count) {
-    *call = (Call){
-        .views = PyMem_Calloc((size_t)(array_count + 2 * shard_count + 4), sizeof(Py_buffer)),
-        .arrays = PyMem_Calloc((size_t)array_count + 1, sizeof(Array)),
-        .shards = PyMem_Calloc((size_t)shard_count + 1, sizeof(Shard)),
-    };
-    if (call->views && call->arrays && call->shards)
-        return true;
-    PyErr_NoMemory();
-    return false;
+static bool are_below(const int64_t *numbers, Py_ssize_t count, Py_ssize_t limit) {
+    bool all = true;
+    for (Py_ssize_t at = 0; at < count; at++)
+        all &= (uint64_t)numbers[at] < (uint64_t)limit;
+    return all;
 }
 
 /* Returns `result`, unless an error is set or `status` is NO_MEMORY. */
-static PyObject *end(Call *call, Status status, Py_ssize_t result) {
-    while (call->view_count)
-        PyBuffer_Release(&call->views[--call->view_count]);
-    PyMem_Free(call->views);
-    PyMem_Free(call->arrays);
-    PyMem_Free(call->shards);
+static PyObject *finish(Held *held, Status status, Py_ssize_t result) {
+    release(held);
     if (status == NO_MEMORY)
         return PyErr_NoMemory();
     return PyErr_Occurred() ? NULL : PyLong_FromSsize_t(result);
 }
 
-static bool require(bool holds) {
-    if (!holds)
-        PyErr_SetString(PyExc_ValueError, "The sizes of the kernel's arguments do not agree.");
-    return holds;
+static void free_table(PyObject *capsule) {
+    Held *held = PyCapsule_GetPointer(capsule, SHARD_TABLE);
+    release(held);
+    PyMem_Free(held);
 }
 
-static Py_buffer *view_of(Call *call, PyObject *object, int flags) {
-    Py_buffer *view = &call->views[call->view_count];
-    if (PyObject_GetBuffer(object, view, flags) < 0)
+static PyObject *py_shard_table(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *sources, *capsule = NULL;
+    if (!PyArg_ParseTuple(arguments, "O!", &PyTuple_Type, &sources))
         return NULL;
-    call->view_count++;
-    return view;
-}
-
-/* A contiguous array of integers of `item_bytes`. Returns their count, or -1. */
-static Py_ssize_t integers(Call *call, PyObject *object, Py_ssize_t item_bytes, int flags,
-                           void *out) {
-    Py_buffer *view = view_of(call, object, PyBUF_ND | flags);
-    if (!view || !require(view->itemsize == item_bytes && (uintptr_t)view->buf % item_bytes == 0))
-        return -1;
-    memcpy(out, &view->buf, sizeof view->buf);
-    return view->len / item_bytes;
-}
-
-/* Returns the planes in all of them, or -1. */
-static Py_ssize_t read_arrays(Call *call, PyObject *tuple, int plane_ndim, Py_ssize_t plane_bytes,
-                              int flags) {
-    size_t planes = 0;
-    for (Py_ssize_t at = 0; at < PyTuple_Size(tuple); at++) {
-        Py_buffer *view = view_of(call, PyTuple_GetItem(tuple, at), PyBUF_STRIDES | flags);
-        if (!view || !require(plane_ndim > 0 && view->ndim > plane_ndim))
-            return -1;
-        Array *array = &call->arrays[at];
-        *array = (Array){.data = view->buf, .ndim = view->ndim, .plane_ndim = plane_ndim};
-        array->shape = view->shape, array->strides = view->strides;
-        array->item_bytes = (size_t)view->itemsize;
-        if (!require(measure_array(array) == (size_t)plane_bytes))
-            return -1;
-        planes += array->planes;
+    Held *held = PyMem_Malloc(sizeof *held);
+    if (!held)
+        return PyErr_NoMemory();
+    bool is_ready = hold(held, 0, PyTuple_Size(sources));
+    for (Py_ssize_t at = 0; is_ready && at < PyTuple_Size(sources); at++)
+        is_ready = read_shard(held, PyTuple_GetItem(sources, at));
+    if (!is_ready || !(capsule = PyCapsule_New(held, SHARD_TABLE, free_table))) {
+        release(held);
+        PyMem_Free(held);
     }
-    return (Py_ssize_t)planes;
+    return capsule;
 }
 
-static bool read_shard(Call *call, PyObject *pair, Shard *shard) {
-    PyObject *data, *places;
-    Py_buffer *view;
-    if (!PyArg_ParseTuple(pair, "OO", &data, &places) ||
-        !(view = view_of(call, data, PyBUF_SIMPLE)))
-        return false;
-    *shard = (Shard){.data = view->buf, .size = (size_t)view->len};
-    if (places == Py_None)
-        return true;
-    if (!(view = view_of(call, places, PyBUF_STRIDES)) ||
-        !require(view->ndim == 1 && view->itemsize == 8))
-        return false;
-    shard->places = view->buf, shard->count = (size_t)view->shape[0],
-    shard->stride = view->strides[0];
-    return true;
+/* A converter for PyArg_ParseTuple. */
+static int as_shards(PyObject *capsule, void *shards) {
+    Held *held = PyCapsule_GetPointer(capsule, SHARD_TABLE);
+    *(const Shards **)shards = held ? &held->shards : NULL;
+    return held != NULL;
+}
+
+static bool have_whole_rows(const Search *search) {
+    bool all = true;
+    for (size_t at = 0; at < search->array_count; at++)
+        all &= search->arrays[at].planes % search->rows == 0;
+    return all;
 }
 
 static PyObject *py_find_distinct(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *arrays, *out_object, *which_object;
-    Py_ssize_t plane_bytes, planes, which_count;
+    PyObject *arrays, *lags, *out, *which, *likes;
+    Py_ssize_t plane_bytes, planes, row_planes, capacity;
     int plane_ndim;
-    if (!PyArg_ParseTuple(arguments, "O!inOO", &PyTuple_Type, &arrays, &plane_ndim, &plane_bytes,
-                          &out_object, &which_object))
+    if (!PyArg_ParseTuple(arguments, "O!inOOOO", &PyTuple_Type, &arrays, &plane_ndim, &plane_bytes,
+                          &lags, &out, &which, &likes))
         return NULL;
-    Call call;
-    Py_buffer *out;
-    int64_t *which;
-    size_t array_count = (size_t)PyTuple_Size(arrays), found = 0;
+    Held held;
+    Search search = {.array_count = (size_t)PyTuple_Size(arrays),
+                     .plane_bytes = (size_t)plane_bytes};
     Status status = OK;
-    if (begin(&call, (Py_ssize_t)array_count, 0) && require(plane_bytes > 0) &&
-        (planes = read_arrays(&call, arrays, plane_ndim, plane_bytes, 0)) >= 0 &&
-        (out = view_of(&call, out_object, PyBUF_WRITABLE)) &&
-        (which_count = integers(&call, which_object, 8, PyBUF_WRITABLE, &which)) >= 0 &&
-        require(which_count == planes)) {
-        PyThreadState *thread = PyEval_SaveThread();
-        status = find_distinct(loops, call.arrays, array_count, (size_t)plane_bytes, out->buf,
-                               (size_t)(out->len / plane_bytes), which, &found);
-        PyEval_RestoreThread(thread);
+    if (hold(&held, PyTuple_Size(arrays), 0) &&
+        (planes = read_arrays(&held, arrays, plane_ndim, plane_bytes, 0)) > 0 &&
+        (row_planes = read_integers(&held, lags, 0, &search.lags)) >= 0 &&
+        (capacity = read_items(&held, out, search.plane_bytes, 1, PyBUF_WRITABLE, &search.out)) >=
+            0 &&
+        require(read_integers(&held, which, PyBUF_WRITABLE, &search.which) == planes) &&
+        require(read_integers(&held, likes, PyBUF_WRITABLE, &search.likes) >= capacity) &&
+        require(row_planes && planes % row_planes == 0)) {
+        search.arrays = held.arrays, search.capacity = (size_t)capacity;
+        search.row_planes = (size_t)row_planes, search.rows = (size_t)(planes / row_planes);
+        if (require(have_whole_rows(&search))) {
+            PyThreadState *thread = PyEval_SaveThread();
+            status = find_distinct(loops, &search);
+            PyEval_RestoreThread(thread);
+        }
     }
-    return end(&call, status, (Py_ssize_t)found);
+    return finish(&held, status, (Py_ssize_t)search.found);
 }
 
 static PyObject *py_encode(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *pair, *planes_object, *bases_object, *out_object, *sizes_object;
-    Py_ssize_t plane_bytes, row_bytes, count, size_count;
-    if (!PyArg_ParseTuple(arguments, "O!nnOOOO", &PyTuple_Type, &pair, &plane_bytes, &row_bytes,
-                          &planes_object, &bases_object, &out_object, &sizes_object))
+    PyObject *source, *planes, *digests, *positions, *bases, *out, *entries;
+    Py_ssize_t plane_bytes, row_bytes, frame_planes, offset, plane_count, count, room;
+    if (!PyArg_ParseTuple(arguments, "O!(nnn)OOOOnOO", &PyTuple_Type, &source, &plane_bytes,
+                          &row_bytes, &frame_planes, &planes, &digests, &positions, &bases, &offset,
+                          &out, &entries))
         return NULL;
-    Call call;
-    Py_buffer *planes, *out;
-    Addition addition = {0};
+    Held held;
+    Addition new = {.frame_planes = (size_t)frame_planes, .offset = (size_t)offset};
     Status status = OK;
-    if (begin(&call, 0, 1) && require(0 < row_bytes && row_bytes <= plane_bytes) &&
-        read_shard(&call, pair, call.shards) &&
-        (planes = view_of(&call, planes_object, PyBUF_SIMPLE)) &&
-        (out = view_of(&call, out_object, PyBUF_WRITABLE)) &&
-        (count = integers(&call, bases_object, 8, 0, &addition.bases)) >= 0 &&
-        (size_count = integers(&call, sizes_object, 4, PyBUF_WRITABLE, &addition.sizes)) >= 0 &&
-        require(size_count == count && planes->len / plane_bytes == count)) {
-        addition.planes = planes->buf, addition.count = (size_t)count;
-        addition.out = out->buf, addition.room = (size_t)out->len;
+    if (hold(&held, 0, 1) && require(0 < row_bytes && row_bytes <= plane_bytes) &&
+        read_shard(&held, source) && require(held.shards.each->has_patches && frame_planes > 0) &&
+        (plane_count = read_items(&held, planes, (size_t)plane_bytes, 1, 0, &new.planes)) >= 0 &&
+        require(read_items(&held, digests, DIGEST_BYTES, 1, 0, &new.digests) == plane_count) &&
+        (count = read_integers(&held, positions, 0, &new.positions)) >= 0 &&
+        require(are_below(new.positions, count, plane_count)) &&
+        require(read_integers(&held, bases, 0, &new.bases) == count) &&
+        (room = read_items(&held, out, 1, 1, PyBUF_WRITABLE, &new.out)) >= 0 &&
+        require(read_items(&held, entries, sizeof(Entry), 1, PyBUF_WRITABLE, &new.entries) ==
+                count)) {
+        new.count = (size_t)count, new.room = (size_t)room;
         PyThreadState *thread = PyEval_SaveThread();
         Decoder decoder;
         decoder_init(&decoder, loops, (size_t)plane_bytes, (size_t)row_bytes);
-        status = encode_planes(&decoder, call.shards, &addition);
+        status = encode_planes(&decoder, held.shards.each, &new);
         decoder_free(&decoder);
         PyEval_RestoreThread(thread);
     }
-    return end(&call, status, status == OK ? (Py_ssize_t)addition.encoded : -1);
+    PyObject *encoded = finish(&held, status, status == OK ? (Py_ssize_t) new.encoded : -1);
+    return encoded ? Py_BuildValue("Nn", encoded, (Py_ssize_t) new.used) : NULL;
 }
 
 static PyObject *py_gather(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *sources, *numbers, *slots, *order, *outs;
-    Py_ssize_t plane_bytes, row_bytes, planes, number_count, slot_count, order_count;
+    PyObject *ids, *order, *outs;
+    Py_ssize_t plane_bytes, row_bytes, planes, count;
+    Gathering gathering;
     int plane_ndim;
-    if (!PyArg_ParseTuple(arguments, "O!nnOOOO!i", &PyTuple_Type, &sources, &plane_bytes,
-                          &row_bytes, &numbers, &slots, &order, &PyTuple_Type, &outs, &plane_ndim))
+    if (!PyArg_ParseTuple(arguments, "O&(nn)OOO!i", as_shards, &gathering.shards, &plane_bytes,
+                          &row_bytes, &ids, &order, &PyTuple_Type, &outs, &plane_ndim))
         return NULL;
-    Call call;
-    Gathering gathering = {0};
-    size_t source = 0;
+    Held held;
+    size_t failed = 0;
     Status status = OK;
-    bool is_ready = begin(&call, PyTuple_Size(outs), PyTuple_Size(sources));
-    for (Py_ssize_t at = 0; is_ready && at < PyTuple_Size(sources); at++)
-        is_ready = read_shard(&call, PyTuple_GetItem(sources, at), &call.shards[at]);
-    if (is_ready && require(0 < row_bytes && row_bytes <= plane_bytes) &&
-        (planes = read_arrays(&call, outs, plane_ndim, plane_bytes, PyBUF_WRITABLE)) >= 0 &&
-        (number_count = integers(&call, numbers, 8, 0, &gathering.numbers)) >= 0 &&
-        (slot_count = integers(&call, slots, 8, 0, &gathering.slots)) >= 0 &&
-        (order_count = integers(&call, order, 8, 0, &gathering.order)) >= 0 &&
-        require(number_count == planes && slot_count == planes)) {
-        gathering.sources = call.shards, gathering.source_count = (size_t)PyTuple_Size(sources);
-        gathering.outs = call.arrays;
-        gathering.plane_count = (size_t)planes, gathering.order_count = (size_t)order_count;
+    if (hold(&held, PyTuple_Size(outs), 0) && require(0 < row_bytes && row_bytes <= plane_bytes) &&
+        (planes = read_arrays(&held, outs, plane_ndim, plane_bytes, PyBUF_WRITABLE)) >= 0 &&
+        require(read_integers(&held, ids, 0, &gathering.ids) == planes) &&
+        (count = read_integers(&held, order, 0, &gathering.order)) >= 0 &&
+        require(are_below(gathering.order, count, planes))) {
+        gathering.outs = held.arrays, gathering.count = (size_t)count;
         PyThreadState *thread = PyEval_SaveThread();
         Decoder decoder;
         decoder_init(&decoder, loops, (size_t)plane_bytes, (size_t)row_bytes);
-        status = gather(&decoder, &gathering, &source);
+        status = gather(&decoder, &gathering, &failed);
         decoder_free(&decoder);
         PyEval_RestoreThread(thread);
     }
-    return end(&call, status, status == OK ? -1 : (Py_ssize_t)source);
+    return finish(&held, status, status == OK ? -1 : (Py_ssize_t)failed);
+}
+
+static bool read_index(Held *held, PyObject *buckets, Py_ssize_t count, int salt, Index *index) {
+    *index = (Index){.count = (size_t)count, .salt = (uint64_t)salt};
+    Py_ssize_t mapped = read_items(held, buckets, sizeof(IndexBucket), sizeof(int64_t),
+                                   PyBUF_WRITABLE, &index->buckets);
+    return require(0 <= count && count <= mapped);
+}
+
+static PyObject *py_look_up(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *buckets, *digests_object, *ids_object, *missing_object;
+    Py_ssize_t bucket_count, count;
+    long long leaving_id, end_id;
+    const Shards *shards;
+    int salt;
+    if (!PyArg_ParseTuple(arguments, "(Oni)O&LLOOO", &buckets, &bucket_count, &salt, as_shards,
+                          &shards, &leaving_id, &end_id, &digests_object, &ids_object,
+                          &missing_object))
+        return NULL;
+    Held held;
+    Index index;
+    const uint8_t *digests;
+    int64_t *ids, *missing;
+    size_t found = 0;
+    if (hold(&held, 0, 0) && read_index(&held, buckets, bucket_count, salt, &index) &&
+        (count = read_items(&held, digests_object, DIGEST_BYTES, 1, 0, &digests)) >= 0 &&
+        require(read_integers(&held, ids_object, PyBUF_WRITABLE, &ids) >= count) &&
+        require(read_integers(&held, missing_object, PyBUF_WRITABLE, &missing) >= count))
+        found = look_up(&index, shards, leaving_id, end_id, digests, (size_t)count, ids, missing);
+    return finish(&held, OK, (Py_ssize_t)found);
+}
+
+static PyObject *py_file_entries(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *buckets, *entries_object;
+    Py_ssize_t bucket_count, count = 0;
+    long long first_id;
+    int salt;
+    if (!PyArg_ParseTuple(arguments, "(Oni)OL", &buckets, &bucket_count, &salt, &entries_object,
+                          &first_id))
+        return NULL;
+    Held held;
+    Index index;
+    const uint8_t *entries;
+    if (hold(&held, 0, 0) && read_index(&held, buckets, bucket_count, salt, &index) &&
+        (count = read_items(&held, entries_object, sizeof(Entry), 1, 0, &entries)) >= 0)
+        file_entries(&index, entries, (size_t)count, first_id);
+    return finish(&held, OK, count);
 }
 
 static PyObject *py_use(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    int allows_vectors;
-    if (!PyArg_ParseTuple(arguments, "p", &allows_vectors))
+    const char *name;
+    if (!PyArg_ParseTuple(arguments, "s", &name))
         return NULL;
-    const Loops *vectors = allows_vectors ? avx2_loops() : NULL;
-    loops = vectors ? vectors : portable_loops();
+    const Loops *chosen = strcmp(name, "avx512") ? NULL : avx512_loops();
+    if (!chosen && strcmp(name, "portable"))
+        chosen = avx2_loops();
+    loops = chosen ? chosen : portable_loops();
     return PyUnicode_FromString(loops->name);
 }
 
 static PyMethodDef methods[] = {
+    {"shard_table", py_shard_table, METH_VARARGS, NULL},
     {"find_distinct", py_find_distinct, METH_VARARGS, NULL},
     {"encode", py_encode, METH_VARARGS, NULL},
     {"gather", py_gather, METH_VARARGS, NULL},
-    {"use", py_use, METH_VARARGS, "Choose the loops, with or without vectors; returns their name."},
+    {"look_up", py_look_up, METH_VARARGS, NULL},
+    {"file_entries", py_file_entries, METH_VARARGS, NULL},
+    {"use", py_use, METH_VARARGS, "Choose the loops of that name, or slower ones; returns theirs."},
     {NULL, NULL, 0, NULL},
 };
 

@@ -25,8 +25,8 @@ from rbstorage.units import format_size
 _GARBAGE_SHARE_WHEN_SHORT = 0.03
 
 Shortages = dict[Tier, NoRoom]
-# By kind, distinct planes, and for each the position of one that it is like, or -1.
-Wanted = Mapping[int, tuple[Distinct, list[int]]]
+# By kind.
+Wanted = Mapping[int, Distinct]
 
 
 class StoredRows(IdColumns, WrittenRows, Protocol):
@@ -55,7 +55,7 @@ class SpaceManager:
         self._maintenance.before_write(row_count)
 
     def place(self, wanted: Wanted, row_count: int, overwrites: bool) -> dict[int, np.ndarray]:
-        """Store the planes that are new. Returns, for each kind, the id of every plane."""
+        """Store the planes that are new. Returns, for each kind, the ids of each row's planes."""
         shortages: Shortages = {}
         self._pool.expect_rows(self._rows.tally.high + row_count)
         try:
@@ -113,7 +113,7 @@ class SpaceManager:
             # Reclaiming moves planes and frees this batch's own, so each attempt starts afresh.
             try:
                 ids = {
-                    kind: self._store(kind, *wanted[kind], placement, uncounted) for kind in wanted
+                    kind: self._store(kind, wanted[kind], placement, uncounted) for kind in wanted
                 }
             except NoRoom as shortage:
                 shortages[shortage.tier] = shortage
@@ -125,31 +125,18 @@ class SpaceManager:
         raise self.full_error(shortages, frame_keys(self._catalog.manifest))
 
     def _store(
-        self,
-        kind: int,
-        distinct: Distinct,
-        likes: list[int],
-        placement: Placement,
-        uncounted: dict[int, int],
+        self, kind: int, distinct: Distinct, placement: Placement, uncounted: dict[int, int]
     ) -> np.ndarray:
-        ids = self._pool.find(kind, distinct.digests)
-        positions = [at for at, digest in enumerate(distinct.digests) if not ids[digest]]
-        if positions:
-            new = [distinct.digests[at] for at in positions]
-            planes = [distinct.planes[at] for at in positions]
-            bases = _bases(positions, likes, [*map(ids.__getitem__, distinct.digests), 0])
+        ids, missing = self._pool.find(kind, distinct.digests)
+        if len(missing):
             size = self._catalog.manifest.kinds[kind].plane_bytes + ENTRY.itemsize
-            done = 0
-            for stored in self._pool.append(kind, planes, new, bases, placement):
-                ids.update(zip(new[done : done + len(stored)], stored, strict=True))
-                done += len(stored)
-                self._maintenance.count_growth(len(stored) * size)
+            for count in self._pool.append(kind, distinct, missing, ids, placement):
+                self._maintenance.count_growth(count * size)
                 # However many attempts it takes, a plane counts once.
-                left = uncounted.setdefault(kind, len(new))
-                self._preflight.count_planes(kind, min(len(stored), left))
-                uncounted[kind] = max(left - len(stored), 0)
-        self._pool.remember(kind, ids)
-        return distinct.spread(ids)
+                left = uncounted.setdefault(kind, len(missing))
+                self._preflight.count_planes(kind, min(count, left))
+                uncounted[kind] = max(left - count, 0)
+        return ids[distinct.which]
 
     def _attempts(self, overwrites: bool, shortages: Shortages) -> Iterator[Placement]:
         """Each placement is asked for only after the one before has failed."""
@@ -219,12 +206,3 @@ class SpaceManager:
             return self.full_error({shortage.tier: shortage}, keys)
         message = self._preflight.explain(wanted, need, room)
         return StorageFullError(f"{message} {self._preflight.remedy(need, room.total_bytes)}.")
-
-
-def _bases(positions: list[int], likes: list[int], known_ids: list[int]) -> list[int]:
-    """For `Pool.append`, which is to store the planes at `positions`."""
-    order = {position: at for at, position in enumerate(positions)}
-    return [
-        known_ids[like] or min(order.get(like, at) - at, 0)
-        for at, like in enumerate(map(likes.__getitem__, positions))
-    ]

@@ -71,9 +71,9 @@ def compression_ratio(pool: Pool, number: int) -> float:
     runs = min(max(_TRIAL_BYTES // (run * kind.plane_bytes), 2), _TRIAL_RUNS)
     starts = np.linspace(0, max(edges[-1] - run, 0), runs).astype(np.int64)
     chosen = np.unique(starts[:, None] + np.arange(run))
-    planes = []
+    planes: list[np.ndarray] = []
     for record, start, stop in zip(records, edges, edges[1:], strict=False):
         slots = chosen[(chosen >= start) & (chosen < stop)] - start
         if len(slots):
-            planes += pool.reader.shards[record.serial].planes(slots)
+            planes.extend(pool.reader.shards[record.serial].planes(slots))
     return min(trial_ratio(planes, kind, "zstd"), 1.0)

@@ -22,7 +22,7 @@ from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.shards.shard import PIECE_BYTES
 from rbstorage.geometry import planes_per_row, ring_shape, sized
 from rbstorage.options import Options
-from rbstorage.pool import NoRoom, Pool, check_memory, removed_error
+from rbstorage.pool import NoRoom, Pool, RowDecoder, removed_error
 from rbstorage.snapshot import Snapshot, verify
 from rbstorage.store.capacity.manager import SpaceManager
 from rbstorage.store.catalog import Catalog
@@ -91,7 +91,7 @@ class Loader:
             raise StorageFullError(message)
         self._check_addresses(checkpoint, shape)
         if not adopts:
-            check_memory(saved.columns, min(length, 1))
+            RowDecoder(saved.columns).check_memory(min(length, 1))
         moved = _new_order(saved.shape, shape, length, -1 if keep_order else tally.last_step)
         order = np.arange(length) if moved is None else moved
         with self._replacing_rows():

@@ -5,6 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from rbstorage.format.manifest import Manifest
+from rbstorage.format.schema import Key
+from rbstorage.pool import RowDecoder
+from rbstorage.store.rows.plan import WritePlan
+
+_MOST_PLANS = 64
 
 
 class Schema:
@@ -15,6 +20,18 @@ class Schema:
         self.columns, self.kinds = manifest.columns, manifest.kinds
         self.by_key = {column.field.key: column for column in self.columns}
         self.with_values = [each for each in self.columns if not each.field.is_empty_container]
+        self.decoder = RowDecoder(self.with_values)
+        self._manifest = manifest
+        self._plans: dict[tuple[Key, ...], WritePlan] = {}
+
+    def plan_for(self, keys: tuple[Key, ...]) -> WritePlan | None:
+        """None if a key is not in the schema."""
+        plan = self._plans.get(keys)
+        if plan is None and self.by_key.keys() >= set(keys):
+            if len(self._plans) == _MOST_PLANS:
+                self._plans = {}
+            plan = self._plans[keys] = WritePlan([self.by_key[key] for key in keys], self._manifest)
+        return plan
 
 
 class Rows(NamedTuple):

@@ -31,7 +31,7 @@ from rbstorage.store.rows.hidden import BY_PATCH, BY_WRITER, PARTLY, HiddenRows
 from rbstorage.store.rows.journal import NOWHERE, Journal
 from rbstorage.store.rows.mappings import ColumnMappings, runs_of, unwritable
 from rbstorage.store.rows.schema import Origin, Schema, StaleViewError, View
-from rbstorage.store.rows.write import Write, column_values
+from rbstorage.store.rows.write import Write
 from rbstorage.units import format_size
 
 _UNMAPPED = -1
@@ -153,10 +153,10 @@ class Table:
     def overwrites(self, write: Write) -> bool:
         return len(write.rows) > 0 and write.low < self.tally.high
 
-    def commit(self, write: Write, ids: dict[int, np.ndarray]) -> None:
-        """`ids` has, for each kind, the id of every plane of the write. Raises NoRoom."""
+    def commit(self, write: Write, values: dict[int, np.ndarray]) -> None:
+        """`values` are the write's stored rows, by column number. Raises NoRoom."""
         own, tally, overwrites = self._own, self.tally, self.overwrites(write)
-        change = self._change_for(write, ids, overwrites)
+        change = self._change_for(write, values, overwrites)
         after = change.state.tally
         self.make_writable(write.where, change.values)
         if change.written and after.high > after.length:
@@ -179,8 +179,8 @@ class Table:
         own.revision += write.is_revision
         self._journal.clear()
 
-    def _change_for(self, write: Write, ids: dict[int, np.ndarray], overwrites: bool) -> Change:
-        columns, values = self.schema.columns, column_values(write, self.schema, ids)
+    def _change_for(self, write: Write, values: dict[int, np.ndarray], overwrites: bool) -> Change:
+        columns = self.schema.columns
         if write.whole and len(values) < len(columns):
             missing = [column for column in columns if column.number not in values]
             for column in missing:

@@ -1,16 +1,14 @@
 """A write as the adapter hands it over, and what can be worked out from it without the lock."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from rbstorage.format.schema import Batch, Key, Leaf, mismatch
-from rbstorage.kernel import Distinct, find_distinct
+from rbstorage.format.schema import Batch, Leaf, mismatch
+from rbstorage.kernel import Allocate, Distinct, find_distinct, find_distinct_texts, new_bytes
+from rbstorage.store.rows.plan import WritePlan
 from rbstorage.store.rows.schema import Schema
-
-# By kind, the distinct planes of a write and what `_predecessors` says of them.
-Planes = dict[int, tuple[Distinct, list[int]]]
 
 
 @dataclass
@@ -50,7 +48,7 @@ class Write:
 
 
 def _as_run(rows: np.ndarray) -> slice | np.ndarray:
-    if len(rows) <= 1 or (np.diff(rows) == 1).all():
+    if len(rows) <= 1 or rows.tobytes() == np.arange(rows[0], rows[0] + len(rows)).tobytes():
         start = int(rows[0]) if len(rows) else 0
         return slice(start, start + len(rows))
     return rows
@@ -61,59 +59,45 @@ def _select(leaf: Leaf, row_count: int, kept: np.ndarray) -> Leaf:
     return Leaf(leaf.field, leaf.values[np.unravel_index(kept, lead)])
 
 
-def find_planes(write: Write, schema: Schema) -> Planes | None:
-    """The distinct planes of each kind; None if the batch has a key that `schema` lacks."""
-    arrays: dict[int, dict[Key, np.ndarray]] = {}
-    for key, (given, values) in write.batch.items():
-        column = schema.by_key.get(key)
-        if column is None:
-            return None
-        stored = column.field
+class Planes(NamedTuple):
+    """The plan of a write, and by kind its distinct planes."""
+
+    plan: WritePlan
+    by_kind: dict[int, Distinct]
+
+
+def find_planes(write: Write, schema: Schema, allocate: Allocate = new_bytes) -> Planes | None:
+    """None if the batch has a key that `schema` lacks. `allocate` gives memory for the planes."""
+    batch, rows = write.batch, len(write.rows)
+    plan = schema.plan_for(tuple(batch))
+    if plan is None:
+        return None
+    for (given, _), stored in zip(batch.values(), plan.fields, strict=True):
         if given is not stored and (given.dtype, given.shape) != (stored.dtype, stored.shape):
             raise mismatch(stored, given.dtype, given.shape)
-        if column.kind is not None:
-            arranged = column.layout.arrange(values, len(given.shape)) if column.layout else values
-            arrays.setdefault(column.kind, {})[key] = arranged
-    planes = {}
-    for number, by_key in arrays.items():
-        kind = schema.kinds[number]
-        distinct = find_distinct(list(by_key.values()), len(kind.shape), kind.plane_bytes)
-        planes[number] = distinct, _predecessors(distinct, by_key, len(write.rows), schema)
-    return planes
-
-
-def _predecessors(distinct: Distinct, keys: Iterable[Key], rows: int, schema: Schema) -> list[int]:
-    """For each distinct plane, the position of the one in its place a step earlier, or -1.
-
-    Under "next" that is in the same row, under the key without "next". Otherwise it is in the
-    previous time step.
-    """
-    # The last entry takes what is assigned to the all-zero plane.
-    found, parts, start = np.full(len(distinct.planes) + 1, -1), {}, 0
-    for key in keys:
-        row_planes = schema.by_key[key].row_shape[0]
-        # Reversed, so that of several assignments to one plane, its first occurrence's wins.
-        part = parts[key] = distinct.which[start : start + rows * row_planes][::-1]
-        start += len(part)
-        if rows > schema.width:
-            found[part[: -schema.width * row_planes]] = part[schema.width * row_planes :]
-    for key, part in parts.items():
-        if key[:1] == ("next",) and len(parts.get(key[1:], ())) == len(part):
-            found[part] = parts.get(key[1:], part)
-    return list(found[:-1].tolist())
+    by_kind = {}
+    for number, plane, columns, _, lags in plan.kinds:
+        arrays = []
+        for column in columns:
+            values, layout = batch[column.field.key].values, column.layout
+            arrays.append(layout.arrange(values, len(column.field.shape)) if layout else values)
+        if plane[1]:
+            by_kind[number] = find_distinct(arrays, rows, plane, lags, allocate)
+        else:
+            by_kind[number] = find_distinct_texts(arrays, rows)
+    return Planes(plan, by_kind)
 
 
 def column_values(
-    write: Write, schema: Schema, ids: dict[int, np.ndarray]
+    write: Write, plan: WritePlan, ids: dict[int, np.ndarray]
 ) -> dict[int, np.ndarray]:
-    """By column number, the rows to store. `ids` are in the order that `find_planes` went in."""
-    count, values, taken = len(write.rows), {}, dict.fromkeys(ids, 0)
-    for key, leaf in write.batch.items():
-        column, array = schema.by_key[key], leaf.values
-        if column.kind is not None:
-            start = taken[column.kind]
-            stop = taken[column.kind] = start + count * column.row_shape[0]
-            array = ids[column.kind][start:stop]
-        shape = (count, *column.row_shape)
-        values[column.number] = array if array.shape == shape else array.reshape(shape)
+    """By column number, the rows to store. `ids` has, for each kind, those of each row's planes."""
+    count, values = (len(write.rows),), {}
+    for (given, array), column in zip(write.batch.values(), plan.columns, strict=True):
+        if column.kind is None:
+            is_flat = array.ndim == len(given.shape) + 1
+            values[column.number] = array if is_flat else array.reshape(count + given.shape)
+    for number, _, columns, parts, _ in plan.kinds:
+        for column, part in zip(columns, parts, strict=True):
+            values[column.number] = ids[number][:, part]
     return values

@@ -111,8 +111,9 @@ def test_no_write_is_given_the_ids_of_a_shard_that_is_leaving():
         before = rb.storage.stats().planes
         pool.catalog.set_leaving(pool.catalog.manifest.shards[0].serial)
         rb.storage[torch.tensor([9])] = row
-        # The frame that only "next" has is in a later shard.
-        assert rb.storage.stats().planes == before + 4
+        assert rb.storage.stats().planes == before + 5
+        rb.storage[torch.tensor([9])] = row
+        assert rb.storage.stats().planes == before + 5
 
 
 @pytest.mark.parametrize("burst", [1, 7, 40])

@@ -1,0 +1,69 @@
+"""Whole batches: finding their distinct planes, and filling them from shards."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from rbstorage.kernel.reference.bodies import Damaged
+from rbstorage.kernel.reference.decoder import Decoder
+from rbstorage.kernel.reference.shards import ShardTable
+
+
+def _row_by_row(arrays: Sequence[np.ndarray], plane_ndim: int, rows: int) -> Iterator[bytes]:
+    places = [list(np.ndindex(array.shape[:-plane_ndim])) for array in arrays]
+    for row in range(rows):
+        for array, own in zip(arrays, places, strict=True):
+            count = len(own) // rows
+            yield from (array[place].tobytes() for place in own[row * count : (row + 1) * count])
+
+
+def find_distinct(
+    arrays: Sequence[np.ndarray],
+    plane_ndim: int,
+    plane_bytes: int,
+    lags: np.ndarray,
+    out: np.ndarray,
+    which: np.ndarray,
+    likes: np.ndarray,
+) -> int:
+    """Fill in what `Distinct` has. Returns the count of planes, or one more than `out` can take."""
+    seen, positions, row_lags = {bytes(plane_bytes): -1}, [], lags.tolist()
+    for index, data in enumerate(_row_by_row(arrays, plane_ndim, len(which))):
+        count, place = len(seen) - 1, index % len(row_lags)
+        position, lag = seen.setdefault(data, count), row_lags[place]
+        positions.append(position)
+        like = positions[index - lag] if 0 < lag <= index else -1
+        if position == count:
+            if count == len(out):
+                return count + 1
+            out[count] = np.frombuffer(data, np.uint8)
+        if position == count or (lag <= place and 0 <= like < position):
+            likes[position] = like
+    which.reshape(-1)[:] = positions
+    return len(seen) - 1
+
+
+def gather(
+    shards: ShardTable,
+    shape: tuple[int, int],
+    ids: np.ndarray,
+    order: np.ndarray,
+    outs: Sequence[np.ndarray],
+    plane_ndim: int,
+) -> int:
+    """Returns the first plane that could not be read, or -1."""
+    edges = np.cumsum([0, *(out.nbytes // shape[0] for out in outs)])
+    owners = edges.searchsorted(order, "right") - 1
+    for source, part in shards.runs(ids[order]):
+        if source is None:
+            return int(order[part.start])
+        decoder = Decoder(source, *shape)
+        for plane, owner in zip(order[part].tolist(), owners[part].tolist(), strict=True):
+            try:
+                data = decoder.plane(int(ids[plane]) - source.first_id)[: shape[0]]
+            except Damaged:
+                return int(plane)
+            out = outs[owner]
+            target = out[np.unravel_index(plane - edges[owner], out.shape[:-plane_ndim])]
+            target[...] = data.view(out.dtype).reshape(target.shape)
+    return -1

@@ -1,0 +1,127 @@
+"""Encoding planes. It makes the same choices as native/encoder.c, which explains them."""
+
+from typing import Any
+
+import numpy as np
+
+from rbstorage.kernel.reference.bodies import Damaged, encode_packed, encode_sparse, padded
+from rbstorage.kernel.reference.decoder import (
+    ALONE,
+    AS_IT_IS,
+    COLOUR,
+    DELTA,
+    HEAD_BYTES,
+    MOST_LINKS,
+    PACKED,
+    RAW,
+    SPARSE,
+    Decoder,
+    Link,
+)
+from rbstorage.kernel.source import ENCODING_SHIFT, ENTRY, Source
+
+_MOST_PATCHES, _MOST_COLOUR_LINKS = 15, 2
+
+
+def _links(decoder: Decoder, slot: int) -> list[tuple[int, Link]]:
+    """By slot, from a plane to one that has no base."""
+    links = [(slot, decoder.link(slot))]
+    while links[-1][1].base != slot:
+        if len(links) == MOST_LINKS:
+            raise Damaged
+        slot = links[-1][1].base
+        links.append((slot, decoder.link(slot)))
+    return links
+
+
+def _root_if_full(decoder: Decoder, slot: int) -> int | None:
+    """The root of a chain that should not grow past `slot`."""
+    links, size = _links(decoder, slot), decoder.plane_bytes
+    count = next(at for at, (_, link) in enumerate(links) if link.form >= ALONE)
+    weight = sum(
+        2 * len(link.body) if link.form == SPARSE else len(link.body) + size // 8
+        for _, link in links[:count]
+    )
+    return links[count][0] if count >= _MOST_PATCHES or weight >= size + size // 4 else None
+
+
+class _Choice:
+    """The best way found so far to store the plane `data` in `slot`."""
+
+    def __init__(self, decoder: Decoder, slot: int, data: bytes) -> None:
+        self._decoder, self._slot, self._plane, self._size = decoder, slot, padded(data), len(data)
+        self.best = Link(AS_IT_IS, slot, data)
+
+    def _consider(self, form: int, base: int, body: bytes | None, to_beat: int) -> bool:
+        if body is None or len(body) >= to_beat or len(body) + HEAD_BYTES >= self._size:
+            return False
+        self.best = Link(form, base, body)
+        return True
+
+    def _by_rows(self, plane: np.ndarray) -> bytes:
+        above = np.concatenate([np.zeros(self._decoder.row_bytes, np.uint8), plane])
+        return encode_packed(plane, above[: len(plane)])
+
+    def try_patches(self, slot: int) -> None:
+        base = self._decoder.plane(slot)
+        self._consider(SPARSE, slot, encode_sparse(self._plane, base), self._size // 4)
+        if (best := len(self.best.body)) > self._size // 16:
+            self._consider(PACKED, slot, encode_packed(self._plane, base), best + best // 8)
+
+    def try_roots(self, starts_chain: bool, has_colours: bool) -> None:
+        best, decoder, slot = len(self.best.body), self._decoder, self._slot
+        if best <= (self._size // 16 if starts_chain else self._size * 3 // 8):
+            return
+        ratio = 3 if self.best.form == SPARSE else 2
+        to_beat = best * ratio if starts_chain else best + best // 4
+        if self._consider(ALONE, slot, self._by_rows(self._plane), to_beat):
+            to_beat = len(self.best.body) - len(self.best.body) // 8
+        if slot and has_colours:
+            colour_links = sum(link.form == COLOUR for _, link in _links(decoder, slot - 1))
+            if colour_links < _MOST_COLOUR_LINKS:
+                body = self._by_rows(self._plane - decoder.plane(slot - 1))
+                self._consider(COLOUR, slot - 1, body, to_beat)
+
+
+def _link_for(decoder: Decoder, slot: int, data: bytes, base: int, frame_planes: int) -> Link:
+    choice, root = _Choice(decoder, slot, data), None
+    base = base if 0 <= base < slot else slot - frame_planes
+    if base >= 0:
+        root = _root_if_full(decoder, base)
+        choice.try_patches(base if root is None else root)
+    choice.try_roots(starts_chain=root is not None, has_colours=frame_planes > 1)
+    return choice.best
+
+
+def encode(
+    source: Source,
+    shape: tuple[int, int, int],
+    planes: np.ndarray,
+    digests: Any,
+    positions: np.ndarray,
+    bases: np.ndarray,
+    offset: int,
+    out: np.ndarray,
+    entries: np.ndarray,
+) -> tuple[int, int]:
+    """Fill `out` and `entries` while planes fit. Returns how many did or -1, and their bytes."""
+    decoder, table, used = Decoder(source, *shape[:2]), entries.view(ENTRY), 0
+    table["digest"] = np.frombuffer(digests, "<u8").reshape(-1, 2)[positions]
+    for at, (position, base) in enumerate(zip(positions.tolist(), bases.tolist(), strict=True)):
+        slot, data = source.planes + at, planes[position].tobytes()
+        try:
+            link = _link_for(decoder, slot, data, base - source.first_id, shape[2])
+        except Damaged:
+            return -1, used
+        stored, encoding = link.body, RAW
+        if link.form != AS_IT_IS:
+            head = (link.form | (slot - link.base) << 8).to_bytes(HEAD_BYTES, "little")
+            stored, encoding = head + link.body, DELTA
+        if used + len(stored) > len(out):
+            return at, used
+        out[used : used + len(stored)] = np.frombuffer(stored, np.uint8)
+        table["offset"][at] = offset + used
+        table["size"][at] = len(stored) | encoding << ENCODING_SHIFT
+        used += len(stored)
+        decoder.added.append(link)
+    return len(positions), used

@@ -1,0 +1,47 @@
+"""What a write of some keys needs from the schema, worked out once for all such writes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rbstorage.format.manifest import Column, Manifest
+
+
+class KindPlan(NamedTuple):
+    """The keys whose planes are of one kind. Their planes, in this order, make one row of ids."""
+
+    number: int
+    # The axes and the bytes of a plane; no bytes for text.
+    plane: tuple[int, int]
+    columns: list[Column]
+    # For each column, its part of that row.
+    parts: list[slice]
+    # For `kernel.find_distinct`.
+    lags: np.ndarray
+
+
+class WritePlan:
+    def __init__(self, columns: Sequence[Column], manifest: Manifest) -> None:
+        """`columns` are in the order of the write's keys."""
+        self.columns, self.fields = columns, [column.field for column in columns]
+        numbers = sorted({column.kind for column in columns if column.kind is not None})
+        self.kinds = [_plan_kind(number, columns, manifest) for number in numbers]
+
+
+def _plan_kind(number: int, given: Sequence[Column], manifest: Manifest) -> KindPlan:
+    """A step earlier, a plane under "next" was in the same row, under the key without "next".
+
+    Any other was in its own place in the previous time step.
+    """
+    own = (column for column in given if column.kind == number)
+    columns = sorted(own, key=lambda column: column.field.key[:1] == ("next",))
+    edges = np.cumsum([0, *(column.row_shape[0] for column in columns)]).tolist()
+    parts = {c.field.key: slice(*edges[at : at + 2]) for at, c in enumerate(columns)}
+    lags = np.full(edges[-1], manifest.width * edges[-1])
+    for key, part in parts.items():
+        earlier = parts.get(key[1:]) if key[:1] == ("next",) else None
+        if earlier and earlier.stop <= part.start and len(lags[earlier]) == len(lags[part]):
+            lags[part] = part.start - earlier.start
+    kind = manifest.kinds[number]
+    return KindPlan(number, (len(kind.shape), kind.plane_bytes), columns, [*parts.values()], lags)
