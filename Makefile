@@ -37,7 +37,8 @@ lint: $(VENV)/.installed-dev
 fuzz:
 	mkdir -p build/corpus
 	clang $(C_WARNINGS) -g -O1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
-		-I$(KERNEL) $(KERNEL)/delta.c $(KERNEL)/loops_*.c tests/kernel/fuzz.c -o build/fuzz
+		-I$(KERNEL) $(filter-out %/module.c %/arguments.c,$(wildcard $(KERNEL)/*.c)) \
+		tests/kernel/fuzz.c -o build/fuzz
 	build/fuzz -max_total_time=$(FUZZ_SECONDS) -max_len=2048 -artifact_prefix=build/ build/corpus
 
 bench: $(VENV)/.installed-bench

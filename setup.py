@@ -12,7 +12,8 @@ kernel = Extension(
     "rbstorage.kernel._native",
     sorted(glob("rbstorage/kernel/native/*.c")),
     depends=sorted(glob("rbstorage/kernel/native/*.h")),
-    extra_compile_args=["-std=c11", "-O3", "-fvisibility=hidden"],
+    extra_compile_args=["-std=c11", "-O3", "-fvisibility=hidden", "-pthread"],
+    extra_link_args=["-pthread"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")] if IS_LIMITED else [],
     py_limited_api=IS_LIMITED,
     # Without a compiler the install still succeeds, and the numpy reference takes over.

@@ -13,6 +13,7 @@ from tensordict import is_tensor_collection
 from rbstorage.store import flat_rows, in_bounds
 
 Shape = tuple[int, ...]
+_INDEX_DTYPES = (torch.int64, torch.int32)
 
 
 def lead_shape(data: Any, ndim: int) -> Shape:
@@ -28,7 +29,7 @@ def lead_shape(data: Any, ndim: int) -> Shape:
 def _integers(index: Any) -> np.ndarray | None:
     if isinstance(index, torch.Tensor):
         # torch takes uint8 for a mask.
-        if index.dtype not in (torch.int64, torch.int32):
+        if index.dtype not in _INDEX_DTYPES:
             return None
         return index.numpy() if index.is_cpu else index.cpu().numpy()
     if type(index) is list and index and all(type(each) is int for each in index):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rbstorage.adapter.indexing import Shape, any_rows, is_integer, lead_shape
-from rbstorage.adapter.tree import Flattener
+from rbstorage.adapter.tree import Flattener, flatten_if_known
 from rbstorage.errors import SchemaError
 from rbstorage.format.schema import Key
 from rbstorage.geometry import ring_shape
@@ -25,16 +25,19 @@ def prepare_write(
     Unless it `is_whole`, the write is a patch, which leaves alone the keys that it lacks.
     """
     shape, ndim, is_first = schema.shape, options.ndim, not schema.columns
-    is_one_step = is_integer(cursor)
     if ndim > 1 and (is_whole or is_first) and not isinstance(cursor, tuple):
-        step_shape = _step_shape(data, ndim, is_one_step)
+        step_shape = _step_shape(data, ndim, is_integer(cursor))
         shape = ring_shape(options.max_size, step_shape) if is_first else (shape[0], *step_shape)
     elif is_first:
         shape = (options.max_size, *[1] * (ndim - 1))
     rows = any_rows(cursor, shape)
-    flattener = Flattener(schema.by_key, ndim, is_patch=not is_whole)
-    batch = flattener.flatten(data, rows.shape, as_items=not is_one_step and rows.ndim > 0)
-    return Write(rows.reshape(-1), batch, shape[1:], whole=is_whole), flattener.integer_images
+    batch, integer_images = flatten_if_known(data, schema, rows.shape), []
+    if batch is None:
+        flattener = Flattener(schema.by_key, ndim, is_patch=not is_whole)
+        as_items = not is_integer(cursor) and rows.ndim > 0
+        batch = flattener.flatten(data, rows.shape, as_items=as_items)
+        integer_images = flattener.integer_images
+    return Write(rows, batch, shape[1:], is_whole), integer_images
 
 
 def _step_shape(data: Any, ndim: int, is_one_step: bool) -> Shape:

@@ -19,6 +19,11 @@ _STATE_BYTES = ctypes.sizeof(State)
 _JOINED_BELOW_BYTES = 2**16
 
 
+def record_bytes(row_count: int, column_count: int, value_bytes: int) -> int:
+    numbers_bytes = (row_count + column_count) * ID.itemsize
+    return _FRAME.size + _STATE_BYTES + _COUNTS.size + numbers_bytes + value_bytes
+
+
 @dataclass
 class Change:
     """New values for distinct `rows`, by column number, and the state once they are in."""
@@ -31,8 +36,8 @@ class Change:
 
     @property
     def record_bytes(self) -> int:
-        arrays = self.rows.nbytes + sum(8 + array.nbytes for array in self.values.values())
-        return _FRAME.size + _STATE_BYTES + _COUNTS.size + arrays
+        value_bytes = sum([array.nbytes for array in self.values.values()])
+        return record_bytes(len(self.rows), len(self.values), value_bytes)
 
     def packed(self) -> list[Bytes]:
         counts = _COUNTS.pack(len(self.rows), len(self.values), self.written)

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +56,7 @@ class Field:
     shape: tuple[int, ...]
     containers: tuple[str, ...]
 
-    @property
+    @cached_property
     def row_bytes(self) -> int:
         return dense_bytes(self.dtype, self.shape)
 

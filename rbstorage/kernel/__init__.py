@@ -16,6 +16,7 @@ from rbstorage.kernel.distinct import (
 )
 from rbstorage.kernel.index import file_entries, look_up
 from rbstorage.kernel.levels import LEVEL_DTYPES, from_levels, to_levels
+from rbstorage.kernel.marks import mark
 from rbstorage.kernel.selection import (
     IMPLEMENTATIONS,
     is_compiled,
@@ -50,6 +51,7 @@ __all__ = [
     "gather",
     "is_compiled",
     "look_up",
+    "mark",
     "new_bytes",
     "select",
     "selected",

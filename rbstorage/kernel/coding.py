@@ -23,14 +23,16 @@ class DamageError(Exception):
 class NewPlanes(NamedTuple):
     """The planes at `positions` of `planes`, whose digests lie end to end in `digests`.
 
-    `bases` suggests for each the id of a plane that it is like, which may be that of an earlier one
-    of these. A wrong one costs space, never correctness.
+    For each plane, `likes` has a position in `ids`, or -1. The id there is that of a plane that it
+    is like; a wrong one costs space, never correctness. Each plane that is encoded gets its own id
+    at its own position in `ids`.
     """
 
     planes: Any
-    digests: Any
+    digests: bytes
+    likes: np.ndarray
     positions: np.ndarray
-    bases: np.ndarray
+    ids: np.ndarray
 
 
 def shard_table(sources: Sequence[Source]) -> ShardTable:
@@ -49,7 +51,7 @@ def encode(
     count = len(new.positions)
     out = np.empty(min(count * shape[0], room), np.uint8)
     entries = np.empty(count * ENTRY.itemsize, np.uint8)
-    count, size = selection.functions.encode(shard, shape, *new, offset, out, entries)
+    count, size = selection.functions.encode(shard, shape, new, offset, out, entries)
     if count < 0:
         raise DamageError(shard.first_id)
     return out[:size], entries[: count * ENTRY.itemsize]
@@ -62,12 +64,13 @@ def gather(
     order: np.ndarray,
     outs: Sequence[np.ndarray],
     plane_ndim: int,
+    threads: int = 1,
 ) -> None:
     """Fill the planes of `outs`, which are their last `plane_ndim` axes and may be strided.
 
     `ids` has the id of each, counting through all of `outs`. Only those in `order` are filled. It
-    is quickest sorted by id: each is then decoded once.
+    is quickest sorted by id: each is then decoded once. A large batch uses up to `threads`.
     """
-    failed = selection.functions.gather(shards, shape, ids, order, tuple(outs), plane_ndim)
+    failed = selection.functions.gather(shards, shape, ids, order, tuple(outs), plane_ndim, threads)
     if failed >= 0:
         raise DamageError(int(ids[failed]))

@@ -34,14 +34,13 @@ from rbstorage.format.ids import ZERO_ID, first_id, serial_of, slot_of
 from rbstorage.format.placement import DISK
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.shards.writing import final_copy
-from rbstorage.kernel import Distinct
+from rbstorage.kernel import NewPlanes, mark
 from rbstorage.pool.pool import Placement, Pool
 from rbstorage.pool.protocols import SpaceBudget
 from rbstorage.pool.tiers import no_space_as_no_room
 from rbstorage.system.io import Piece
 
 # Each step takes a fraction of a millisecond.
-_IDS_SWEPT_AT_A_TIME = 2**14
 _IDS_AT_A_TIME = 2**16
 _MOST_PLANES_IN_A_STEP = 256
 _MOST_BYTES_IN_A_STEP = 2**20
@@ -66,13 +65,12 @@ class Usage:
 class _Cursor:
     """A pass over the id columns, which may gain rows and columns on the way."""
 
-    def __init__(self, piece_ids: int) -> None:
-        self._piece_ids, self._column, self._offset = piece_ids, 0, 0
-        self.passed_ids = 0
+    def __init__(self) -> None:
+        self._column = self._offset = self.passed_ids = 0
 
     def next_piece(self, id_columns: Sequence[np.ndarray]) -> np.ndarray | None:
         while self._column < len(id_columns):
-            ids = id_columns[self._column][self._offset : self._offset + self._piece_ids]
+            ids = id_columns[self._column][self._offset : self._offset + _IDS_AT_A_TIME]
             if len(ids):
                 self._offset += len(ids)
                 self.passed_ids += len(ids)
@@ -87,24 +85,22 @@ class Sweep:
     def __init__(self, pool: Pool) -> None:
         shards = map(pool.catalog.as_sealed, pool.catalog.manifest.shards)
         self._records = records = sorted(shards, key=lambda record: record.serial)
-        self._first_ids = np.array([0, *(first_id(record.serial) for record in records)])
-        # Each shard has one more mark than planes, which takes the ids of later planes.
-        self._edges = np.cumsum([0, 1, *(record.planes + 1 for record in records)])
-        self._shifts, self._spares = self._edges[:-1] - self._first_ids, self._edges[1:] - 1
-        self._live = np.zeros(self._edges[-1], bool)
-        self.cursor = _Cursor(_IDS_SWEPT_AT_A_TIME)
+        counts = np.array([record.planes for record in records], np.int64)
+        first_ids = np.array([first_id(record.serial) for record in records], np.int64)
+        self._ranges = np.column_stack([first_ids, counts, counts.cumsum() - counts])
+        self._live = np.zeros(counts.sum(), bool)
+        self.cursor = _Cursor()
 
     def step(self, id_columns: Sequence[np.ndarray]) -> bool:
         """False once every id has been read."""
         ids = self.cursor.next_piece(id_columns)
         if ids is not None:
-            shards = self._first_ids.searchsorted(ids, "right") - 1
-            self._live[np.minimum(ids + self._shifts[shards], self._spares[shards])] = True
+            mark(ids, self._ranges, self._live)
         return ids is not None
 
     def usages(self) -> list[Usage]:
-        extents = zip(self._records, self._edges[1:-1], self._spares[1:], strict=True)
-        return [Usage(record, self._live[start:stop]) for record, start, stop in extents]
+        extents = zip(self._records, self._ranges[:, 2].tolist(), strict=True)
+        return [Usage(record, self._live[at : at + record.planes]) for record, at in extents]
 
 
 def sweep(pool: Pool, id_columns: Sequence[np.ndarray]) -> list[Usage]:
@@ -121,7 +117,7 @@ class Move:
     def __init__(self, usage: Usage) -> None:
         self._record, self._uncopied = usage.record, usage.live.nonzero()[0]
         self._new_ids = np.zeros(usage.record.planes, np.int64)
-        self.cursor, self.copied_planes = _Cursor(_IDS_AT_A_TIME), 0
+        self.cursor, self.copied_planes = _Cursor(), 0
         self._has_new_copies = False
 
     def step(self, pool: Pool, id_columns: Sequence[np.ndarray], placement: Placement) -> bool:
@@ -182,8 +178,8 @@ def _copy(
         among_these = slots.searchsorted(bases)
         likes = np.where(slots[among_these] == bases, among_these, len(slots) + positions)
         ids = np.concatenate([np.zeros_like(positions), new_ids.take(bases, mode="clip")])
-        distinct = Distinct(planes, shard.digests(slots).tobytes(), positions, likes)
-        for _ in pool.append(record.kind, distinct, positions, ids, placement):
+        new = NewPlanes(planes, shard.digests(slots).tobytes(), likes, positions, ids)
+        for _ in pool.append(record.kind, new, placement):
             pass
         new_ids[slots] = ids[: len(slots)]
 

@@ -68,7 +68,7 @@ class RowDecoder:
             )
 
     def prepare(
-        self, stored: Sequence[np.ndarray], reader: PlaneReader
+        self, stored: Sequence[np.ndarray], reader: PlaneReader, threads: int = 1
     ) -> Callable[[], list[np.ndarray]]:
         """A call that gives each column's `(rows, *shape)` values, from its `stored` values or ids.
 
@@ -80,11 +80,15 @@ class RowDecoder:
             readers[kind] = reader.of_kind(kind)
             can_wait &= readers[kind].has_only_files
         if can_wait:
-            return functools.partial(self._decode, stored, readers, reader.recycler)
-        return self._decode(stored, readers, reader.recycler).copy
+            return functools.partial(self._decode, stored, readers, reader.recycler, threads)
+        return self._decode(stored, readers, reader.recycler, threads).copy
 
     def _decode(
-        self, stored: Sequence[np.ndarray], readers: dict[int, KindReader], recycler: Recycler
+        self,
+        stored: Sequence[np.ndarray],
+        readers: dict[int, KindReader],
+        recycler: Recycler,
+        threads: int,
     ) -> list[np.ndarray]:
         results = list(stored)
         for position, kind in self._texts:
@@ -100,5 +104,5 @@ class RowDecoder:
                 for position, layout, _, shape, _ in images:
                     ids.append(stored[position][piece])
                     outs.append(layout.arrange(results[position][piece], len(shape)))
-                readers[kind].gather(np.concatenate(ids, axis=None), outs)
+                readers[kind].gather(np.concatenate(ids, axis=None), outs, threads)
         return results

@@ -30,7 +30,7 @@ class KindReader:
         self.has_only_files = not any([shard.record.in_ram for shard in shards.values()])
         self._indirect = [serial for serial, shard in shards.items() if not shard.is_direct]
 
-    def gather(self, ids: np.ndarray, outs: Sequence[np.ndarray]) -> None:
+    def gather(self, ids: np.ndarray, outs: Sequence[np.ndarray], threads: int) -> None:
         """Copy the planes of `ids`, in order, into the last axes of the arrays `outs`."""
         prefetch_if_cold(self._shards, ids)
         order = ids.argsort()
@@ -38,7 +38,7 @@ class KindReader:
             is_indirect = np.isin(serial_of(ids[order]), self._indirect)
             self._decode_and_gather(ids, order[is_indirect], outs)
             order = order[~is_indirect]
-        self._gather(self.table, ids, order, outs)
+        self._gather(self.table, ids, order, outs, threads)
 
     def _gather(
         self,
@@ -46,9 +46,12 @@ class KindReader:
         ids: np.ndarray,
         order: np.ndarray,
         outs: Sequence[np.ndarray],
+        threads: int = 1,
     ) -> None:
         try:
-            kernel.gather(table, self._kind.byte_shape, ids, order, outs, len(self._kind.shape))
+            kernel.gather(
+                table, self._kind.byte_shape, ids, order, outs, len(self._kind.shape), threads
+            )
         except kernel.DamageError as error:
             self._check_held(np.array([error.id]))
             raise self._shards[serial_of(error.id)].damaged(str(error)) from None

@@ -21,7 +21,7 @@ from rbstorage.format.shards.codecs import CODECS
 from rbstorage.format.shards.record import ENTRY, MAX_SHARD_BYTES, NO_CODEC, ShardRecord
 from rbstorage.format.shards.shard import PIECE_BYTES, Shard, header_bytes
 from rbstorage.geometry import corrected_slots, planes_per_frame
-from rbstorage.kernel import Distinct, NewPlanes
+from rbstorage.kernel import NewPlanes
 from rbstorage.pool.index import DigestIndex
 from rbstorage.pool.protocols import ShardCatalog, SpaceBudget
 from rbstorage.pool.reader import PlaneReader
@@ -97,36 +97,24 @@ class Pool:
         index, shards = self._index.of_kind(kind), self.reader.of_kind(kind).table
         return kernel.look_up(index, shards, first_id(catalog.leaving), end_id, digests)
 
-    def append(
-        self,
-        kind: int,
-        distinct: Distinct,
-        positions: np.ndarray,
-        ids: np.ndarray,
-        placement: Placement,
-    ) -> Iterator[int]:
-        """Store the planes at `positions` of `distinct`, yielding the count of each piece.
+    def append(self, kind: int, new: NewPlanes, placement: Placement) -> Iterator[int]:
+        """Store planes that nobody else can change, yielding the count of each piece once it is in.
 
-        `ids` has the ids that `distinct.likes` refer to, and gets those of the new planes. After an
-        exception it has some that mean nothing.
+        After an exception, some of the ids that they were given mean nothing.
         """
-        while len(positions):
+        left = new.positions
+        while len(left):
             opened = self._open_shards().get(kind)
             if opened is None:
-                self._open(kind, distinct.planes, positions, placement)
-            elif count := self._append_some(opened, distinct, positions, ids, placement):
-                positions = positions[count:]
+                self._open(kind, new.planes, left, placement)
+            elif count := self._append_some(opened, new, left, placement):
+                left = left[count:]
                 yield count
             else:
                 self.seal(opened.shard.record)
 
     def _append_some(
-        self,
-        opened: _OpenShard,
-        distinct: Distinct,
-        positions: np.ndarray,
-        ids: np.ndarray,
-        placement: Placement,
+        self, opened: _OpenShard, new: NewPlanes, left: np.ndarray, placement: Placement
     ) -> int:
         """Returns how many fit: none if the shard is full, or does not suit `placement`."""
         shard, (tier, codec, use_reserve) = opened.shard, placement
@@ -134,14 +122,9 @@ class Pool:
         if record.tier is not tier or (record.codec != codec and shard.kind.plane_bytes):
             return 0
         count, data_bytes = fill = self.catalog.fill(record.kind)
-        positions, first = (
-            positions[: min(record.slots - count, opened.piece)],
-            shard.first_id + count,
-        )
-        ids[positions] = np.arange(first, first + len(positions))
-        new = NewPlanes(
-            distinct.planes, distinct.digests, positions, ids[distinct.likes[positions]]
-        )
+        most = min(record.slots - count, opened.piece)
+        if left is not new.positions or len(left) > most:
+            new = new._replace(positions=left[:most])
         pieces, added, added_bytes = writing.addition(shard, fill, new, opened.frame_planes)
         if not added:
             return 0
@@ -151,7 +134,8 @@ class Pool:
             opened.file = opened.file or self.tiers.open_to_append(record)
             self.tiers.append(record, opened.file, pieces)
         self.catalog.set_fill(record.kind, count + added, data_bytes + added_bytes)
-        self._index.add(pieces[-1][1][0], record.kind, first)
+        _, (entries,) = pieces[-1]
+        self._index.add(entries, record.kind, shard.first_id + count)
         return added
 
     def expect_rows(self, count: int) -> None:

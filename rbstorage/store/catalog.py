@@ -25,6 +25,7 @@ from rbstorage.format.state import (
     MAGIC,
     STATE_BYTES,
     State,
+    Tally,
     as_sealed,
     manifest_digest,
     pack_fill,
@@ -69,16 +70,18 @@ class Catalog:
         own = self._own
         return own.written_generation == own.generation and not own.is_behind
 
-    @property
-    def manifest_file(self) -> tuple[int, int]:
-        """Which of the two files has the latest manifest that was written, and its digest."""
-        return self._own.slot, self._own.digest
-
-    def state(self) -> State:
-        """A copy of what the state file says, or is about to."""
+    def state(self, tally: Tally | None = None) -> State:
+        """A copy of what the state file says, or is about to; or will say with `tally`."""
         own, version, in_doubt = self._own, self.manifest.version, self._journal.in_doubt
         return State(
-            MAGIC, version, own.slot, own.digest, own.clean, in_doubt, self._tally, self._fills
+            MAGIC,
+            version,
+            own.slot,
+            own.digest,
+            own.clean,
+            in_doubt,
+            tally or self._tally,
+            self._fills,
         )
 
     def as_sealed(self, record: ShardRecord) -> ShardRecord:

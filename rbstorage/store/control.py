@@ -186,12 +186,10 @@ class Control:
             io.allocate(self.files.control, 0, HEADER_BYTES)
         memory: Any = mmap.map_range(self.files.control, 0, HEADER_BYTES, writable=True)
         self.header = Header.from_buffer(memory)
-
-    @property
-    def is_open(self) -> bool:
-        return self._open_files[0].is_open
+        self.is_open = True
 
     def close(self) -> None:
         """The header stays mapped, and can still be read."""
+        self.is_open = False
         for file in self._open_files:
             file.close()

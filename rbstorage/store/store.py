@@ -167,7 +167,7 @@ class Store:
         except DirectoryLostError:
             raise removed_error(str(self.root)) from None
 
-    def take(self, coordinates: Sequence[np.ndarray]) -> Rows:
+    def take(self, coordinates: Sequence[np.ndarray], threads: int = 1) -> Rows:
         """Copies of the written rows at integer `coordinates` along the ring's first axes."""
 
         schema, shape = self._table.schema, (0,)
@@ -178,7 +178,7 @@ class Store:
             rows = flat_rows(coordinates, (self.length // schema.width, *schema.shape[1:]))
             shape = rows.shape
             schema.decoder.check_memory(rows.size)
-            return self._start_reading(rows.reshape(-1), schema.decoder)
+            return self._start_reading(rows.reshape(-1), schema.decoder, threads)
 
         arrays = self._readers.read(self._lock.hold, locked)
         return Rows(schema, shape, arrays)
@@ -189,6 +189,7 @@ class Store:
         columns: Sequence[Column],
         origin: Origin | None = None,
         growth: float = 1,
+        threads: int = 1,
     ) -> list[np.ndarray]:
         """Copies of some columns at flat row numbers, which the caller has checked.
 
@@ -199,14 +200,14 @@ class Store:
 
         def locked() -> Callable[[], list[np.ndarray]]:
             self._table.check_origin(origin)
-            return self._start_reading(rows, decoder)
+            return self._start_reading(rows, decoder, threads)
 
         return self._readers.read(self._lock.hold, locked)
 
     def _start_reading(
-        self, rows: np.ndarray, decoder: RowDecoder
+        self, rows: np.ndarray, decoder: RowDecoder, threads: int
     ) -> Callable[[], list[np.ndarray]]:
-        return decoder.prepare(self._table.take(rows, decoder.columns), self._pool.reader)
+        return decoder.prepare(self._table.take(rows, decoder.columns), self._pool.reader, threads)
 
     def view(self, *, copy: bool = False) -> View:
         """The columns in place, or with `copy` as they are between two writes."""

@@ -60,18 +60,18 @@ def is_no_space(error: OSError) -> bool:
 
 def write_at(fd: int, offset: int, buffers: Sequence[Bytes]) -> None:
     """Write all of `buffers`; a short write means that the space ran out."""
-    for start in range(0, len(buffers), _IOV_MAX):
-        group = buffers[start : start + _IOV_MAX]
-        size = sum(map(len, group))
-        if size > _CALL_BYTES:
-            for buffer in (memoryview(each) for each in group):
-                for at in range(0, len(buffer), _CALL_BYTES):
-                    write_at(fd, offset + at, [buffer[at : at + _CALL_BYTES]])
-                offset += len(buffer)
-        elif os.pwritev(fd, group, offset) < size:
-            raise OSError(errno.ENOSPC, "Short write")
-        else:
-            offset += size
+    size = sum(map(len, buffers))
+    if len(buffers) > _IOV_MAX:
+        for start in range(0, len(buffers), _IOV_MAX):
+            write_at(fd, offset, group := buffers[start : start + _IOV_MAX])
+            offset += sum(map(len, group))
+    elif size > _CALL_BYTES:
+        for buffer in (memoryview(each) for each in buffers):
+            for at in range(0, len(buffer), _CALL_BYTES):
+                write_at(fd, offset + at, [buffer[at : at + _CALL_BYTES]])
+            offset += len(buffer)
+    elif buffers and os.pwritev(fd, buffers, offset) < size:
+        raise OSError(errno.ENOSPC, "Short write")
 
 
 def write_pieces(fd: int, pieces: Iterable[Piece], start: int = 0) -> None:

@@ -64,9 +64,9 @@ def decoded(monkeypatch):
     """The number of planes that each read has decoded."""
     counts, gather = [], KindReader.gather
 
-    def counting(self, ids, outs):
+    def counting(self, ids, *others):
         counts.append(len(ids))
-        gather(self, ids, outs)
+        gather(self, ids, *others)
 
     monkeypatch.setattr(KindReader, "gather", counting)
     return counts

@@ -3,15 +3,19 @@
  * Besides AddressSanitizer's checks, the vector loops must agree with the portable ones, and what
  * is encoded on top of the shard must decode to the same planes. */
 #include <stdlib.h>
-#include <string.h>
 
-#include "delta.h"
+#include "gather.h"
 
-enum { HEAD_BYTES = 4, MOST_SLOTS = 80, NEW_PLANES = 3 };
+enum { SHAPE_BYTES = 4, MOST_SLOTS = 80, NEW_PLANES = 3, FIRST_ID = 100, VERSIONS = 3 };
 
-static void check(bool holds) {
-    if (!holds)
+static void check(bool is_true) {
+    if (!is_true)
         abort();
+}
+
+static const Loops *loops_of(size_t version) {
+    const Loops *loops = version == 0 ? NULL : version == 1 ? avx2_loops() : avx512_loops();
+    return loops ? loops : portable_loops();
 }
 
 /* Exactly `size` bytes, so that a read past them is seen. */
@@ -19,74 +23,111 @@ static uint8_t *copy_of(const void *bytes, size_t size, size_t extra) {
     return memcpy(malloc(size + extra), bytes, size);
 }
 
-static void decode_with_both(const Shard *shard, size_t plane_bytes, size_t row_bytes) {
-    Decoder plain, quick;
-    decoder_init(&plain, portable_loops(), plane_bytes, row_bytes);
-    decoder_init(&quick, avx2_loops() ? avx2_loops() : portable_loops(), plane_bytes, row_bytes);
+static void decode_with_each(const Shard *shard, size_t plane_bytes, size_t row_bytes) {
+    Decoder decoders[VERSIONS];
+    for (size_t version = 0; version < VERSIONS; version++)
+        decoder_init(&decoders[version], loops_of(version), plane_bytes, row_bytes);
     for (size_t step = 0; step < 2 * shard->count + 2; step++) {
         size_t slot = step * 7 % (shard->count + 1);
-        const uint8_t *first, *second;
-        prefetch_stored(shard, slot);
-        Status status = decode_plane(&plain, shard, slot, &first);
-        check(status == decode_plane(&quick, shard, slot, &second));
-        check(status != OK || !memcmp(first, second, plane_bytes));
+        const uint8_t *first, *other;
+        Status status = decode_plane(decoders, shard, slot, &first);
+        for (size_t version = 1; version < VERSIONS; version++) {
+            check(status == decode_plane(&decoders[version], shard, slot, &other));
+            check(status != OK || !memcmp(first, other, plane_bytes));
+        }
     }
-    decoder_free(&plain);
-    decoder_free(&quick);
+    for (size_t version = 0; version < VERSIONS; version++)
+        decoder_free(&decoders[version]);
+}
+
+/* The last slots, as the interleaved channels of one frame. NULL if they are damaged. */
+static uint8_t *gather_last(const Loops *loops, Shard *shard, size_t plane_bytes, size_t row_bytes,
+                            size_t channels) {
+    int64_t ids[MOST_CHANNELS], order[MOST_CHANNELS];
+    for (size_t at = 0; at < channels; at++)
+        ids[at] = (int64_t)(FIRST_ID + shard->count + at - channels), order[at] = (int64_t)at;
+    ptrdiff_t shape[] = {(ptrdiff_t)channels, (ptrdiff_t)plane_bytes}, strides[] = {1, shape[0]};
+    Array out = {.data = calloc(channels, plane_bytes),
+                 .shape = shape,
+                 .strides = strides,
+                 .ndim = 2,
+                 .plane_ndim = 1,
+                 .item_bytes = 1};
+    measure_array(&out);
+    Gathering gathering = {&(Shards){shard, 1}, &out,      ids, order, 1, channels,
+                           plane_bytes,         row_bytes, 1};
+    size_t failed;
+    if (gather(loops, &gathering, &failed) == OK)
+        return out.data;
+    free(out.data);
+    return NULL;
 }
 
 /* Add planes made of the input's bytes, read them back, and then damage them too. */
 static void encode_more(const Shard *shard, size_t plane_bytes, size_t row_bytes, uint8_t seed) {
-    uint8_t *planes = calloc(NEW_PLANES, plane_bytes);
+    const Loops *loops = loops_of(seed % VERSIONS);
+    uint8_t *planes = calloc(NEW_PLANES, plane_bytes), digests[NEW_PLANES * DIGEST_BYTES] = {0};
     for (size_t at = 0; at < shard->size; at++)
         planes[at * (1 + seed % 8) % (NEW_PLANES * plane_bytes)] += shard->data[at];
+    for (size_t at = plane_bytes; seed & 64 && at < NEW_PLANES * plane_bytes; at++)
+        planes[at] += planes[at - plane_bytes] + 100;
     uint8_t *data = copy_of(shard->data, shard->size, NEW_PLANES * plane_bytes);
-    uint64_t *places = (uint64_t *)copy_of(shard->places, shard->count * 8, NEW_PLANES * 8);
-    int64_t count = (int64_t)shard->count, bases[NEW_PLANES] = {count - seed / 8, count, count + 1};
-    uint32_t sizes[NEW_PLANES];
+    uint8_t *table =
+        copy_of(shard->table, shard->count * sizeof(Entry), NEW_PLANES * sizeof(Entry));
+    int64_t ids[] = {0, 0, 0, FIRST_ID + (int64_t)shard->count - seed / 8};
     Addition addition = {
-        planes, bases, NEW_PLANES, data + shard->size, sizes, NEW_PLANES * plane_bytes, 0};
-    Shard longer = {data, (uint8_t *)places, shard->size, shard->count, 8};
+        .planes = planes,
+        .digests = digests,
+        .positions = (int64_t[]){0, 1, 2},
+        .likes = (int64_t[]){3, seed & 16 ? 0 : -1, 1},
+        .ids = ids,
+        .count = NEW_PLANES,
+        .id_count = NEW_PLANES + 1,
+        .frame_planes = seed & 32 ? 3 : 1,
+        .out = data + shard->size,
+        .entries = table + shard->count * sizeof(Entry),
+        .offset = shard->size,
+        .room = NEW_PLANES * plane_bytes,
+    };
     Decoder decoder;
-    decoder_init(&decoder, seed & 1 && avx2_loops() ? avx2_loops() : portable_loops(), plane_bytes,
-                 row_bytes);
+    decoder_init(&decoder, loops, plane_bytes, row_bytes);
     if (encode_planes(&decoder, shard, &addition) == OK) {
         check(addition.encoded == NEW_PLANES);
-        for (size_t at = 0; at < NEW_PLANES; at++) {
-            const uint8_t *plane;
-            places[longer.count++] = (uint64_t)sizes[at] << 32 | longer.size;
-            longer.size += sizes[at] & 0x3FFFFFFF;
-            check(decode_plane(&decoder, &longer, longer.count - 1, &plane) == OK);
-            check(!memcmp(plane, planes + at * plane_bytes, plane_bytes));
-        }
+        Shard longer = {
+            FIRST_ID, data, table, shard->size + addition.used, shard->count + NEW_PLANES, true};
+        uint8_t *pixels = gather_last(loops, &longer, plane_bytes, row_bytes, NEW_PLANES);
+        check(pixels);
+        for (size_t at = 0; at < NEW_PLANES * plane_bytes; at++)
+            check(pixels[at % plane_bytes * NEW_PLANES + at / plane_bytes] == planes[at]);
+        free(pixels);
         uint8_t *exact = copy_of(data, longer.size, 0);
-        exact[longer.size - 1 - (size_t)seed * 13 % (longer.size - shard->size)] ^= seed;
+        exact[longer.size - 1 - (size_t)seed * 13 % addition.used] ^= seed;
         longer.data = exact;
-        decode_with_both(&longer, plane_bytes, row_bytes);
+        decode_with_each(&longer, plane_bytes, row_bytes);
+        free(gather_last(loops, &longer, plane_bytes, row_bytes, 1 + seed % MOST_CHANNELS));
         free(exact);
     }
     decoder_free(&decoder);
-    free(planes), free(data), free(places);
+    free(planes), free(data), free(table);
 }
 
-/* Four bytes give the shape and the slots. Then come three for each place, and then the data. */
+/* Four bytes give the shape and the slots. Then come three for each entry, and then the data. */
 int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size) {
-    if (size < HEAD_BYTES || size < HEAD_BYTES + 3 * (size_t)(input[2] % MOST_SLOTS))
+    if (size < SHAPE_BYTES || size < SHAPE_BYTES + 3 * (size_t)(input[2] % MOST_SLOTS))
         return 0;
     size_t row_bytes = 1 + input[0], plane_bytes = row_bytes * (1 + input[1] % 16);
-    size_t count = input[2] % MOST_SLOTS, data_at = HEAD_BYTES + 3 * count;
-    uint64_t *places = malloc(count * 8);
+    size_t count = input[2] % MOST_SLOTS, data_at = SHAPE_BYTES + 3 * count;
+    Entry *table = calloc(count, sizeof *table);
     for (size_t slot = 0; slot < count; slot++) {
-        const uint8_t *bytes = input + HEAD_BYTES + 3 * slot;
-        uint64_t offset = bytes[0] | (bytes[2] & 3u) << 8, length = bytes[1] | (bytes[2] & 28u)
-                                                                                   << 6;
-        places[slot] = bytes[2] & 32 ? ~(offset << 32 | length)
-                                     : offset | length << 32 | (uint64_t)(bytes[2] >> 6) << 62;
+        const uint8_t *bytes = input + SHAPE_BYTES + 3 * slot;
+        uint32_t flags = bytes[2], flipped = flags & 32 ? UINT32_MAX : 0;
+        table[slot].offset = (bytes[0] | (flags & 3) << 8) ^ flipped;
+        table[slot].size = (bytes[1] | (flags & 28) << 6 | flags >> 6 << ENCODING_SHIFT) ^ flipped;
     }
     uint8_t *data = copy_of(input + data_at, size - data_at, 0);
-    Shard shard = {data, (uint8_t *)places, size - data_at, count, 8};
-    decode_with_both(&shard, plane_bytes, row_bytes);
+    Shard shard = {FIRST_ID, data, (uint8_t *)table, size - data_at, count, true};
+    decode_with_each(&shard, plane_bytes, row_bytes);
     encode_more(&shard, plane_bytes, row_bytes, input[3]);
-    free(places), free(data);
+    free(table), free(data);
     return 0;
 }

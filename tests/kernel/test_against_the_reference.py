@@ -60,18 +60,21 @@ def source_of(data, table):
 def encoded(planes, row_bytes, bases, pieces=1, colours=1, room=2**30):
     """A shard's data and table, encoded in several calls."""
     data, table, digests = b"", b"", kernel.digests_of(planes)
+    ids = np.zeros(len(planes), np.int64)
     for part in np.array_split(np.arange(len(planes)), pieces):
-        new = NewPlanes(planes, digests, part, FIRST_ID + bases[part])
+        new = NewPlanes(planes, digests, bases, part, ids)
         shape = (planes.shape[1], row_bytes, colours)
         added, entries = kernel.encode(source_of(data, table), shape, new, len(data), room)
         data, table = data + added.tobytes(), table + entries.tobytes()
+    count = len(table) // ENTRY.itemsize
+    assert ids.tolist() == [*range(FIRST_ID, FIRST_ID + count), *[0] * (len(ids) - count)]
     return data, table
 
 
-def decoded(source, shape, slots):
+def decoded(source, shape, slots, threads=1):
     out = np.empty((len(slots), shape[0] * shape[1]), np.uint8)
     shards, byte_shape = kernel.shard_table([source]), (out.shape[1], shape[1])
-    kernel.gather(shards, byte_shape, FIRST_ID + slots, slots.argsort(), [out], 1)
+    kernel.gather(shards, byte_shape, FIRST_ID + slots, slots.argsort(), [out], 1, threads)
     return out
 
 
@@ -177,11 +180,11 @@ def test_arguments_of_the_wrong_size_are_refused():
         lambda: native.find_distinct(arrays, 2, 15, one, out, three, three),
         lambda: native.find_distinct(arrays, 2, 16, two, out, three, three),
         lambda: native.find_distinct(arrays, 2, 16, one, out, three, two),
-        lambda: native.gather(shards, (16, 4), three, one + 3, arrays, 2),
-        lambda: native.gather(shards, (16, 4), two, one, arrays, 2),
+        lambda: native.gather(shards, (16, 4), three, one + 3, arrays, 2, 1),
+        lambda: native.gather(shards, (16, 4), two, one, arrays, 2, 1),
         lambda: kernel.shard_table([Source(0, 2, b"", bytes(24), True)]),
         lambda: kernel.encode(
-            source_of(b"", b""), (16, 4, 1), NewPlanes(out, bytes(48), one + 3, one), 0, 9
+            source_of(b"", b""), (16, 4, 1), NewPlanes(out, bytes(48), three, one + 3, three), 0, 9
         ),
         lambda: kernel.look_up((bytearray(96), 2, 0), shards, 0, 9, bytes(16)),
         lambda: kernel.file_entries((bytearray(96), 1, 0), bytes(25), 1),
@@ -287,3 +290,29 @@ def test_the_index_finds_only_what_a_shard_confirms(buckets):
     found = np.flatnonzero(ids)
     assert np.array_equal(ids[found], found + 1) and (len(found) > 500) == bool(buckets)
     assert not ids[np.r_[1000:2000, 2500:2600, 2900:3001]].any()
+
+
+@pytest.mark.parametrize("threads", [2, 3, 64])
+def test_threads_fill_a_large_batch_and_report_its_first_damage(threads):
+    rng = np.random.default_rng(8)
+    planes = coloured(film(rng, (84, 84), 100))
+    data, table = encoded(planes, 84, np.arange(-3, 297), colours=3)
+    slots = rng.integers(0, 300, 1500)
+    assert np.array_equal(decoded(source_of(data, table), (84, 84), slots, threads), planes[slots])
+    shorter = source_of(data[: np.frombuffer(table, ENTRY)["offset"][200]], table)
+    with pytest.raises(kernel.DamageError) as caught:
+        decoded(shorter, (84, 84), slots, threads)
+    assert caught.value.id == FIRST_ID + slots[slots >= 200].min()
+
+
+def test_only_ids_in_a_range_are_marked():
+    ids = np.array([0, 5, 9, 10, 12, 13, -1, 40, 2**62, 41, 5])
+    ranges = np.array([[5, 2, 0], [10, 3, 2], [20, 0, 5], [40, 1, 5]])
+
+    def marked(count):
+        marks = np.zeros(6, bool)
+        kernel.mark(ids, ranges[:count], marks)
+        return marks.nonzero()[0].tolist()
+
+    assert all_alike(with_each(lambda: marked(4))) == [0, 2, 4, 5]
+    assert all_alike(with_each(lambda: marked(0))) == []

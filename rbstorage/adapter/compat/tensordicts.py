@@ -15,7 +15,7 @@ def entries(data: TensorDict) -> dict[str, Any]:
 
 def from_entries(items: dict[str, Any], batch_size: torch.Size) -> TensorDict:
     """`items` must be on the CPU and have the batch size already."""
-    return TensorDict._new_unsafe(items, batch_size=batch_size, device=CPU)
+    return TensorDict._new_unsafe(items, batch_size=batch_size, device=CPU, nested=False)
 
 
 def has_names(data: Any) -> bool:

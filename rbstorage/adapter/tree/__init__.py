@@ -6,6 +6,7 @@ that is needed to build the same structure again.
 
 from rbstorage.adapter.tree.checks import check_containers
 from rbstorage.adapter.tree.flatten import Flattener
+from rbstorage.adapter.tree.known_keys import flatten_if_known
 from rbstorage.adapter.tree.tensors import TORCH_DTYPES, LazyTensor, to_array, to_tensor
 from rbstorage.adapter.tree.unflatten import Unflattener
 
@@ -15,6 +16,7 @@ __all__ = [
     "LazyTensor",
     "Unflattener",
     "check_containers",
+    "flatten_if_known",
     "to_array",
     "to_tensor",
 ]

@@ -56,8 +56,7 @@ class Flattener:
             if len(data) != lead[0]:
                 raise SchemaError(f"Received a list of {len(data):,} items for {lead[0]:,} rows.")
             batch = _stack([self.flatten(item, lead[1:], as_items=False) for item in data], 0)
-        elif type(data) is not TensorDict or not self._take_as_stored(data, (), lead, batch):
-            batch.clear()
+        else:
             self._walk(data, (), (), lead, batch)
         if not batch.keys() <= self._columns.keys():
             self._check_structure(batch)
@@ -74,27 +73,6 @@ class Flattener:
                 f"{show_key(key)} cannot also hold {inside}: its type or batch size differs from "
                 "that of earlier rows. Nothing was written. Give every write the same structure."
             )
-
-    def _take_as_stored(self, node: TensorDict, key: Key, lead: Shape, batch: Batch) -> bool:
-        """The usual write, quickly: plain tensors of known keys, shapes and dtypes."""
-        entries = tensordicts.entries(node)
-        for name, value in entries.items():
-            kind, inner = type(value), (*key, name)
-            if kind is TensorDict:
-                if not self._take_as_stored(value, inner, lead, batch):
-                    return False
-                continue
-            column = self._columns.get(inner)
-            if kind is not torch.Tensor or column is None:
-                return False
-            try:
-                array, field = value.numpy(), column.field
-            except (RuntimeError, TypeError):
-                return False
-            if array.shape != lead + field.shape or tensors.DTYPE_NAMES[value.dtype] != field.dtype:
-                return False
-            batch[inner] = Leaf(field, array)
-        return bool(entries)
 
     def _walk(self, node: Any, key: Key, tags: tuple[str, ...], lead: Shape, batch: Batch) -> None:
         if isinstance(node, torch.Tensor):

@@ -54,6 +54,11 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
     return tensor.numpy()
 
 
+def is_numpy_dtype(dtype: str) -> bool:
+    """Whether `torch.from_numpy` alone makes the tensor."""
+    return dtype != JSON and CARRIERS[dtype].name == dtype
+
+
 def to_tensor(array: np.ndarray, dtype: str) -> torch.Tensor:
     tensor = torch.from_numpy(array)
     return tensor if tensor.dtype is TORCH_DTYPES[dtype] else tensor.view(TORCH_DTYPES[dtype])

@@ -8,7 +8,7 @@ import torch
 
 from rbstorage.adapter.indexing import Shape
 from rbstorage.adapter.tree.containers import INT_KEY, Container
-from rbstorage.adapter.tree.tensors import to_tensor
+from rbstorage.adapter.tree.tensors import is_numpy_dtype, to_tensor
 from rbstorage.adapter.tree.texts import decode_values
 from rbstorage.format.manifest import Column
 from rbstorage.format.schema import JSON, Key
@@ -18,7 +18,8 @@ from rbstorage.store import Schema
 class _Node:
     def __init__(self, container: Container) -> None:
         self.container = container
-        self.children: dict[Any, _Node | Column] = {}
+        # A leaf is its column's number.
+        self.children: dict[Any, _Node | int] = {}
         self.has_text = False
 
 
@@ -41,9 +42,19 @@ class Unflattener:
                 node = node.children[name]  # type: ignore[assignment]
                 node.has_text |= field.dtype == JSON
             if not field.is_empty_container:
-                node.children[names[-1]] = column
+                node.children[names[-1]] = column.number
                 self.parents[column.number] = None if node is top else node.container
         self._root = top.children[""]
+        self._numbers = [column.number for column in schema.with_values]
+        self._are_plain = all(is_numpy_dtype(each.field.dtype) for each in schema.with_values)
+
+    def rows(self, arrays: Sequence[np.ndarray], lead: Shape, own_axes: int) -> Any:
+        """From an array for each column that has values."""
+        if self._are_plain and len(lead) == 1:
+            leaves = dict(zip(self._numbers, map(torch.from_numpy, arrays), strict=True))
+        else:
+            leaves = self.leaves(self.schema.with_values, arrays, lead)
+        return self.build(leaves, lead, own_axes)
 
     def leaves(
         self, columns: Sequence[Column], arrays: Sequence[np.ndarray], lead: Shape
@@ -64,6 +75,8 @@ class Unflattener:
         self, leaves: Mapping[int, Any], lead: Shape, own_axes: int, *, is_view: bool = False
     ) -> Any:
         """The last `own_axes` of `lead` are the storage's own, and keep their names."""
+        if isinstance(self._root, int):
+            return leaves[self._root]
         return _build(self._root, leaves, lead, own_axes, is_view)
 
     def shaped_like(self, tensors: Mapping[Key, torch.Tensor]) -> Any:
@@ -73,10 +86,12 @@ class Unflattener:
 
 
 def _build(
-    node: _Node | Column, leaves: Mapping[int, Any], lead: Shape, own_axes: int, is_view: bool
+    node: _Node, leaves: Mapping[int, Any], lead: Shape, own_axes: int, is_view: bool
 ) -> Any:
-    if not isinstance(node, _Node):
-        return leaves[node.number]
-    children = node.children.items()
-    items = {name: _build(child, leaves, lead, own_axes, is_view) for name, child in children}
+    items = {}
+    for name, child in node.children.items():
+        if isinstance(child, int):
+            items[name] = leaves[child]
+        else:
+            items[name] = _build(child, leaves, lead, own_axes, is_view)
     return node.container.make(items, lead, own_axes, is_view and node.has_text)

@@ -53,7 +53,9 @@ class _StoredColumn:
 
     def _read(self, rows: np.ndarray, growth: float = 1) -> np.ndarray:
         try:
-            (values,) = self._handle.store.read(rows, [self._column], self._origin, growth)
+            (values,) = self._handle.store.read(
+                rows, [self._column], self._origin, growth, torch.get_num_threads()
+            )
         except StaleViewError:
             raise self._stale_error() from None
         return values
@@ -151,10 +153,8 @@ class RowReader:
 
     def take(self, coordinates: Sequence[np.ndarray]) -> Any:
         """New dense tensors for the rows at `coordinates`."""
-        schema, lead, arrays = self._store.take(coordinates)
-        unflattener = self._unflattener(schema)
-        leaves = unflattener.leaves(schema.with_values, arrays, lead)
-        return unflattener.build(leaves, lead, len(schema.shape) - len(coordinates))
+        schema, lead, arrays = self._store.take(coordinates, torch.get_num_threads())
+        return self._unflattener(schema).rows(arrays, lead, len(schema.shape) - len(coordinates))
 
     def written_rows(self) -> Any:
         """A view of the time steps that are written whole."""

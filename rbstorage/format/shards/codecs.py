@@ -56,11 +56,13 @@ Encoded = tuple[list[Bytes], Bytes]
 
 
 def _fitted(blobs: list[Bytes], encodings: list[int], new: NewPlanes, end: ShardEnd) -> Encoded:
-    """As many of the first planes' `blobs` as fit, and their entries."""
+    """As many of the first planes' `blobs` as fit, and their entries. It gives them their ids."""
     sizes = list(map(len, blobs))
     offsets = list(itertools.accumulate(sizes, initial=end.offset))
     count = bisect.bisect_right(offsets, end.offset + end.room_bytes) - 1
-    digests = np.frombuffer(new.digests, _DIGEST)[new.positions[:count]].tolist()
+    positions, first_id = new.positions[:count], end.earlier.first_id + end.earlier.planes
+    new.ids[positions] = np.arange(first_id, first_id + count)
+    digests = np.frombuffer(new.digests, _DIGEST).take(positions).tolist()
     sizes = [size | each << ENCODING_SHIFT for size, each in zip(sizes, encodings, strict=True)]
     return blobs[:count], b"".join(map(_ENTRY.pack, digests, offsets, sizes))
 
@@ -245,7 +247,9 @@ def trial_ratio(
     chosen = [earlier[at] for at in codec.reference_positions(kind, len(earlier))]
     reference = codec.pack_reference(chosen, kind)
     joined, slots = np.frombuffer(b"".join(later), np.uint8), np.arange(len(later))
-    new = NewPlanes(joined.reshape(len(later), -1), kernel.digests_of(later), slots, slots - lag)
+    new = NewPlanes(
+        joined.reshape(len(later), -1), kernel.digests_of(later), slots - lag, slots, slots.copy()
+    )
     end = ShardEnd(Source(0, 0, b"", b"", has_patches=True), 0, raw_bytes, frame_planes)
     blobs, _ = codec(kind, reference).encode(new, end)
     return (sum(map(len, blobs)) / len(later) + len(reference) / kind.slots) / kind.plane_bytes

@@ -36,6 +36,18 @@ void decoder_init(Decoder *decoder, const Loops *loops, size_t plane_bytes, size
     };
 }
 
+static uint8_t *new_buffer(const Decoder *decoder) {
+    size_t lines = divide_up(decoder->plane_bytes, CACHE_LINE_BYTES) + 1;
+    return aligned_alloc(CACHE_LINE_BYTES, lines * CACHE_LINE_BYTES);
+}
+
+bool decoder_reserve(Decoder *decoder) {
+    for (Decoded *each = decoder->decoded; each < decoder->decoded + decoder->capacity; each++)
+        if (!each->plane && !(each->plane = new_buffer(decoder)))
+            return false;
+    return true;
+}
+
 void decoder_free(Decoder *decoder) {
     for (size_t at = 0; at < decoder->capacity; at++)
         free(decoder->decoded[at].plane);
@@ -58,8 +70,7 @@ static Decoded *take_buffer(Decoder *decoder) {
     else
         for (Decoded *each = taken; each < decoder->decoded + decoder->count; each++)
             taken = each->used_at < taken->used_at ? each : taken;
-    size_t size = (divide_up(decoder->plane_bytes, CACHE_LINE_BYTES) + 1) * CACHE_LINE_BYTES;
-    uint8_t *plane = taken->plane ? taken->plane : aligned_alloc(CACHE_LINE_BYTES, size);
+    uint8_t *plane = taken->plane ? taken->plane : new_buffer(decoder);
     *taken = (Decoded){.slot = NO_SLOT, .used_at = ++decoder->clock, .plane = plane};
     return plane ? taken : NULL;
 }

@@ -134,7 +134,8 @@ static Status try_colour(Encoder *encoder, size_t slot, size_t to_beat, Chain *c
  * replaced by the same colour of the last frame. */
 static size_t suggested_base(const Encoder *encoder, size_t slot) {
     const Addition *addition = encoder->addition;
-    size_t base = (size_t)addition->bases[slot - encoder->shard->count];
+    size_t like = (size_t)addition->likes[addition->positions[slot - encoder->shard->count]];
+    size_t base = like < addition->id_count ? (size_t)addition->ids[like] : SIZE_MAX;
     base -= (size_t)encoder->shard->first_id;
     return base < slot                     ? base
            : slot < addition->frame_planes ? slot
@@ -194,6 +195,8 @@ static bool write_best(const Encoder *encoder, Addition *addition, size_t distan
     size_t position = (size_t)addition->positions[addition->encoded];
     memcpy(entry.digest, addition->digests + position * DIGEST_BYTES, DIGEST_BYTES);
     memcpy(addition->entries + addition->encoded * sizeof entry, &entry, sizeof entry);
+    addition->ids[position] =
+        encoder->shard->first_id + (int64_t)(encoder->shard->count + addition->encoded);
     addition->used += size;
     return true;
 }

@@ -1,7 +1,13 @@
 #include "gather.h"
 
+#include <pthread.h>
+#include <stdatomic.h>
+
 /* A batch this large leaves the processor's own cache before anything can read it. */
 enum { STREAMED_BYTES = 1 << 20 };
+/* Starting a thread costs about as much as writing a megabyte. More than a few gain little, since
+ * they share the memory's bandwidth. */
+enum { BYTES_FOR_A_THREAD = 1 << 21, MOST_THREADS = 4, STRETCHES = 8, STACK_BYTES = 1 << 20 };
 enum { COLOURS = 3, PIECE_PIXELS = 4096 };
 /* How many planes ahead table entries are fetched, and then the bytes that they point to. */
 enum { ENTRIES_AHEAD = 32, STORED_AHEAD = 16 };
@@ -104,15 +110,29 @@ static bool put_colours(Decoder *decoder, const Gathering *gathering, size_t pos
     return true;
 }
 
-Status gather(Decoder *decoder, const Gathering *gathering, size_t *failed) {
-    Status status = OK;
+/* One thread's part in a gathering. Threads take stretches of the order until none is left, so one
+ * that starts late, or on a busy core, only does less. */
+typedef struct {
+    const Gathering *gathering;
+    atomic_size_t *next;
+    size_t stretch, failed_at;
+    Status status;
+    Decoder decoder;
+    pthread_t thread;
+} Worker;
+
+/* Returns the position that failed, or `stop`. */
+static size_t fill(Worker *worker, size_t position, size_t stop) {
+    const Gathering *gathering = worker->gathering;
+    Decoder *decoder = &worker->decoder;
     Cursor at = {0}, entries = {0}, stored = {0};
-    for (size_t position = 0; position < gathering->count; position++) {
-        if (move(&entries, gathering, position + ENTRIES_AHEAD) && entries.shard->has_patches)
-            prefetch_entries(&entries);
-        if (move(&stored, gathering, position + STORED_AHEAD) && stored.shard->has_patches &&
-            stored.step)
-            prefetch_stored(&stored, decoder->plane_bytes);
+    for (size_t fetched = position, read = position; position < stop; position++) {
+        for (; fetched < at_most(position + ENTRIES_AHEAD, stop); fetched++)
+            if (move(&entries, gathering, fetched) && entries.shard->has_patches)
+                prefetch_entries(&entries);
+        for (; read < at_most(position + STORED_AHEAD, stop); read++)
+            if (move(&stored, gathering, read) && stored.shard->has_patches && stored.step)
+                prefetch_stored(&stored, decoder->plane_bytes);
         uint8_t *target;
         const uint8_t *bytes;
         const Array *out = target_of(gathering, position, &target);
@@ -120,16 +140,67 @@ Status gather(Decoder *decoder, const Gathering *gathering, size_t *failed) {
             position += COLOURS - 1;
             continue;
         }
-        status = move(&at, gathering, position) ? read_at(decoder, &at, &bytes) : DAMAGED;
-        if (status != OK) {
-            *failed = (size_t)gathering->order[position];
-            break;
-        }
+        worker->status = move(&at, gathering, position) ? read_at(decoder, &at, &bytes) : DAMAGED;
+        if (worker->status != OK)
+            return position;
         if (out->channels == 1)
             put_bytes(decoder, gathering, target, bytes, out->plane_bytes);
         else
             write_plane(decoder->loops, out, target, bytes);
     }
-    decoder->loops->finish_streaming();
+    return stop;
+}
+
+static void *work(void *argument) {
+    Worker *worker = argument;
+    size_t start, count = worker->gathering->count;
+    while (worker->status == OK &&
+           (start = atomic_fetch_add(worker->next, worker->stretch)) < count)
+        worker->failed_at = fill(worker, start, at_most(start + worker->stretch, count));
+    worker->decoder.loops->finish_streaming();
+    return NULL;
+}
+
+static size_t useful_threads(const Gathering *gathering) {
+    for (size_t at = 0; at < gathering->out_count; at++)
+        if (gathering->outs[at].channels > 1)
+            return 1; /* Inserting a channel rewrites the others. */
+    size_t worthwhile = gathering->count * gathering->plane_bytes / BYTES_FOR_A_THREAD;
+    worthwhile = at_most(at_most(worthwhile, gathering->threads), MOST_THREADS);
+    return worthwhile ? worthwhile : 1;
+}
+
+/* It gets its memory from this thread, because malloc would reserve 64 MB for a new one. */
+static bool start(Worker *worker) {
+    pthread_attr_t attributes;
+    if (!decoder_reserve(&worker->decoder) || pthread_attr_init(&attributes))
+        return false;
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    bool has_started = !pthread_create(&worker->thread, &attributes, work, worker);
+    pthread_attr_destroy(&attributes);
+    return has_started;
+}
+
+Status gather(const Loops *loops, const Gathering *gathering, size_t *failed) {
+    Worker workers[MOST_THREADS];
+    atomic_size_t next = 0;
+    size_t count = useful_threads(gathering), started = 1, failed_at = SIZE_MAX;
+    size_t stretch = count == 1 ? gathering->count : divide_up(gathering->count, STRETCHES * count);
+    for (size_t at = 0; at < count; at++) {
+        workers[at] = (Worker){.gathering = gathering, .next = &next, .stretch = stretch};
+        decoder_init(&workers[at].decoder, loops, gathering->plane_bytes, gathering->row_bytes);
+    }
+    while (started < count && start(&workers[started]))
+        started++;
+    work(workers);
+    Status status = OK;
+    for (size_t at = 0; at < count; at++) {
+        if (at && at < started)
+            pthread_join(workers[at].thread, NULL);
+        if (workers[at].status != OK && workers[at].failed_at < failed_at)
+            status = workers[at].status, failed_at = workers[at].failed_at;
+        decoder_free(&workers[at].decoder);
+    }
+    *failed = status == OK ? 0 : (size_t)gathering->order[failed_at];
     return status;
 }

@@ -11,10 +11,12 @@ typedef struct {
     const Shards *shards;
     const Array *outs;
     const int64_t *ids, *order;
-    size_t count;
+    size_t out_count, count, plane_bytes, row_bytes;
+    /* The most to use, with the caller's. None outlives the call. */
+    size_t threads;
 } Gathering;
 
 /* After damage, `*failed` is the plane that could not be read. */
-Status gather(Decoder *decoder, const Gathering *gathering, size_t *failed);
+Status gather(const Loops *loops, const Gathering *gathering, size_t *failed);
 
 #endif

@@ -5,6 +5,7 @@
 #include "distinct.h"
 #include "gather.h"
 #include "index.h"
+#include "marks.h"
 
 #if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "The files are little-endian."
@@ -100,11 +101,11 @@ static PyObject *py_find_distinct(PyObject *Py_UNUSED(module), PyObject *argumen
 }
 
 static PyObject *py_encode(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *source, *planes, *digests, *positions, *bases, *out, *entries;
-    Py_ssize_t plane_bytes, row_bytes, frame_planes, offset, plane_count, count, room;
-    if (!PyArg_ParseTuple(arguments, "O!(nnn)OOOOnOO", &PyTuple_Type, &source, &plane_bytes,
-                          &row_bytes, &frame_planes, &planes, &digests, &positions, &bases, &offset,
-                          &out, &entries))
+    PyObject *source, *planes, *digests, *likes, *positions, *ids, *out, *entries;
+    Py_ssize_t plane_bytes, row_bytes, frame_planes, offset, plane_count, id_count, count, room;
+    if (!PyArg_ParseTuple(arguments, "O!(nnn)(OOOOO)nOO", &PyTuple_Type, &source, &plane_bytes,
+                          &row_bytes, &frame_planes, &planes, &digests, &likes, &positions, &ids,
+                          &offset, &out, &entries))
         return NULL;
     Held held;
     Addition new = {.frame_planes = (size_t)frame_planes, .offset = (size_t)offset};
@@ -113,13 +114,14 @@ static PyObject *py_encode(PyObject *Py_UNUSED(module), PyObject *arguments) {
         read_shard(&held, source) && require(held.shards.each->has_patches && frame_planes > 0) &&
         (plane_count = read_items(&held, planes, (size_t)plane_bytes, 1, 0, &new.planes)) >= 0 &&
         require(read_items(&held, digests, DIGEST_BYTES, 1, 0, &new.digests) == plane_count) &&
+        require(read_integers(&held, likes, 0, &new.likes) == plane_count) &&
         (count = read_integers(&held, positions, 0, &new.positions)) >= 0 &&
         require(are_below(new.positions, count, plane_count)) &&
-        require(read_integers(&held, bases, 0, &new.bases) == count) &&
+        require((id_count = read_integers(&held, ids, PyBUF_WRITABLE, &new.ids)) >= plane_count) &&
         (room = read_items(&held, out, 1, 1, PyBUF_WRITABLE, &new.out)) >= 0 &&
         require(read_items(&held, entries, sizeof(Entry), 1, PyBUF_WRITABLE, &new.entries) ==
                 count)) {
-        new.count = (size_t)count, new.room = (size_t)room;
+        new.count = (size_t)count, new.id_count = (size_t)id_count, new.room = (size_t)room;
         PyThreadState *thread = PyEval_SaveThread();
         Decoder decoder;
         decoder_init(&decoder, loops, (size_t)plane_bytes, (size_t)row_bytes);
@@ -133,11 +135,11 @@ static PyObject *py_encode(PyObject *Py_UNUSED(module), PyObject *arguments) {
 
 static PyObject *py_gather(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *ids, *order, *outs;
-    Py_ssize_t plane_bytes, row_bytes, planes, count;
+    Py_ssize_t plane_bytes, row_bytes, planes, count, threads;
     Gathering gathering;
     int plane_ndim;
-    if (!PyArg_ParseTuple(arguments, "O&(nn)OOO!i", as_shards, &gathering.shards, &plane_bytes,
-                          &row_bytes, &ids, &order, &PyTuple_Type, &outs, &plane_ndim))
+    if (!PyArg_ParseTuple(arguments, "O&(nn)OOO!in", as_shards, &gathering.shards, &plane_bytes,
+                          &row_bytes, &ids, &order, &PyTuple_Type, &outs, &plane_ndim, &threads))
         return NULL;
     Held held;
     size_t failed = 0;
@@ -148,11 +150,10 @@ static PyObject *py_gather(PyObject *Py_UNUSED(module), PyObject *arguments) {
         (count = read_integers(&held, order, 0, &gathering.order)) >= 0 &&
         require(are_below(gathering.order, count, planes))) {
         gathering.outs = held.arrays, gathering.count = (size_t)count;
+        gathering.out_count = (size_t)PyTuple_Size(outs), gathering.threads = (size_t)threads;
+        gathering.plane_bytes = (size_t)plane_bytes, gathering.row_bytes = (size_t)row_bytes;
         PyThreadState *thread = PyEval_SaveThread();
-        Decoder decoder;
-        decoder_init(&decoder, loops, (size_t)plane_bytes, (size_t)row_bytes);
-        status = gather(&decoder, &gathering, &failed);
-        decoder_free(&decoder);
+        status = gather(loops, &gathering, &failed);
         PyEval_RestoreThread(thread);
     }
     return finish(&held, status, status == OK ? -1 : (Py_ssize_t)failed);
@@ -205,6 +206,24 @@ static PyObject *py_file_entries(PyObject *Py_UNUSED(module), PyObject *argument
     return finish(&held, OK, count);
 }
 
+static PyObject *py_mark(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *ids_object, *ranges_object, *marks_object;
+    if (!PyArg_ParseTuple(arguments, "OOO", &ids_object, &ranges_object, &marks_object))
+        return NULL;
+    Held held;
+    const int64_t *ids;
+    Marking marking;
+    Py_ssize_t count, range_count, mark_count;
+    if (hold(&held, 0, 0) && (count = read_integers(&held, ids_object, 0, &ids)) >= 0 &&
+        (range_count = read_items(&held, ranges_object, sizeof(IdRange), sizeof(int64_t), 0,
+                                  &marking.ranges)) >= 0 &&
+        (mark_count = read_items(&held, marks_object, 1, 1, PyBUF_WRITABLE, &marking.marks)) >= 0) {
+        marking.range_count = (size_t)range_count, marking.mark_count = (size_t)mark_count;
+        mark(&marking, ids, (size_t)count);
+    }
+    return finish(&held, OK, 0);
+}
+
 static PyObject *py_use(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *name;
     if (!PyArg_ParseTuple(arguments, "s", &name))
@@ -223,6 +242,7 @@ static PyMethodDef methods[] = {
     {"gather", py_gather, METH_VARARGS, NULL},
     {"look_up", py_look_up, METH_VARARGS, NULL},
     {"file_entries", py_file_entries, METH_VARARGS, NULL},
+    {"mark", py_mark, METH_VARARGS, NULL},
     {"use", py_use, METH_VARARGS, "Choose the loops of that name, or slower ones; returns theirs."},
     {NULL, NULL, 0, NULL},
 };

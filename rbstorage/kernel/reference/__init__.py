@@ -3,6 +3,6 @@
 from rbstorage.kernel.reference.batches import find_distinct, gather
 from rbstorage.kernel.reference.encoder import encode
 from rbstorage.kernel.reference.index import file_entries, look_up
-from rbstorage.kernel.reference.shards import shard_table
+from rbstorage.kernel.reference.shards import mark, shard_table
 
-__all__ = ["encode", "file_entries", "find_distinct", "gather", "look_up", "shard_table"]
+__all__ = ["encode", "file_entries", "find_distinct", "gather", "look_up", "mark", "shard_table"]

@@ -50,6 +50,7 @@ def gather(
     order: np.ndarray,
     outs: Sequence[np.ndarray],
     plane_ndim: int,
+    threads: int,
 ) -> int:
     """Returns the first plane that could not be read, or -1."""
     edges = np.cumsum([0, *(out.nbytes // shape[0] for out in outs)])

@@ -96,18 +96,17 @@ def _link_for(decoder: Decoder, slot: int, data: bytes, base: int, frame_planes:
 def encode(
     source: Source,
     shape: tuple[int, int, int],
-    planes: np.ndarray,
-    digests: Any,
-    positions: np.ndarray,
-    bases: np.ndarray,
+    new: tuple[Any, ...],
     offset: int,
     out: np.ndarray,
     entries: np.ndarray,
 ) -> tuple[int, int]:
     """Fill `out` and `entries` while planes fit. Returns how many did or -1, and their bytes."""
+    planes, digests, likes, positions, ids = new
     decoder, table, used = Decoder(source, *shape[:2]), entries.view(ENTRY), 0
     table["digest"] = np.frombuffer(digests, "<u8").reshape(-1, 2)[positions]
-    for at, (position, base) in enumerate(zip(positions.tolist(), bases.tolist(), strict=True)):
+    for at, position in enumerate(positions.tolist()):
+        base = int(ids[likes[position]]) if 0 <= likes[position] < len(ids) else -1
         slot, data = source.planes + at, planes[position].tobytes()
         try:
             link = _link_for(decoder, slot, data, base - source.first_id, shape[2])
@@ -122,6 +121,7 @@ def encode(
         out[used : used + len(stored)] = np.frombuffer(stored, np.uint8)
         table["offset"][at] = offset + used
         table["size"][at] = len(stored) | encoding << ENCODING_SHIFT
+        ids[position] = source.first_id + slot
         used += len(stored)
         decoder.added.append(link)
     return len(positions), used

@@ -1,4 +1,4 @@
-"""Finding the shard of an id."""
+"""Finding the shards of ids."""
 
 from collections.abc import Iterator, Sequence
 
@@ -24,3 +24,10 @@ class ShardTable:
 
 def shard_table(sources: Sequence[Source]) -> ShardTable:
     return ShardTable(sources)
+
+
+def mark(ids: np.ndarray, ranges: np.ndarray, marks: np.ndarray) -> None:
+    if len(ranges):
+        first_ids, counts, first_marks = ranges[ranges[:, 0].searchsorted(ids, "right") - 1].T
+        is_inside = (ids >= first_ids) & (ids - first_ids < counts)
+        marks[(first_marks + ids - first_ids)[is_inside]] = True

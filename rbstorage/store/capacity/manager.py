@@ -10,7 +10,7 @@ from rbstorage.format.manifest import Manifest
 from rbstorage.format.placement import DISK, RAM, Tier
 from rbstorage.format.schema import show_keys
 from rbstorage.format.shards.record import ENTRY
-from rbstorage.kernel import Distinct
+from rbstorage.kernel import Distinct, NewPlanes
 from rbstorage.options import Options
 from rbstorage.pool import NoRoom, Placement, Pool
 from rbstorage.space.forecast import Need, need_for, round_steps
@@ -130,13 +130,14 @@ class SpaceManager:
         ids, missing = self._pool.find(kind, distinct.digests)
         if len(missing):
             size = self._catalog.manifest.kinds[kind].plane_bytes + ENTRY.itemsize
-            for count in self._pool.append(kind, distinct, missing, ids, placement):
+            new = NewPlanes(distinct.planes, distinct.digests, distinct.likes, missing, ids)
+            for count in self._pool.append(kind, new, placement):
                 self._maintenance.count_growth(count * size)
                 # However many attempts it takes, a plane counts once.
                 left = uncounted.setdefault(kind, len(missing))
                 self._preflight.count_planes(kind, min(count, left))
                 uncounted[kind] = max(left - count, 0)
-        return ids[distinct.which]
+        return ids.take(distinct.which)
 
     def _attempts(self, overwrites: bool, shortages: Shortages) -> Iterator[Placement]:
         """Each placement is asked for only after the one before has failed."""

@@ -23,7 +23,8 @@ def in_bounds(array: np.ndarray, size: int, axis: int) -> np.ndarray:
     array = array.astype(np.int64, copy=False)
     if not array.size:
         return array
-    low, high = (array.item(),) * 2 if array.size == 1 else (array.min(), array.max())
+    # Quicker than `min` and `max`, whose set-up takes longer than a batch of indices does.
+    low, high = array.item(array.argmin()), array.item(array.argmax())
     if low < -size or high >= size:
         wrong = high if high >= size else low
         raise IndexError(f"index {wrong} is out of bounds for dimension {axis} with size {size}")

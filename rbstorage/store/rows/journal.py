@@ -9,11 +9,12 @@ import contextlib
 
 from rbstorage.format.paths import REDO_FILE
 from rbstorage.format.placement import DISK
-from rbstorage.format.redo import Change, unpack
+from rbstorage.format.redo import Change, record_bytes, unpack
 from rbstorage.pool import NoRoom
 from rbstorage.store.capacity.budget import Budget
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.control import JournalPart
+from rbstorage.store.rows.schema import Schema
 from rbstorage.system import io
 from rbstorage.system.held_directory import HeldDirectory
 from rbstorage.system.mmap import PAGE_BYTES
@@ -53,9 +54,9 @@ class Journal:
             io.reserve(self._fd, size)
             self._own.file_bytes = size
 
-    def prepare_for(self, change: Change) -> None:
-        """Take the space that such a change will need once the ring turns."""
-        size = change.record_bytes
+    def prepare_for(self, row_count: int, schema: Schema) -> None:
+        """Take the space that a write of so many rows will need once the ring turns."""
+        size = record_bytes(row_count, len(schema.columns), row_count * schema.stored_row_bytes)
         if size > self._own.file_bytes and self._worth_keeping(size):
             with contextlib.suppress(NoRoom, OSError):
                 self._reserve(size)
@@ -64,7 +65,7 @@ class Journal:
         """From here on the change will land, even if this process is killed."""
         packed = change.packed()
         try:
-            self._reserve(change.record_bytes)
+            self._reserve(sum(map(len, packed)))
             io.write_at(self._fd, 0, packed)
             self._own.place = _ON_DISK
         except (NoRoom, OSError) as error:
@@ -90,10 +91,12 @@ class Journal:
         own = self._own
         was, own.place, own.in_doubt = own.place, NOWHERE, False
         self._catalog.persist()
+        if was == NOWHERE or (was == _ON_DISK and self._worth_keeping(own.file_bytes)):
+            return
         with contextlib.suppress(OSError):
             if was == _IN_RAM:
                 io.truncate(self._ram_fd, 0)
-            elif was == _ON_DISK and not self._worth_keeping(own.file_bytes):
+            else:
                 self._catalog.require_persisted()  # Until then, `resume` needs the record.
                 io.truncate(self._fd, _ALWAYS_KEPT_BYTES)
                 own.file_bytes = _ALWAYS_KEPT_BYTES

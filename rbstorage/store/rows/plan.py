@@ -24,7 +24,12 @@ class KindPlan(NamedTuple):
 class WritePlan:
     def __init__(self, columns: Sequence[Column], manifest: Manifest) -> None:
         """`columns` are in the order of the write's keys."""
-        self.columns, self.fields = columns, [column.field for column in columns]
+        self.fields = [column.field for column in columns]
+        self.numbers = [column.number for column in columns]
+        # Of each column of values: its number, its axes, and the shape of a row.
+        self.dense = [
+            (c.number, len(c.row_shape) + 1, c.row_shape) for c in columns if c.kind is None
+        ]
         numbers = sorted({column.kind for column in columns if column.kind is not None})
         self.kinds = [_plan_kind(number, columns, manifest) for number in numbers]
 

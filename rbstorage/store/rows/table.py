@@ -155,51 +155,51 @@ class Table:
 
     def commit(self, write: Write, values: dict[int, np.ndarray]) -> None:
         """`values` are the write's stored rows, by column number. Raises NoRoom."""
-        own, tally, overwrites = self._own, self.tally, self.overwrites(write)
-        change = self._change_for(write, values, overwrites)
-        after = change.state.tally
-        self.make_writable(write.where, change.values)
-        if change.written and after.high > after.length:
+        own, tally, catalog = self._own, self.tally, self._catalog
+        is_complete = len(values) == len(self.arrays)
+        if write.whole and not is_complete:
+            self._add_missing(values, len(write.rows))
+        written = BY_WRITER if write.whole else BY_PATCH if is_complete else PARTLY
+        after = self._tally_after(write)
+        self.make_writable(write.where, values)
+        if written and after.high > after.length:
             self._hidden.prepare()
-        self._catalog.require_persisted()
-        # The record must name the manifest as it is on disk by now.
-        change.state.manifest_slot, change.state.manifest_digest = self._catalog.manifest_file
-        if not self._catalog.is_persisted:
+        catalog.require_persisted()
+        if not catalog.is_persisted:
             self._warn_of_metadata()
         try:
-            if overwrites:
-                self._journal.record(change)
+            if self.overwrites(write):
+                # The input may be a view of these very rows, or change between its two uses.
+                values = {number: array.copy() for number, array in values.items()}
+                # Made only now, because it must name the manifest as it is on disk.
+                self._journal.record(Change(catalog.state(after), write.rows, values, written))
             else:
-                self._journal.prepare_for(change)
+                self._journal.prepare_for(len(write.rows), self.schema)
                 tally.high = after.high
-            self._apply(change, write.where)
+            self._apply(write.rows, write.where, values, written, after)
         finally:
             # No call here: Ctrl-C could strike after it, before the assignment.
             write.landed = self._recorded.place != NOWHERE or tally.commits == after.commits
         own.revision += write.is_revision
         self._journal.clear()
 
-    def _change_for(self, write: Write, values: dict[int, np.ndarray], overwrites: bool) -> Change:
-        columns = self.schema.columns
-        if write.whole and len(values) < len(columns):
-            missing = [column for column in columns if column.number not in values]
-            for column in missing:
-                values[column.number] = np.zeros((len(write.rows), *column.row_shape), column.dtype)
-            self._warn_of_missing(missing)
-        if overwrites:
-            # The input may be a view of these very rows, or change between its two uses.
-            values = {number: array.copy() for number, array in values.items()}
-        written = BY_WRITER if write.whole else BY_PATCH if len(values) == len(columns) else PARTLY
-        state = self._catalog.state()
-        after = state.tally
-        after.columns, after.high = len(columns), max(after.high, write.high)
-        after.commits += 1
-        if write.whole:
-            after.length = self._length_after(write)
-            after.rows_written += write.given_rows
-        if write.moves_cursor and len(write.rows):
-            after.last_step = int(write.rows[-1]) // self.schema.width
-        return Change(state, write.rows, values, written)
+    def _add_missing(self, values: dict[int, np.ndarray], row_count: int) -> None:
+        missing = [column for column in self.schema.columns if column.number not in values]
+        for column in missing:
+            values[column.number] = np.zeros((row_count, *column.row_shape), column.dtype)
+        self._warn_of_missing(missing)
+
+    def _tally_after(self, write: Write) -> Tally:
+        now, is_whole = self.tally, write.whole
+        moves = write.moves_cursor and write.given_rows
+        return Tally(
+            len(self.arrays),
+            self._length_after(write) if is_whole else now.length,
+            max(now.high, write.high),
+            write.rows.item(-1) // self.schema.width if moves else now.last_step,
+            now.rows_written + write.given_rows * is_whole,
+            now.commits + 1,
+        )
 
     def _length_after(self, write: Write) -> int:
         """The written prefix: rows past a gap stay hidden until the gap is filled."""
@@ -255,19 +255,27 @@ class Table:
         moved = [manifest.columns[number] for number in stuck]
         self._warn_of_ram(moved, shortage.reason, " until the storage is closed")
 
-    def _apply(self, change: Change, where: slice | np.ndarray) -> None:
-        arrays, after = self.arrays, change.state.tally
-        for number, values in change.values.items():
-            arrays[number][where] = values
-        if change.written and after.high > after.length:
-            self._hidden.mark(change.rows[change.rows >= after.length], change.written)
+    def _apply(
+        self,
+        rows: np.ndarray,
+        where: slice | np.ndarray,
+        values: dict[int, np.ndarray],
+        written: int,
+        after: Tally,
+    ) -> None:
+        """`where` is `rows`, or the same as a slice."""
+        arrays = self.arrays
+        for number, array in values.items():
+            arrays[number][where] = array
+        if written and after.high > after.length:
+            self._hidden.mark(rows[rows >= after.length], written)
         self._own.tally = after
 
     def finish_recorded_change(self) -> None:
         change = self._journal.pending(self.tally.commits)
         if change is not None:
             self.refresh()
-            self._apply(change, change.rows)
+            self._apply(change.rows, change.rows, change.values, change.written, change.state.tally)
             self._own.revision += 1
 
     def end_cut_off_write(self) -> None:

@@ -1,6 +1,6 @@
 """A write as the adapter hands it over, and what can be worked out from it without the lock."""
 
-from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -10,48 +10,44 @@ from rbstorage.kernel import Allocate, Distinct, find_distinct, find_distinct_te
 from rbstorage.store.rows.plan import WritePlan
 from rbstorage.store.rows.schema import Schema
 
+_FIELD, _VALUES = attrgetter("field"), attrgetter("values")
 
-@dataclass
+
 class Write:
-    """Values for flat row numbers. Among duplicates the last wins."""
+    """Values for flat row numbers. Among duplicates the last wins.
 
-    rows: np.ndarray
-    batch: Batch
-    # The axes after the first, for a storage of more than one.
-    step_shape: tuple[int, ...] = ()
-    # Whole rows: keys that are missing become zero, and the length grows. Else a patch.
-    whole: bool = True
+    `step_shape` is the axes after the first, for a storage of more than one. If the rows are
+    `whole`, keys that are missing become zero, and the length grows. Otherwise it is a patch.
+    """
+
     # The last row becomes the store's last step, from which a resumed writer goes on.
-    moves_cursor: bool = False
+    moves_cursor = False
     # torchrl counts a write through a view by itself.
-    is_revision: bool = False
+    is_revision = False
     # Set once the write is certain to land, even if it then raises KeyboardInterrupt.
-    landed: bool = field(default=False, init=False)
+    landed = False
 
-    def __post_init__(self) -> None:
-        rows = self.rows = np.array(self.rows, np.int64)
-        self.given_rows = len(rows)
-        self.where = _as_run(rows)
-        if not isinstance(self.where, slice):
-            ordered, from_end = np.unique(rows[::-1], return_index=True)
-            if len(ordered) < len(rows):
-                kept = np.sort(len(rows) - 1 - from_end)
-                self.batch = {
-                    key: _select(leaf, len(rows), kept) for key, leaf in self.batch.items()
-                }
-                self.rows = self.where = rows[kept]
+    def __init__(
+        self, rows: np.ndarray, batch: Batch, step_shape: tuple[int, ...] = (), whole: bool = True
+    ) -> None:
+        self.rows = rows = rows.flatten().astype(np.int64, copy=False)
+        self.batch, self.step_shape, self.whole = batch, step_shape, whole
+        self.given_rows = count = len(rows)
         # The rows lie from `low` up to, but not including, `high`.
-        if isinstance(self.where, slice):
-            self.low, self.high = self.where.start, self.where.stop
-        else:
-            self.low, self.high = int(rows.min()), int(rows.max()) + 1
+        self.low: int = rows.item(0) if count else 0
+        self.high = self.low + count
+        self.where: slice | np.ndarray = slice(self.low, self.high)
+        if count > 1 and rows.tobytes() != np.arange(self.low, self.high).tobytes():
+            self._scatter()
 
-
-def _as_run(rows: np.ndarray) -> slice | np.ndarray:
-    if len(rows) <= 1 or rows.tobytes() == np.arange(rows[0], rows[0] + len(rows)).tobytes():
-        start = int(rows[0]) if len(rows) else 0
-        return slice(start, start + len(rows))
-    return rows
+    def _scatter(self) -> None:
+        rows = self.rows
+        ordered, from_end = np.unique(rows[::-1], return_index=True)
+        if len(ordered) < len(rows):
+            kept = np.sort(len(rows) - 1 - from_end)
+            self.batch = {key: _select(leaf, len(rows), kept) for key, leaf in self.batch.items()}
+            self.rows = rows[kept]
+        self.where, self.low, self.high = self.rows, int(ordered[0]), int(ordered[-1]) + 1
 
 
 def _select(leaf: Leaf, row_count: int, kept: np.ndarray) -> Leaf:
@@ -72,9 +68,11 @@ def find_planes(write: Write, schema: Schema, allocate: Allocate = new_bytes) ->
     plan = schema.plan_for(tuple(batch))
     if plan is None:
         return None
-    for (given, _), stored in zip(batch.values(), plan.fields, strict=True):
-        if given is not stored and (given.dtype, given.shape) != (stored.dtype, stored.shape):
-            raise mismatch(stored, given.dtype, given.shape)
+    # Fields that are the schema's own, as they usually are, compare at once.
+    if (fields := list(map(_FIELD, batch.values()))) != plan.fields:
+        for given, stored in zip(fields, plan.fields, strict=True):
+            if (given.dtype, given.shape) != (stored.dtype, stored.shape):
+                raise mismatch(stored, given.dtype, given.shape)
     by_kind = {}
     for number, plane, columns, _, lags in plan.kinds:
         arrays = []
@@ -92,11 +90,10 @@ def column_values(
     write: Write, plan: WritePlan, ids: dict[int, np.ndarray]
 ) -> dict[int, np.ndarray]:
     """By column number, the rows to store. `ids` has, for each kind, those of each row's planes."""
-    count, values = (len(write.rows),), {}
-    for (given, array), column in zip(write.batch.values(), plan.columns, strict=True):
-        if column.kind is None:
-            is_flat = array.ndim == len(given.shape) + 1
-            values[column.number] = array if is_flat else array.reshape(count + given.shape)
+    values = dict(zip(plan.numbers, map(_VALUES, write.batch.values()), strict=True))
+    for number, ndim, shape in plan.dense:
+        if values[number].ndim != ndim:
+            values[number] = values[number].reshape(len(write.rows), *shape)
     for number, _, columns, parts, _ in plan.kinds:
         for column, part in zip(columns, parts, strict=True):
             values[column.number] = ids[number][:, part]

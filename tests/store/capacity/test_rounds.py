@@ -49,7 +49,6 @@ def assert_exact(rb):
 @pytest.fixture
 def work(monkeypatch):
     """Makes the steps small, as they are for a large ring, and counts them."""
-    monkeypatch.setattr(compaction, "_IDS_SWEPT_AT_A_TIME", 500)
     monkeypatch.setattr(compaction, "_IDS_AT_A_TIME", 1000)
     monkeypatch.setattr(compaction, "_MOST_PLANES_IN_A_STEP", 8)
     counts = Counter()
