@@ -15,6 +15,8 @@ PINS_NEWEST := torch==2.16.0 torchvision==0.29.2 torchrl==0.15.0
 
 FUZZ_SECONDS ?= 600
 KERNEL := rbstorage/kernel/native
+C_FILES := $(wildcard $(KERNEL)/*.c $(KERNEL)/*/*.c)
+C_HEADERS := $(wildcard $(KERNEL)/*.h $(KERNEL)/*/*.h)
 C_WARNINGS := -std=c11 -Wall -Wextra -Wshadow -Wpedantic -Werror
 
 .PHONY: fuzz demo test lint bench test-conda test-newest test-torchrl-0.13
@@ -30,15 +32,14 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(CC) $(C_WARNINGS) -fsyntax-only $(KERNEL)/*.c \
+	$(CC) $(C_WARNINGS) -fsyntax-only $(C_FILES) \
 		-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
 # Needs clang with its sanitizers: apt install clang libclang-rt-dev
 fuzz:
 	mkdir -p build/corpus
 	clang $(C_WARNINGS) -g -O1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
-		-I$(KERNEL) $(filter-out %/module.c %/arguments.c,$(wildcard $(KERNEL)/*.c)) \
-		tests/kernel/fuzz.c -o build/fuzz
+		-I$(KERNEL) $(filter-out %/module.c %/arguments.c,$(C_FILES)) tests/kernel/fuzz.c -o build/fuzz
 	build/fuzz -max_total_time=$(FUZZ_SECONDS) -max_len=2048 -artifact_prefix=build/ build/corpus
 
 bench: $(VENV)/.installed-bench
@@ -62,6 +63,6 @@ else
 endif
 
 # One stamp for each extra of pyproject.toml.
-$(VENV)/.installed-%: pyproject.toml setup.py Makefile $(wildcard $(KERNEL)/*) | $(BIN)/pip
+$(VENV)/.installed-%: pyproject.toml setup.py Makefile $(C_FILES) $(C_HEADERS) | $(BIN)/pip
 	$(BIN)/python -m pip install $(PINS) --editable ".[$*]"
 	touch $@

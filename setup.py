@@ -10,8 +10,8 @@ IS_LIMITED = sys.version_info >= (3, 11)
 
 kernel = Extension(
     "rbstorage.kernel._native",
-    sorted(glob("rbstorage/kernel/native/*.c")),
-    depends=sorted(glob("rbstorage/kernel/native/*.h")),
+    sorted(glob("rbstorage/kernel/native/**/*.c", recursive=True)),
+    depends=sorted(glob("rbstorage/kernel/native/**/*.h", recursive=True)),
     extra_compile_args=["-std=c11", "-O3", "-fvisibility=hidden", "-pthread"],
     extra_link_args=["-pthread"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")] if IS_LIMITED else [],

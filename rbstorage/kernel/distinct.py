@@ -8,9 +8,8 @@ import xxhash
 
 from rbstorage.kernel import selection
 
-# A larger batch first gets room for only a share of its planes. Stacks of four with their "next"
-# have one distinct plane in eight, and a few more at the start.
-_ALWAYS_ROOM_BYTES, _LIKELY_SHARE = 2**26, 4
+# A larger batch first gets room for only the planes that it is likely to have, and a few more.
+_ALWAYS_ROOM_BYTES, _MARGIN = 2**26, 1.25
 
 # Gives so many bytes, of any content.
 Allocate = Callable[[int], np.ndarray]
@@ -45,17 +44,20 @@ def find_distinct(
     rows: int,
     plane: tuple[int, int],
     lags: np.ndarray,
+    likely_share: float = 1,
     allocate: Allocate = new_bytes,
 ) -> Distinct:
     """The planes are the last axes of `arrays`, which each hold `rows` rows, with any strides.
 
     `plane` is the number of those axes, and their bytes. A row's planes are those of each array in
     turn. For each of them, `lags` says how many planes back it was a step earlier. A lag that stays
-    within the row is trusted over one that does not.
+    within the row is trusted over one that does not. If far more than `likely_share` of the planes
+    are distinct, a large batch is read twice.
     """
     (plane_ndim, plane_bytes), given = plane, tuple(arrays)
     which = np.empty((rows, len(lags)), np.int64)
-    capacity = min(which.size, max(_ALWAYS_ROOM_BYTES // plane_bytes, which.size // _LIKELY_SHARE))
+    likely = int(which.size * likely_share * _MARGIN)
+    capacity = min(which.size, max(_ALWAYS_ROOM_BYTES // plane_bytes, likely))
     while True:
         out = allocate(capacity * plane_bytes).reshape(capacity, plane_bytes)
         likes = np.empty(capacity, np.int64)

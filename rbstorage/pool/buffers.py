@@ -1,4 +1,4 @@
-"""Reusing the memory of batches that their readers have dropped."""
+"""Reusing the memory of batches that have been read, or written, and dropped."""
 
 import weakref
 
@@ -21,15 +21,16 @@ class Recycler:
         self._lent: dict[object, tuple[memoryview, weakref.ref[np.ndarray]]] = {}
 
     def empty(self, size: int) -> np.ndarray:
-        if not _SMALLEST_RECYCLED_BYTES <= size <= _MOST_RECYCLED_BYTES // 2:
+        # Batches differ a little in size. Pages that stay untouched cost nothing.
+        roomy = size + size // 8
+        if size < _SMALLEST_RECYCLED_BYTES or roomy > _MOST_RECYCLED_BYTES:
             return np.empty(size, np.uint8)
         for key, (buffer, loan) in self._lent.copy().items():
             is_free = size <= len(buffer) <= 2 * size and loan() is None
             if is_free and self._lent.pop(key, None) is not None:
                 break
         else:
-            # Decoded batches differ a little in size. Pages that stay untouched cost nothing.
-            buffer = np.empty(size + size // 8, np.uint8).data
+            buffer = np.empty(roomy, np.uint8).data
             self._make_room(len(buffer))
         # Views of this array keep it alive, because its base is not an array.
         array = np.frombuffer(buffer, np.uint8, size)

@@ -1,4 +1,4 @@
-"""The lock that every read and write of a live store holds.
+"""The lock that every write to a live store holds, and every read while it picks its rows.
 
 It guarantees that whoever holds it sees a store with no change half made.
 

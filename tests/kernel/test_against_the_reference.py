@@ -263,7 +263,7 @@ def test_a_large_batch_at_any_alignment(monkeypatch):
     """It is streamed past the cache, and its planes are too many for the first guess."""
     monkeypatch.setattr("rbstorage.kernel.distinct._ALWAYS_ROOM_BYTES", 2**20)
     planes, lags = np.random.default_rng(4).integers(0, 256, (700, 7001), np.uint8), np.array([1])
-    for distinct in with_each(lambda: kernel.find_distinct([planes], 700, (1, 7001), lags)):
+    for distinct in with_each(lambda: kernel.find_distinct([planes], 700, (1, 7001), lags, 0.25)):
         assert np.array_equal(distinct.planes, planes)
     source, slots = Source(FIRST_ID, 700, planes.reshape(-1), None, False), np.arange(699, -1, -1)
     for out in with_each(lambda: decoded(source, (1, 7001), slots)):

@@ -2,7 +2,7 @@
 #ifndef RBSTORAGE_ARRAY_H
 #define RBSTORAGE_ARRAY_H
 
-#include "loops.h"
+#include "loops/loops.h"
 
 /* Its last `plane_ndim` axes make a plane. */
 typedef struct {

@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-#include "loops.h"
+#include "loops/loops.h"
 
 enum { DIGEST_BYTES = 16, ENCODING_SHIFT = 30, SIZE_MASK = (1 << ENCODING_SHIFT) - 1 };
 

@@ -32,6 +32,8 @@ class WritePlan:
         ]
         numbers = sorted({column.kind for column in columns if column.kind is not None})
         self.kinds = [_plan_kind(number, columns, manifest) for number in numbers]
+        # By kind, the share of the last write's planes that were distinct. It is only a hint.
+        self.shares = dict.fromkeys(numbers, 0.25)
 
 
 def _plan_kind(number: int, given: Sequence[Column], manifest: Manifest) -> KindPlan:

@@ -80,7 +80,11 @@ def find_planes(write: Write, schema: Schema, allocate: Allocate = new_bytes) ->
             values, layout = batch[column.field.key].values, column.layout
             arrays.append(layout.arrange(values, len(column.field.shape)) if layout else values)
         if plane[1]:
-            by_kind[number] = find_distinct(arrays, rows, plane, lags, allocate)
+            found = find_distinct(arrays, rows, plane, lags, plan.shares[number], allocate)
+            by_kind[number], plan.shares[number] = (
+                found,
+                len(found.planes) / (found.which.size or 1),
+            )
         else:
             by_kind[number] = find_distinct_texts(arrays, rows)
     return Planes(plan, by_kind)

@@ -10,7 +10,7 @@
     static inline                                                                                  \
         __attribute__((target("avx512bw,avx512cd,avx512vl,avx512vbmi,avx512vbmi2,gfni,popcnt")))
 #define VECTOR_BYTES 64
-#include "loops_shared.h"
+#include "shared.h"
 
 enum { GROUPS_AT_A_TIME = 4 };
 

@@ -1,7 +1,7 @@
 /* The loops in plain C, for any processor. */
 #define LOOP static inline
 #define VECTOR_BYTES 16
-#include "loops_shared.h"
+#include "shared.h"
 
 LOOP unsigned differing_bytes(const uint8_t *group, const uint8_t *base) {
     unsigned mask = 0;

@@ -7,7 +7,7 @@
 
 #define LOOP static inline __attribute__((target("avx2,popcnt")))
 #define VECTOR_BYTES 32
-#include "loops_shared.h"
+#include "shared.h"
 
 enum { ZERO_BYTE = 0x80 };
 
