@@ -37,7 +37,7 @@ def planes_per_row(columns: Iterable[Column], kind: int) -> int:
 
 
 def planes_per_frame(layout: Layout | None) -> int:
-    """For speaking of frames to users: 3 where the planes come in threes, as colours do."""
+    """3 where the planes come in threes, as colours do. It is a hint for messages and the codec."""
     outer = layout.arranged[: -layout.plane_ndim] if layout else ()
     return 3 if outer and outer[-1] % 3 == 0 else 1
 

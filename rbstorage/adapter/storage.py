@@ -236,7 +236,8 @@ class SafeMemmapStorage(StoreBacked):
             ...     storage.get(torch.tensor([2, 0]))
             tensor([7, 5])
         """
-        if not self.initialized:
+        # In the midst of a load by another thread or process, there are no keys for a while.
+        if not self.initialized and not self._store.has_schema_between_changes():
             if not self.shared_init:
                 raise RuntimeError("Cannot get elements out of a non-initialized storage.")
             self._wait_for_init()
@@ -408,6 +409,9 @@ class SafeMemmapStorage(StoreBacked):
                     "yet. Write to it first, or pass shared_init=True to let a worker write first."
                 )
             state["_store"] = self._store
+            if isinstance(self._last_cursor, torch.Tensor):
+                # A tensor goes by a descriptor, which a write could close before the child starts.
+                state["_last_cursor"] = self._last_cursor_index
         elif self.initialized:
             state["_files"] = self._store.save_to_memory()
             state["_revision"] = self._store.revision

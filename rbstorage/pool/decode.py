@@ -81,7 +81,8 @@ class RowDecoder:
             can_wait &= readers[kind].has_only_files
         if can_wait:
             return functools.partial(self._decode, stored, readers, reader.recycler, threads)
-        return self._decode(stored, readers, reader.recycler, threads).copy
+        results = self._decode(stored, readers, reader.recycler, threads)
+        return lambda: results
 
     def _decode(
         self,

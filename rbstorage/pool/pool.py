@@ -86,7 +86,10 @@ class Pool:
             self._index.refresh()  # Its goal rises only just before a shard is published.
             shards = (each for each in self.reader.shards.values() if not each.record.sealed)
             opened = {each.record.kind: _OpenShard(each, manifest) for each in shards}
-            self._open_in = (manifest, opened)
+            earlier, self._open_in = self._open_in[1], (manifest, opened)
+            # Left to the garbage collector, closing a file could swallow a Ctrl-C.
+            for file in filter(None, (each.file for each in earlier.values())):
+                file.close()
         return self._open_in[1]
 
     def find(self, kind: int, digests: bytes) -> tuple[np.ndarray, np.ndarray]:

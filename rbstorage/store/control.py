@@ -187,9 +187,15 @@ class Control:
         memory: Any = mmap.map_range(self.files.control, 0, HEADER_BYTES, writable=True)
         self.header = Header.from_buffer(memory)
         self.is_open = True
+        self._kept: set[int] = set()
+
+    def keep_open(self, fd: int) -> None:
+        """Have `close` leave this file, which then stays open for as long as this object lives."""
+        self._kept.add(fd)
 
     def close(self) -> None:
         """The header stays mapped, and can still be read."""
         self.is_open = False
         for file in self._open_files:
-            file.close()
+            if file.fd not in self._kept:
+                file.close()

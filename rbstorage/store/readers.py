@@ -22,7 +22,8 @@ from rbstorage.system import locks
 
 T = TypeVar("T")
 
-_LONGEST_WAIT_SECONDS = 0.5
+_LONGEST_WAIT_SECONDS, _LONGEST_WAIT_TO_CLOSE_SECONDS = 0.5, 60
+_POLL_SECONDS = 0.0002
 
 
 class Readers:
@@ -35,6 +36,7 @@ class Readers:
     def reset_after_fork(self) -> None:
         # By thread, a lock that is held for as long as its latest read lasts.
         self._latest: dict[int, threading.Lock] = {}
+        self._had_ended = True
 
     def read(self, hold: Callable[[Any], Any], prepare: Callable[[], Callable[[], T]]) -> T:
         """Have `hold` call `prepare` under the lock, and then call what that returns."""
@@ -63,16 +65,22 @@ class Readers:
 
     def wait(self) -> bool:
         """Whether every read under way has ended, after a short wait. Callers hold the lock."""
-        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
-        return self.wait_for_threads(deadline) and locks.wait_for_sharers(self._fd, deadline)
+        # A reader that was too slow for the last shard is not waited for again with each next one.
+        seconds = _LONGEST_WAIT_SECONDS if self._had_ended else 0
+        self._had_ended = self._poll(seconds, lambda: not locks.others_share_bytes(self._fd))
+        return self._had_ended
 
-    def wait_for_threads(self, deadline: float | None = None) -> bool:
-        """The same for this process alone. Callers keep its threads from starting new reads."""
-        deadline = deadline or time.monotonic() + _LONGEST_WAIT_SECONDS
-        for thread, latest in list(self._latest.items()):
-            if latest.locked():
-                seconds = 0 if thread == threading.get_ident() else deadline - time.monotonic()
-                if not latest.acquire(timeout=max(seconds, 0)):
-                    return False
-            del self._latest[thread]
-        return True
+    def wait_before_closing(self) -> bool:
+        """Whether this process's reads have ended. Callers keep its threads from starting more."""
+        return self._poll(_LONGEST_WAIT_TO_CLOSE_SECONDS, lambda: True)
+
+    def _poll(self, seconds: float, others_have_ended: Callable[[], bool]) -> bool:
+        deadline = time.monotonic() + seconds
+        while True:
+            self._latest = {thread: each for thread, each in self._latest.items() if each.locked()}
+            if not self._latest and others_have_ended():
+                return True
+            # This thread's own read, which a signal handler has interrupted, cannot end meanwhile.
+            if threading.get_ident() in self._latest or time.monotonic() >= deadline:
+                return False
+            time.sleep(_POLL_SECONDS)

@@ -123,6 +123,9 @@ class Store:
     def has_schema(self) -> bool:
         return self._table.tally.columns > 0
 
+    def has_schema_between_changes(self) -> bool:
+        return not self.is_closed and self._lock.hold(lambda: self.has_schema)
+
     @property
     def length(self) -> int:
         """The written rows, counting those of a time step that is only partly written."""
@@ -332,7 +335,8 @@ class Store:
         location = self._scratch.location
         try:
             # Closing a file drops the locks by which other processes see this one's reads.
-            self._readers.wait_for_threads()
+            if not self._readers.wait_before_closing():
+                self._control.keep_open(self._control.files.digests)
             if self._table.unmap_unless_viewed():
                 self._lock.hold(lambda: self._table.detach_views(self.is_maker), catch_up=False)
         finally:

@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable
 
 _DEADLOCK_PAUSE_SECONDS = 0.001
-_POLL_SECONDS = 0.0002
 
 
 def lock_records(fd: int) -> None:
@@ -40,18 +39,15 @@ def byte_sharer(fd: int, offset: int) -> tuple[Callable[[], object], Callable[[]
     )
 
 
-def wait_for_sharers(fd: int, deadline: float) -> bool:
-    """Whether, by `deadline`, no other process has a lock on any byte. It drops this one's own."""
-    while True:
-        try:
-            fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        except (BlockingIOError, PermissionError):
-            if time.monotonic() > deadline:
-                return False
-        finally:
-            fcntl.lockf(fd, fcntl.LOCK_UN)
-        time.sleep(_POLL_SECONDS)
+def others_share_bytes(fd: int) -> bool:
+    """Whether another process has a lock on any byte. It drops this one's own."""
+    try:
+        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return True
+    finally:
+        fcntl.lockf(fd, fcntl.LOCK_UN)
+    return False
 
 
 def share_records(fd: int) -> None:

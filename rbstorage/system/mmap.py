@@ -1,8 +1,11 @@
 """Memory mappings that hold no descriptor, unlike Python's, and last as long as any view."""
 
 import contextlib
+import ctypes
 import errno
+import functools
 import mmap
+import operator
 import resource
 from collections.abc import Iterable
 from typing import Any
@@ -23,9 +26,11 @@ _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 
 class _Mapping:
+    """It unmaps `size.value` bytes when it is collected."""
+
     def __init__(self, address: int, size: int, writable: bool) -> None:
-        # Kept here, because a module's names are gone by the time that the last mapping is.
-        self._unmap, self.address, self.size = libc.munmap, address, size
+        self.address, self.size = address, ctypes.c_size_t(size)
+        self._unmap = functools.partial(libc.bare_munmap, address, self.size)
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
@@ -33,9 +38,8 @@ class _Mapping:
             "data": (address, not writable),
         }
 
-    def __del__(self) -> None:
-        if self.size:
-            self._unmap(self.address, self.size)
+    # Not a method: Ctrl-C would be raised in its Python code, and Python ignores what that raises.
+    __del__ = property(operator.attrgetter("_unmap"))
 
 
 def _map(fd: int, offset: int, size: int, protection: int, flags: int) -> _Mapping:
@@ -112,9 +116,9 @@ def _mapping_of(mapped: np.ndarray) -> _Mapping:
 def shortened(mapped: np.ndarray, size: int) -> np.ndarray:
     """Give back the addresses after `size` bytes. No view may touch them again."""
     mapping, kept = _mapping_of(mapped), round_up(size, PAGE_BYTES)
-    if 0 < kept < mapping.size:
+    if 0 < kept < mapping.size.value:
         # In this order, Ctrl-C leaks the addresses. In the other, they could be unmapped twice.
-        old_size, mapping.size = mapping.size, kept
+        old_size, mapping.size.value = mapping.size.value, kept
         libc.munmap(mapping.address + kept, old_size - kept)
     return mapped[:size]
 
@@ -133,11 +137,11 @@ def replace_by_copy(mapped: np.ndarray) -> None:
 
 def _move_over(source: _Mapping, mapped: np.ndarray) -> None:
     """One step, so that views of `mapped` are good at every moment."""
-    size, source.size = source.size, 0
+    size, source.size.value = source.size.value, 0
     try:
         libc.mremap(source.address, size, size, _MREMAP_TO_ADDRESS, _mapping_of(mapped).address)
     except OSError:
-        source.size = size
+        source.size.value = size
         raise
 
 

@@ -1,5 +1,11 @@
 """Views that outlive what they show, and writes that are cut off outside the storage."""
 
+import gc
+import linecache
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import pytest
 import torch
 from torchrl.data import TensorDictReplayBuffer
@@ -85,3 +91,44 @@ def test_a_ring_that_is_not_full_resumes_at_its_end(tmp_path):
     assert rbstorage.resume(rb) == 20
     assert rb.add(steps(20, 21)[0]) == 20
     rb.storage.close()
+
+
+def test_no_finalizer_of_a_turning_ring_can_swallow_ctrl_c():
+    """Python ignores what a finalizer raises, so none may run Python code during writes."""
+    rb, data, finalizers = buffer(), steps(0, 400), []
+
+    def note(frame, event, argument):
+        code, caller = frame.f_code, frame.f_back
+        is_finalize = code is weakref.finalize.__call__.__code__
+        is_called = is_finalize and "close()" in linecache.getline(
+            caller.f_code.co_filename, caller.f_lineno
+        )
+        if event == "call" and (code.co_name == "__del__" or (is_finalize and not is_called)):
+            finalizers.append(caller.f_code.co_name)
+
+    with rb.storage:
+        rb.extend(data[:20])
+        gc.collect()
+        sys.setprofile(note)
+        try:
+            for rows in data[20:].split(20):
+                rb.extend(rows)
+        finally:
+            sys.setprofile(None)
+    assert finalizers == []
+
+
+def test_a_read_in_another_thread_waits_for_a_load(tmp_path, monkeypatch):
+    rb, add_columns, reads = buffer(), Table.add_columns, []
+    rb.extend(steps(0, 50))
+    rb.dumps(tmp_path)
+    with rb.storage, ThreadPoolExecutor(1) as pool:
+
+        def with_a_read(*arguments):
+            reads.append(pool.submit(rb.storage.get, torch.arange(50)))
+            wait(reads, timeout=0.1)
+            add_columns(*arguments)
+
+        monkeypatch.setattr(Table, "add_columns", with_a_read)
+        rb.loads(tmp_path)
+        assert_same(reads[0].result().exclude("index"), steps(0, 50))

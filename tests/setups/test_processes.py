@@ -212,3 +212,24 @@ def test_loader_workers_sample_while_the_trainer_writes(tmp_path):
             write(buffer, 1, 50 * number, 50 * (number + 1))
 
         assert batch["step"].min() > 1000
+
+
+class WritesWhenPickled:
+    def __init__(self, buffer):
+        self.buffer = buffer
+
+    def __reduce__(self):
+        write(self.buffer, 1, 50, 100)
+        return int, ()
+
+
+def check_storage(storage, _):
+    check_rows(storage[torch.arange(50)])
+
+
+@pytest.mark.parametrize("start_method", ["spawn"], indirect=True)
+def test_a_write_while_a_worker_is_being_started_does_not_stop_it(tmp_path):
+    with SafeMemmapStorage(200, scratch_dir=tmp_path) as storage:
+        buffer = TensorDictReplayBuffer(storage=storage)
+        write(buffer, 1, 0, 50)
+        in_worker(check_storage, storage, WritesWhenPickled(buffer))

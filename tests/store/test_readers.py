@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -96,6 +97,53 @@ def test_shards_are_emptied_again_once_the_reader(ending, tmp_path, monkeypatch)
         read_first_lap(rb)
         rb.empty()
         assert os.fstat(shard.fileno()).st_size == 0
+
+
+def test_a_stopped_reader_is_waited_for_once_and_not_for_each_shard(tmp_path, monkeypatch):
+    rb, pauses = write(buffer(ROWS, scratch_dir=tmp_path), 0, ROWS, shape=(128, 128)), []
+    here, there = multiprocessing.Pipe()
+
+    def read():
+        before_next_decoding(monkeypatch, lambda: (there.send(None), there.poll(TIMEOUT)))
+        rb.sample()
+
+    with rb.storage:
+        pid, sleep = fork(read), time.sleep
+        assert here.poll(TIMEOUT) and len(shard_files(tmp_path)) > 4
+        monkeypatch.setattr(time, "sleep", lambda seconds: pauses.append(sleep(0.02)))
+        rb.empty()
+        here.send(None)
+        assert exit_code(pid) == 0 and len(pauses) <= 1
+
+
+def test_a_worker_that_closes_in_mid_read_is_still_seen_reading(tmp_path, monkeypatch):
+    rb = write(buffer(ROWS, "delta", scratch_dir=tmp_path), 0, ROWS)
+    here, there = multiprocessing.Pipe()
+
+    def read():
+        pause = lambda: (rb.storage.close(), there.send(None), there.poll(TIMEOUT))  # noqa: E731
+        before_next_decoding(monkeypatch, pause)
+        read_first_lap(rb)
+
+    with rb.storage:
+        pid = fork(read)
+        assert here.poll(TIMEOUT)
+        rb.empty()
+        here.send(None)
+        assert exit_code(pid) == 0
+
+
+def test_closing_waits_for_other_threads(monkeypatch):
+    rb, events, paused = write(buffer(ROWS, "delta"), 0, ROWS), [], threading.Event()
+    before_next_decoding(
+        monkeypatch, lambda: (paused.set(), time.sleep(0.2), events.append("read"))
+    )
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(read_first_lap, rb)
+        assert paused.wait(TIMEOUT)
+        rb.storage.close()
+        assert events == ["read"]
+        reading.result()
 
 
 def test_a_signal_handler_may_use_the_storage_in_mid_read(tmp_path, monkeypatch):

@@ -165,6 +165,8 @@ static size_t useful_threads(const Gathering *gathering) {
     for (size_t at = 0; at < gathering->out_count; at++)
         if (gathering->outs[at].channels > 1)
             return 1; /* Inserting a channel rewrites the others. */
+    if (gathering->plane_bytes > BYTES_FOR_A_THREAD)
+        return 1; /* Each thread would need room for several of them. */
     size_t worthwhile = gathering->count * gathering->plane_bytes / BYTES_FOR_A_THREAD;
     worthwhile = at_most(at_most(worthwhile, gathering->threads), MOST_THREADS);
     return worthwhile ? worthwhile : 1;

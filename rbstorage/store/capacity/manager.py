@@ -137,6 +137,7 @@ class SpaceManager:
                 left = uncounted.setdefault(kind, len(missing))
                 self._preflight.count_planes(kind, min(count, left))
                 uncounted[kind] = max(left - count, 0)
+        # The all-zero plane's position is -1, and `find` ends the ids with its id for that.
         return ids.take(distinct.which)
 
     def _attempts(self, overwrites: bool, shortages: Shortages) -> Iterator[Placement]:

@@ -12,8 +12,8 @@ class KindPlan(NamedTuple):
     """The keys whose planes are of one kind. Their planes, in this order, make one row of ids."""
 
     number: int
-    # The axes and the bytes of a plane; no bytes for text.
-    plane: tuple[int, int]
+    # The axes and the bytes of a plane; None for text.
+    plane: tuple[int, int] | None
     columns: list[Column]
     # For each column, its part of that row.
     parts: list[slice]
@@ -51,4 +51,5 @@ def _plan_kind(number: int, given: Sequence[Column], manifest: Manifest) -> Kind
         if earlier and earlier.stop <= part.start and len(lags[earlier]) == len(lags[part]):
             lags[part] = part.start - earlier.start
     kind = manifest.kinds[number]
-    return KindPlan(number, (len(kind.shape), kind.plane_bytes), columns, [*parts.values()], lags)
+    plane = (len(kind.shape), kind.plane_bytes) if kind.plane_bytes else None
+    return KindPlan(number, plane, columns, [*parts.values()], lags)

@@ -74,19 +74,19 @@ def find_planes(write: Write, schema: Schema, allocate: Allocate = new_bytes) ->
             if (given.dtype, given.shape) != (stored.dtype, stored.shape):
                 raise mismatch(stored, given.dtype, given.shape)
     by_kind = {}
-    for number, plane, columns, _, lags in plan.kinds:
+    for kind in plan.kinds:
         arrays = []
-        for column in columns:
+        for column in kind.columns:
             values, layout = batch[column.field.key].values, column.layout
             arrays.append(layout.arrange(values, len(column.field.shape)) if layout else values)
-        if plane[1]:
-            found = find_distinct(arrays, rows, plane, lags, plan.shares[number], allocate)
-            by_kind[number], plan.shares[number] = (
-                found,
-                len(found.planes) / (found.which.size or 1),
-            )
-        else:
-            by_kind[number] = find_distinct_texts(arrays, rows)
+        if kind.plane is None:
+            by_kind[kind.number] = find_distinct_texts(arrays, rows)
+            continue
+        found = find_distinct(
+            arrays, rows, kind.plane, kind.lags, plan.shares[kind.number], allocate
+        )
+        by_kind[kind.number] = found
+        plan.shares[kind.number] = len(found.planes) / (found.which.size or 1)
     return Planes(plan, by_kind)
 
 

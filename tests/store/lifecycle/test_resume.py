@@ -126,9 +126,9 @@ def test_a_run_that_was_emptied_resumes_empty(ended_after, tmp_path):
 
 @pytest.mark.parametrize(("written", "expected"), [(0, 0), (30, 30), (64, 74)])
 def test_a_write_that_was_half_applied_is_whole_or_absent(written, expected, tmp_path):
-    def apply_one_column(self, change, where):
-        number, values = next(iter(change.values.items()))
-        self.arrays[number][where] = values
+    def apply_one_column(self, rows, where, values, *others):
+        number, array = next(iter(values.items()))
+        self.arrays[number][where] = array
         die()
 
     def script():
