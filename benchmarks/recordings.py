@@ -6,11 +6,9 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import dataclasses
 import os
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +16,7 @@ import torch
 from tensordict import TensorDict
 from torchrl.envs import Compose, EnvBase, GrayScale, GymEnv, Resize, ToTensorImage, TransformedEnv
 
+from benchmarks.timing import one_torch_thread
 from rbstorage.demo.envs import make_env
 
 ENV_NAMES = {
@@ -109,17 +108,6 @@ def _float_pong() -> EnvBase:
     return TransformedEnv(base, Compose(ToTensorImage(), GrayScale(), Resize(84, 84)))
 
 
-@contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
-    """On a busy machine, torch's threads wait for each other and make a step 20 times slower."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-
-
 def _roll_out(name: str, steps: int) -> Recording:
     env = _float_pong() if name == FLOAT_PONG else make_env(ENV_NAMES[name], stack=1)
     frames: list[np.ndarray] = []
@@ -127,7 +115,8 @@ def _roll_out(name: str, steps: int) -> Recording:
     actions, episodes = [], []
     episode, done = -1, True
     # The caller's random numbers must not depend on whether the cache was warm.
-    with torch.random.fork_rng(devices=[]), _one_thread():
+    # Frames this small gain nothing from threads, and lose much if the other cores are busy.
+    with torch.random.fork_rng(devices=[]), one_torch_thread():
         env.set_seed(SEED)
         torch.manual_seed(SEED)
         for _ in range(steps):

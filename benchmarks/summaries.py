@@ -6,11 +6,11 @@ from collections import defaultdict
 
 from benchmarks.contenders import CPPRB, DEFAULT, LIST, SB3, STOCK, TENSOR
 from benchmarks.report import ABSENT, SINGLE_CASE, Report, Table, Target, number
-from benchmarks.suites.speed import COPY, EXTEND_1, EXTEND_250, SAMPLE_32, SAMPLE_256
+from benchmarks.suites.speed import COPY, EXTEND_1, EXTEND_250, ONE_THREAD, SAMPLE_32, SAMPLE_256
 from rbstorage.units import format_size
 
 _MILLION = "million-"
-_CALLS = (EXTEND_1, EXTEND_250, SAMPLE_32, SAMPLE_256)
+_CALLS = (EXTEND_1, EXTEND_250, ONE_THREAD, SAMPLE_32, SAMPLE_256)
 _BUFFERS = (DEFAULT, "raw", "zstd", STOCK, TENSOR, LIST, CPPRB, SB3)
 
 _Measures = dict[tuple[str, str], list[str]]  # the results by the measure's name and goal
@@ -69,7 +69,13 @@ def _speed(report: Report) -> str:
         for scene, seconds in report.figures.items()
         for position, call in enumerate(_CALLS)
     ]
-    return Table("", ["Scene", "Milliseconds", *names], rows).compact(text_columns=2)
+    alone = {scene: seconds[SAMPLE_256 + ONE_THREAD] for scene, seconds in report.figures.items()}
+    shares = (f"{scene} {number(each[COPY] / each[DEFAULT])}" for scene, each in alone.items())
+    table = Table("", ["Scene", "Milliseconds", *names], rows).compact(text_columns=2)
+    return (
+        f"{table}\n\nWith `torch.set_num_threads(1)`, the speed of the default's {SAMPLE_256} over "
+        f"{COPY} is: {', '.join(shares)}."
+    )
 
 
 def _milliseconds(seconds: dict[str, float], name: str) -> str:

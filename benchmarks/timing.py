@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
+import torch
 
 from benchmarks.report import number
 
@@ -84,3 +85,13 @@ def busy_cores() -> Iterator[None]:
             stack.callback(spinner.kill)
             spinner.stdout.readline()
         yield
+
+
+@contextlib.contextmanager
+def one_torch_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -32,7 +32,7 @@ from benchmarks.recordings import Recording
 from benchmarks.replay import BATCH_ROWS, Replay
 from benchmarks.report import ABSENT, Report, Table, Target, number
 from benchmarks.scale import MAIN_RECORDINGS, Scale
-from benchmarks.timing import Call, Timing, Turns, busy_cores, speedup, take_turns
+from benchmarks.timing import Call, Timing, Turns, busy_cores, one_torch_thread, speedup, take_turns
 from benchmarks.video import VIDEO
 from rbstorage.units import format_size
 
@@ -41,6 +41,7 @@ EXTEND_1, EXTEND_250 = "`extend` 1", "`extend` 250"
 SAMPLE_32, SAMPLE_256 = "`sample(32)`", "`sample(256)`"
 SLICES, PRIORITIZED = "`SliceSampler`, 8 x 32", "prioritized `sample(256)`"
 TURNING, COLD, BUSY = ", ring turning", ", cold cache", ", busy cores"
+ONE_THREAD = ", one thread"
 
 # Measure, our contenders, the peer, the least ratio of their speeds (for each main recording,
 # or by scene), and the aim.
@@ -114,6 +115,8 @@ def _measure(
     check_against_source(DEFAULT, ours.storage, recording, replay.taken)
     check_against_stock({name: each for name, each in contenders.items() if name != DEFAULT})
     measures |= _samples(contenders, rounds)
+    with one_torch_thread():
+        measures[SAMPLE_256 + ONE_THREAD] = take_turns(_samplers_and_copy(contenders, 256), rounds)
     measures |= _busy(contenders, replay, (rounds + 1) // 2)
     # These attach more buffers to each storage, which every later write would notify.
     measures |= _other_samplers(contenders, rounds)
