@@ -10,7 +10,7 @@ from benchmarks.suites.speed import COPY, EXTEND_1, EXTEND_250, ONE_THREAD, SAMP
 from rbstorage.units import format_size
 
 _MILLION = "million-"
-_CALLS = (EXTEND_1, EXTEND_250, ONE_THREAD, SAMPLE_32, SAMPLE_256)
+_CALLS = (EXTEND_1, EXTEND_250, SAMPLE_32, SAMPLE_256)
 _BUFFERS = (DEFAULT, "raw", "zstd", STOCK, TENSOR, LIST, CPPRB, SB3)
 
 _Measures = dict[tuple[str, str], list[str]]  # the results by the measure's name and goal
