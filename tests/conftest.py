@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from rbstorage import SafeMemmapStorage, kernel
 from rbstorage.store import Store
+from tests import runs
 from tests.oracle import CONFIGS
 
 settings.register_profile(
@@ -32,6 +33,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     kernel.select(config.getoption("--kernel"))
+    runs.THOROUGH = config.getoption("--thorough")
 
 
 @pytest.fixture(params=CONFIGS)

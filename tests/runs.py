@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 import warnings
 
 import numpy as np
@@ -14,7 +13,7 @@ from rbstorage import SafeMemmapStorage, StorageFullError, StorageWarning
 from tests.oracle import CONFIGS, assert_same_rows, reference
 
 ON_DISK = {name: options for name, options in CONFIGS.items() if "disk_budget" not in options}
-THOROUGH = "--thorough" in sys.argv
+THOROUGH = False  # conftest.py sets it from --thorough, before any test is collected.
 SIDE = 64
 FRAME_BYTES = SIDE * SIDE
 
