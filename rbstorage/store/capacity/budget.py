@@ -154,6 +154,14 @@ class Budget:
             reason = f"{self._file_system.name} has no room to rewrite a column"
             raise NoRoom(DISK, part.nbytes, reason)
 
+    def is_full_and_copies_on_write(self) -> bool:
+        if not self._file_system.copy_on_write:
+            return False
+        try:
+            return self.directory.probe().free_bytes < _MOST_CREDIT_BYTES
+        except OSError:
+            return True  # Callers are past the point where they may fail.
+
     def may_run_short_rewriting(self) -> bool:
         """Whether rewriting every column could take more than the disk has free."""
         if self.rewrites_in_place:

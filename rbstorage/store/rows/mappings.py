@@ -11,6 +11,7 @@ never show another key's values, nor change a store that was closed.
 """
 
 import contextlib
+import math
 import weakref
 from collections.abc import Collection, Sequence
 
@@ -114,6 +115,24 @@ def unwritable(
             except NoRoom as shortage:
                 stuck[column.number] = shortage
     return stuck
+
+
+def assign_singly(array: np.ndarray, where: slice | np.ndarray, values: np.ndarray | int) -> None:
+    """`array[where] = values`, an element at a time, so that no instruction stores to two pages.
+
+    On a full btrfs, making one page writable flushes the others and protects them again. An
+    instruction that needs two would fault on each in turn for ever. Alternate elements are not
+    contiguous, so numpy does not use `memcpy` for them.
+    """
+    rows = len(array[where]) if isinstance(where, slice) else len(where)
+    given, row_size = np.broadcast_to(values, (rows, *array.shape[1:])), math.prod(array.shape[1:])
+    for part in (slice(0, None, 2), slice(1, None, 2)):
+        if isinstance(where, slice):
+            array[where].reshape(-1)[part] = given.reshape(-1)[part]
+        else:
+            array.reshape(len(array), row_size)[where, part] = given.reshape(rows, row_size)[
+                :, part
+            ]
 
 
 def runs_of(where: slice | np.ndarray, gap: int) -> list[slice]:

@@ -12,8 +12,10 @@ commit the new planes are in the pool, so what is left is to copy values and ids
 """
 
 import contextlib
-from collections.abc import Collection, Sequence
+import operator
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +31,7 @@ from rbstorage.store.control import Header
 from rbstorage.store.rows.allocation import ColumnAllocator
 from rbstorage.store.rows.hidden import BY_PATCH, BY_WRITER, PARTLY, HiddenRows
 from rbstorage.store.rows.journal import NOWHERE, Journal
-from rbstorage.store.rows.mappings import ColumnMappings, runs_of, unwritable
+from rbstorage.store.rows.mappings import ColumnMappings, assign_singly, runs_of, unwritable
 from rbstorage.store.rows.schema import Origin, Schema, StaleViewError, View
 from rbstorage.store.rows.write import Write
 from rbstorage.units import format_size
@@ -264,12 +266,18 @@ class Table:
         after: Tally,
     ) -> None:
         """`where` is `rows`, or the same as a slice."""
-        arrays = self.arrays
+        arrays, assign = self.arrays, self._assigner()
         for number, array in values.items():
-            arrays[number][where] = array
+            assign(arrays[number], where, array)
         if written and after.high > after.length:
             self._hidden.mark(rows[rows >= after.length], written)
         self._own.tally = after
+
+    def _assigner(self) -> Callable[[np.ndarray, Any, Any], None]:
+        """How to set rows of a mapped column now."""
+        if self._budget.is_full_and_copies_on_write():
+            return assign_singly
+        return operator.setitem
 
     def finish_recorded_change(self) -> None:
         change = self._journal.pending(self.tally.commits)
@@ -316,7 +324,7 @@ class Table:
             self._catalog.require_persisted()
             for ids in self.id_columns():
                 self._budget.before_writing(ids)
-                ids[...] = 0
+                self._assigner()(ids, slice(None), 0)
             tally.high = 0
         return not tally.high
 
@@ -339,7 +347,7 @@ class Table:
         """Copy values or ids into a column of a table that has no rows yet. Raises NoRoom."""
         part = self.arrays[number][start : start + len(stored)]
         self._budget.before_writing(part)
-        part[...] = stored
+        self._assigner()(part, slice(None), stored)
 
     def show_loaded(self, length: int) -> None:
         self._own.tally = Tally(len(self.arrays), length, length, -1, 0, self.tally.commits + 1)
@@ -351,12 +359,12 @@ class Table:
             if redo and column.number in redo.values:
                 for run in runs_of(redo.rows, gap=0):
                     self._budget.before_writing(array[run])
-                array[redo.rows] = redo.values[column.number]
+                self._assigner()(array, redo.rows, redo.values[column.number])
             # Hidden rows may refer to frames that were never recorded.
             if column.kind is not None and array[length:].any():
                 for run in runs_of(length + np.flatnonzero(array[length:].any(axis=1)), gap=0):
                     self._budget.before_writing(array[run])
-                    array[run] = 0
+                    self._assigner()(array, run, 0)
 
     def take_over(self, manifest: Manifest, tally: Tally, *, doubt: bool) -> None:
         """Go on with an earlier run's columns, once they are mended."""
