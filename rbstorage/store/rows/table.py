@@ -15,7 +15,6 @@ import contextlib
 import operator
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -273,7 +272,7 @@ class Table:
             self._hidden.mark(rows[rows >= after.length], written)
         self._own.tally = after
 
-    def _assigner(self) -> Callable[[np.ndarray, Any, Any], None]:
+    def _assigner(self) -> Callable[..., None]:
         """How to set rows of a mapped column now."""
         if self._budget.is_full_and_copies_on_write():
             return assign_singly
