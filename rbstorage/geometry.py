@@ -10,7 +10,7 @@ from dataclasses import replace
 from rbstorage.errors import SchemaError
 from rbstorage.format.backends import BACKENDS
 from rbstorage.format.ids import MAX_SLOTS
-from rbstorage.format.manifest import MAX_KINDS, Column, Manifest
+from rbstorage.format.manifest import MAX_KINDS, Column, Manifest, checksums_column
 from rbstorage.format.planes import Layout, PlaneKind
 from rbstorage.format.schema import JSON, Field, Key, check_fields, show_key
 from rbstorage.format.shards.record import MAX_SHARD_BYTES
@@ -127,4 +127,5 @@ def with_fields(manifest: Manifest, fields: Sequence[Field], options: Options) -
         row_planes = planes_per_row(columns, len(kinds))
         new = backend.new_kind(PlaneKind(dtype, shape, 1), row_planes, options.codec)
         kinds.append(sized(new, row_planes, manifest.max_rows))
-    return replace(manifest, kinds=tuple(kinds), columns=tuple(columns))
+    checksums = manifest.checksums or checksums_column(manifest.max_rows)
+    return replace(manifest, kinds=tuple(kinds), columns=tuple(columns), checksums=checksums)

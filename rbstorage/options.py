@@ -1,5 +1,6 @@
 """The constructor's arguments, checked."""
 
+import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -71,6 +72,12 @@ class Options:
     limits: Limits
     preflight: str
     preallocate: bool
+    # Released pickles lack it.
+    sync_every: float | None = 60.0
+
+    @property
+    def is_temporary(self) -> bool:
+        return self.scratch_dir is None and self.auto_cleanup
 
     @property
     def codec(self) -> str:
@@ -105,6 +112,7 @@ def parse_options(
     min_free: Any = None,
     preflight: Any = "raise",
     preallocate: Any = False,
+    sync_every: Any = 60.0,
 ) -> Options:
     if auto_cleanup is None:
         auto_cleanup = scratch_dir is None
@@ -130,6 +138,7 @@ def parse_options(
         limits=Limits(**budgets),
         preflight=_choice("preflight", preflight, ("raise", "warn", "off")),
         preallocate=_flag("preallocate", preallocate),
+        sync_every=_seconds("sync_every", sync_every),
     )
 
 
@@ -144,6 +153,14 @@ def _flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise ValueError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
+
+
+def _seconds(name: str, value: Any) -> float | None:
+    if value is None or value == math.inf:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise ValueError(f"{name} must be a number of seconds above 0, or None, not {value!r}.")
+    return float(value)
 
 
 def _directory(value: Any) -> Path | None:

@@ -25,6 +25,28 @@ def _run_or_skip(kind, *command):
         pytest.skip(f"no {kind} volume: {done.stderr.strip()}")
 
 
+def make_image(kind, image, size, inodes=None):
+    image.write_bytes(b"")
+    os.truncate(image, max(size + size // 4, _SMALLEST_IMAGE_BYTES[kind]))
+    options = [*_MKFS_OPTIONS[kind], *(["-N", inodes] if inodes else [])]
+    _run_or_skip(kind, f"mkfs.{kind}", "-q", *options, image)
+    return image
+
+
+@contextlib.contextmanager
+def mounted(image):
+    """The root of the file system in `image`, which is removed afterwards."""
+    root = Path(tempfile.mkdtemp(dir=image.parent))
+    with open(image, "rb") as file:
+        options = "loop,nouuid" if file.read(4) == b"XFSB" else "loop"
+    _run_or_skip("loop", "mount", "-o", options, image, root)
+    try:
+        yield root
+    finally:
+        subprocess.run(["umount", "--lazy", str(root)], check=True)
+        image.unlink()  # A lazy unmount may still write to it.
+
+
 @contextlib.contextmanager
 def volume(kind="tmpfs", size=64 * MB, *, inodes=None, read_only=False):
     """The root of a new file system with about `size` bytes free; skips where it cannot mount.
@@ -38,10 +60,7 @@ def volume(kind="tmpfs", size=64 * MB, *, inodes=None, read_only=False):
             options = f"size={size}" + (f",nr_inodes={inodes}" if inodes else "")
             _run_or_skip(kind, "mount", "-t", "tmpfs", "-o", options, "tmpfs", root)
         else:
-            image.touch()
-            os.truncate(image, max(size + size // 4, _SMALLEST_IMAGE_BYTES[kind]))
-            options = [*_MKFS_OPTIONS[kind], *(["-N", inodes] if inodes else [])]
-            _run_or_skip(kind, f"mkfs.{kind}", "-q", *options, image)
+            make_image(kind, image, size, inodes)
             _run_or_skip(kind, "mount", "-o", "loop", image, root)
         try:
             if kind != "tmpfs" and free_bytes(root) > size:

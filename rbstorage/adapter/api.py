@@ -1,6 +1,5 @@
 """`save` and `resume`, which act on a whole replay buffer."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,18 +7,13 @@ from torchrl.data import RoundRobinWriter
 
 from rbstorage.adapter.checkpointer import CURRENT_SAVE, BufferSave, note_checkpoint
 from rbstorage.adapter.compat import buffers
-from rbstorage.adapter.compat.restore import continue_after_resume
+from rbstorage.adapter.episodes import end_cut_episodes
+from rbstorage.adapter.restart import Restart
 from rbstorage.adapter.storage import SafeMemmapStorage
-from rbstorage.adapter.tree import check_containers
-from rbstorage.format.manifest import Column
+from rbstorage.format.paths import BUFFER_DIGESTS_FILE, BUFFER_METADATA, TORCHRL_ENTRIES
 from rbstorage.system import atomic_dir, paths
 
-_BUFFER_METADATA = "buffer_metadata.json"
-_WRITTEN_BY_DUMPS = frozenset(
-    {"storage", "sampler", "writer", "rng_state", "transform.t", "prefetch", "prefetch.pkl"}
-    | {_BUFFER_METADATA}
-)
-_END_FLAGS = ("truncated", "done")
+_WRITTEN_BY_DUMPS = TORCHRL_ENTRIES | {BUFFER_DIGESTS_FILE}
 
 
 def _storages(rb: Any, function: str) -> list[SafeMemmapStorage]:
@@ -93,31 +87,43 @@ def _check_target(path: Path, storages: list[SafeMemmapStorage]) -> None:
     if not paths.is_directory(path):
         raise NotADirectoryError(f"{path} is a file, but a checkpoint is a directory.")
     names = set(paths.names_in(path))
-    if _BUFFER_METADATA not in names and (taken := sorted(names & _WRITTEN_BY_DUMPS)):
+    if BUFFER_METADATA not in names and (taken := sorted(names & _WRITTEN_BY_DUMPS)):
         raise FileExistsError(
             f"{path} is no checkpoint, yet has the entries {taken}, which one would replace. "
             "Remove them, or save to another path."
         )
 
 
-def resume(rb: Any) -> int:
-    """Reopen the rows that an earlier run left in `scratch_dir`, whether it closed or was killed.
+def resume(
+    rb: Any, checkpoint: paths.StrPath | None = None, *, truncate: bool | None = None
+) -> int:
+    """Get back the rows of an earlier run, however it ended, and on any machine.
 
-    Call it before the first write, and before any collector is given the buffer. Writing goes on
-    after the last row written. The sampler starts afresh, so priorities are not restored.
+    Call it at every start, before the first write, and before any collector is given the buffer.
+    It reopens the rows in `scratch_dir`. If the run did not close its storage, each row is checked,
+    and those that are in doubt are dropped with a warning. Writing goes on after the newest row.
 
     Args:
-        rb: a replay buffer with a round-robin writer, on a `SafeMemmapStorage` that has the
-            earlier run's `scratch_dir`, `max_size`, `ndim` and `backend`.
+        rb: a replay buffer on a `SafeMemmapStorage` that has the earlier run's `scratch_dir`,
+            `max_size`, `ndim` and `backend`. Without a checkpoint it needs a round-robin writer.
+        checkpoint: the path that the run gives to `save`, which need not exist yet. If it has more
+            of the latest rows than `scratch_dir`, it is loaded and replaces them. Otherwise the
+            rows that it holds too get their priorities back. One line on stderr says which.
+        truncate: True marks the last row of each environment as truncated, unless it is done
+            already, so that no slice joins it to the next episode. None leaves it as it is, and
+            warns if the sampler reads trajectories. False does not warn.
 
     Returns:
-        The number of rows, which is 0 if no run left any.
+        The number of rows, which is 0 if there are none to get back.
 
     Raises:
         TypeError: if `rb` is no such buffer, or is an ensemble.
-        ValueError: if the storage has no `scratch_dir`, or differs from the earlier run's.
-        RuntimeError: if the storage has been written to already.
-        CorruptStoreError: if the files are damaged or may be incomplete. They are left unchanged.
+        ValueError: if there is neither a `scratch_dir` nor a checkpoint, if the storage differs
+            from the earlier run's, or if `checkpoint` is another kind of directory.
+        RuntimeError: if the storage has been written to already, if the earlier run is still
+            alive, or if `scratch_dir` is a checkpoint.
+        CorruptStoreError: if files are damaged, and there is nothing to fall back on. They are
+            left unchanged.
 
     Examples:
         >>> from tempfile import TemporaryDirectory
@@ -126,35 +132,44 @@ def resume(rb: Any) -> int:
         >>> import rbstorage
         >>> with TemporaryDirectory() as directory:
         ...     for run in range(2):
-        ...         with rbstorage.SafeMemmapStorage(100, scratch_dir=directory) as storage:
+        ...         with rbstorage.SafeMemmapStorage(100, scratch_dir=f"{directory}/rb") as storage:
         ...             rb = ReplayBuffer(storage=storage)
-        ...             print(rbstorage.resume(rb))
+        ...             print(rbstorage.resume(rb, f"{directory}/checkpoint"))
         ...             _ = rb.extend(torch.arange(5))
+        ...             rbstorage.save(rb, f"{directory}/checkpoint")
         0
         5
     """
     storage = _storages(rb, "resume")[0]
+    _check_resumable(rb, storage, has_checkpoint=checkpoint is not None)
+    if truncate not in (None, True, False):
+        raise ValueError(f"truncate must be True, False or None, not {truncate!r}.")
+    if checkpoint is not None and not paths.as_text(checkpoint):
+        raise ValueError(f"checkpoint must be a path or None, not {checkpoint!r}.")
+    restart = Restart(rb, storage)
+    try:
+        if checkpoint is None:
+            restart.from_store()
+        else:
+            restart.from_store_or(paths.resolved(paths.expanded(checkpoint)))
+    finally:
+        storage._store.let_others_in()
+    if len(storage):
+        end_cut_episodes(rb, storage._store, truncate)
+    return len(storage)
+
+
+def _check_resumable(rb: Any, storage: SafeMemmapStorage, *, has_checkpoint: bool) -> None:
     if storage is not rb.storage:
         raise TypeError("Resume each buffer of an ensemble by itself.")
+    if has_checkpoint:
+        return
     if storage._options.scratch_dir is None:
-        raise ValueError("rbstorage.resume needs a storage that was given a scratch_dir.")
+        raise ValueError(
+            "rbstorage.resume needs a storage that was given a scratch_dir, or a checkpoint."
+        )
     if not isinstance(rb.writer, RoundRobinWriter):
         raise TypeError(
             f"The state of a {type(rb.writer).__name__} is not in the store, so it cannot be "
-            "resumed. Use rbstorage.save and rb.loads."
+            "resumed. Use rbstorage.save, and give rbstorage.resume the checkpoint."
         )
-    with buffers.locked(rb):
-        resumed = storage._store.resume(check_containers, _end_flags)
-        if resumed.rows:
-            continue_after_resume(rb, storage, renumbered=resumed.renumbered)
-    return resumed.rows
-
-
-def _end_flags(columns: Sequence[Column]) -> list[Column]:
-    """The columns by which torchrl's samplers tell that a trajectory ends at a row."""
-    flags = [
-        column
-        for column in columns
-        if column.kind is None and "".join(column.field.key[-1:]) in _END_FLAGS
-    ]
-    return [column for column in flags if column.field.key[0] == "next"] or flags

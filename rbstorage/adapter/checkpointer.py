@@ -15,12 +15,12 @@ from rbstorage.adapter.compat import buffers
 from rbstorage.adapter.compat.caller import LoadMethod
 from rbstorage.adapter.compat.restore import replace_rows
 from rbstorage.adapter.compat.storage_attrs import StoreBacked
-from rbstorage.adapter.stock import STOCK_METADATA, Position, load_dense, read_stock
+from rbstorage.adapter.stock import Position, load_dense, read_stock
 from rbstorage.adapter.tree import check_containers
 from rbstorage.errors import CorruptStoreError
-from rbstorage.format.paths import SNAPSHOT_DIR
+from rbstorage.format.paths import SNAPSHOT_DIR, STOCK_METADATA
 from rbstorage.snapshot import Snapshot
-from rbstorage.store import Store
+from rbstorage.store import SaveRequest, Store
 from rbstorage.system import atomic_dir, io, paths
 
 
@@ -74,7 +74,7 @@ class Checkpointer(TensorStorageCheckpointer):
         if save is not None and target.is_relative_to(save.staging):
             final = save.final / target.relative_to(save.staging)
             paths.make_directories(target)
-            store.save(target, final, save.other_bytes)
+            store.save(target, SaveRequest(final, save.other_bytes, buffers.is_resumable(storage)))
             save.saved.append((store, final))
             return
         if not storage.initialized:
@@ -87,7 +87,7 @@ class Checkpointer(TensorStorageCheckpointer):
         sizes = map(buffers.sampler_and_writer_bytes, buffers.buffers_of(storage))
         other_bytes = max(sizes, default=0)
         with atomic_dir.replacing(target) as staging:
-            store.save(staging, target, other_bytes)
+            store.save(staging, SaveRequest(target, other_bytes, buffers.is_resumable(storage)))
         # A stock checkpoint that was here is out of date, and `loads` would prefer it.
         io.remove(target.with_name(STOCK_METADATA))
         note_checkpoint(store, target)

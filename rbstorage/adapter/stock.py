@@ -23,12 +23,12 @@ from rbstorage.adapter.compat.storage_attrs import StoreBacked
 from rbstorage.adapter.indexing import Shape, lead_shape
 from rbstorage.adapter.tree import TORCH_DTYPES, Flattener, Unflattener, to_tensor
 from rbstorage.errors import CorruptStoreError
+from rbstorage.format.durability.checksums import numbers_in_ring_order
 from rbstorage.format.manifest import Column
-from rbstorage.format.paths import SNAPSHOT_DIR
+from rbstorage.format.paths import SNAPSHOT_DIR, STOCK_METADATA
 from rbstorage.format.schema import CARRIERS, MAX_NDIM, Batch, Key
 from rbstorage.system import paths
 
-STOCK_METADATA = "storage_metadata.json"
 _BARE_TENSOR = "_-single-tensor-_"
 
 
@@ -90,18 +90,27 @@ def _parsing(file: Path) -> Iterator[Any]:
         raise CorruptStoreError(f"{file} is damaged: {error!r}. Use another checkpoint.") from None
 
 
+def _read_counts(path: Path) -> tuple[int, Position]:
+    with _parsing(path / STOCK_METADATA) as metadata:
+        length = int(metadata["len"])
+    writer_file = path.parent / "writer" / "metadata.json"
+    if not paths.is_present(writer_file):
+        return length, Position()
+    with _parsing(writer_file) as writer:
+        return length, Position(*(int(writer.get(name, 0)) for name in Position._fields))
+
+
+def stock_numbers(path: Path, width: int) -> np.ndarray:
+    """The write numbers of a stock checkpoint's rows, in no order."""
+    length, position = _read_counts(path)
+    return numbers_in_ring_order(length, 0, position.write_count * width)
+
+
 def read_stock(path: Path, storage: StoreBacked) -> tuple[Any, int, Position]:
     """The arrays, the length and the writer's position of a stock checkpoint."""
+    length, position = _read_counts(path)
     with _parsing(path / STOCK_METADATA) as metadata:
-        length, is_pytree, entries = (
-            int(metadata["len"]),
-            metadata["is_pytree"],
-            metadata["metadata"],
-        )
-    writer_file, position = path.parent / "writer" / "metadata.json", Position()
-    if paths.is_present(writer_file):
-        with _parsing(writer_file) as writer:
-            position = Position(*(int(writer.get(name, 0)) for name in Position._fields))
+        is_pytree, entries = metadata["is_pytree"], metadata["metadata"]
     if not length:
         return None, 0, position
     if is_pytree:

@@ -63,6 +63,7 @@ class SafeMemmapStorage(StoreBacked):
         min_free: the disk to leave for others. None is 2% of the volume, and at most 2 GB.
         preflight: "raise", "warn" or "off", if the first steps show that max_size will not fit.
         preallocate: take the planned disk space at the start, so that no other run can.
+        sync_every: the seconds between two calls of `sync` in the background; None for never.
 
     Raises:
         ValueError: if an argument has a wrong type or value, or `device` is not the CPU.
@@ -103,6 +104,7 @@ class SafeMemmapStorage(StoreBacked):
         min_free: Size = None,
         preflight: Literal["raise", "warn", "off"] = "raise",
         preallocate: bool = False,
+        sync_every: float | None = 60.0,
     ) -> None:
         options = parse_options(
             max_size,
@@ -118,6 +120,7 @@ class SafeMemmapStorage(StoreBacked):
             min_free=min_free,
             preflight=preflight,
             preallocate=preallocate,
+            sync_every=sync_every,
         )
         if device not in (None, "auto") and torch.device(device).type != "cpu":
             raise ValueError(
@@ -280,6 +283,22 @@ class SafeMemmapStorage(StoreBacked):
             f"logical={format_size(stats.logical_bytes)}, disk={format_size(stats.disk_bytes)}"
             f"{in_ram}, saving={stats.saving:.1f}x, scratch_dir={self.scratch_dir!r})"
         )
+
+    def sync(self) -> None:
+        """Make all that is written so far survive a power cut. Writes go on meanwhile.
+
+        A temporary directory is never synced. Rows that are in RAM cannot be, and get a warning.
+
+        Raises:
+            OSError: if the disk reports an error.
+
+        Examples:
+            >>> from tempfile import TemporaryDirectory
+            >>> with TemporaryDirectory() as run, SafeMemmapStorage(9, scratch_dir=run) as storage:
+            ...     storage.set(0, torch.tensor(1))
+            ...     storage.sync()
+        """
+        self._store.sync()
 
     def close(self) -> None:
         """Sync the files and close them; with `auto_cleanup`, remove them.

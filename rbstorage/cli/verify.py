@@ -12,7 +12,9 @@ from rbstorage.errors import CorruptStoreError
 from rbstorage.snapshot import (
     Finding,
     bytes_to_check,
+    damaged_buffer_files,
     findings,
+    has_checksums,
     is_held,
     open_live,
     rows_in_ram,
@@ -42,13 +44,18 @@ def _entry(finding: Finding) -> dict[str, Any]:
 
 def check(root: Path) -> dict[str, Any]:
     rows = checked_bytes = unchecked_rows = 0
+    checks_values = True
     found: list[Finding] = []
     try:
         was_held = is_held(root)
         snapshot = open_live(root)
         status = status_of(root, snapshot)
+        for checkpoint in root.parents[1:2] if root.parent.name == "storage" else ():
+            damaged = damaged_buffer_files(checkpoint)
+            found += (Finding(name, str(error), np.zeros(0, np.int64)) for name, error in damaged)
         if snapshot is not None:
             rows, checked_bytes = snapshot.length, bytes_to_check(snapshot)
+            checks_values = snapshot.is_clean or has_checksums(snapshot)
             unchecked_rows = len(rows_in_ram(snapshot)) if was_held else 0
             title, console = (
                 f"Checking {format_size(checked_bytes)}",
@@ -66,6 +73,7 @@ def check(root: Path) -> dict[str, Any]:
         "rows": rows,
         "checked_bytes": checked_bytes,
         "unchecked_rows": unchecked_rows,
+        "checks_values": checks_values,
         "damage": list(map(_entry, found)),
     }
 
@@ -89,8 +97,10 @@ def _show(store: dict[str, Any], console: Console) -> None:
         console.print(f"  {entry['error']}\n    {_rows_touched(entry)}", soft_wrap=True)
     if store["unchecked_rows"]:
         console.print(f"  {store['unchecked_rows']:,} rows are in the run's RAM, and not checked.")
-    if store["rows"] and store["status"] in ("live", "interrupted"):
-        console.print("  The store is not closed, so only its frames and ids can be checked.")
+    if store["rows"] and not store["checks_values"]:
+        console.print(
+            "  It is not closed and has no row checksums, so only its frames are checked."
+        )
 
 
 def run(directory: str, as_json: bool) -> int:

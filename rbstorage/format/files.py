@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rbstorage.format import paths
-from rbstorage.format.paths import PRIVATE_DIR, STATE_FILE, ZARR_METADATA
+from rbstorage.format.paths import PRIVATE_DIR, SCHEMA_FILE, STATE_FILE, ZARR_METADATA
 from rbstorage.system.directory import Directory
 
 _LONGEST_METADATA_BYTES = 2**22
@@ -68,9 +68,15 @@ def occupied_bytes(directory: Directory) -> int:
     return sum(status.st_blocks * 512 for status in statuses if status)
 
 
+def bytes_freed_by_removal(directory: Directory) -> int:
+    """Files that a checkpoint shares do not count."""
+    statuses = (directory.status(name, follow_links=False) for name in data_files(directory))
+    return sum(status.st_blocks * 512 for status in statuses if status and status.st_nlink == 1)
+
+
 def sync_store(directory: Directory) -> None:
-    for name in [*our_files(directory), *_folders(directory), ""]:
-        directory.sync(name)
+    """A run may be changing the store meanwhile, and a file that it removes needs no sync."""
+    directory.sync_all([*our_files(directory), *_folders(directory), ""])
 
 
 def data_files(directory: Directory) -> list[str]:
@@ -88,8 +94,9 @@ def remove_backend_metadata(directory: Directory) -> None:
 
 def remove_store(directory: Directory) -> None:
     """All but the lock."""
-    # What is left without its state file can never be mistaken for a whole store.
+    # What is left without these two files can never be mistaken for a whole store.
     if PRIVATE_DIR in _folders(directory):
+        directory.remove(SCHEMA_FILE)
         directory.remove(STATE_FILE)
     for name in our_files(directory):
         directory.remove(name)

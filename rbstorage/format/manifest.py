@@ -1,7 +1,8 @@
 """The description of a store, in any version: its shape, columns, kinds of planes and shards."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -18,6 +19,9 @@ from rbstorage.format.shards.zarr_index import INDEX_ENTRY_BYTES, column_chunks,
 # The version that new stores get.
 FORMAT_VERSION = 2
 MAX_KINDS = 32
+# The number of the column of row checksums. It follows the keys' columns, so this is its index too.
+CHECKSUMS = -1
+_CHECKSUMS_FIELD = Field(("(row checksums)",), "uint64", (2,), ("dict",))
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,14 @@ class Column:
 
     @cached_property
     def name(self) -> str:
+        if self.number == CHECKSUMS:
+            return paths.CHECKSUMS_FILE
         return paths.column_file(self.number, self.field.key, len(self.row_shape), self.is_zarr)
+
+
+def checksums_column(rows: int, ram_offset: int | None = None, digest: str | None = None) -> Column:
+    """It belongs to no key. `durability/checksums.py` says what it holds."""
+    return Column(CHECKSUMS, _CHECKSUMS_FIELD, None, None, rows, False, ram_offset, digest)
 
 
 def as_bytes(rows: np.ndarray) -> np.ndarray:
@@ -98,6 +109,31 @@ class Manifest:
     shards: tuple[ShardRecord, ...] = ()
     next_serial: int = 1
     version: int = FORMAT_VERSION
+    # None in version 1, and while there are no keys.
+    checksums: Column | None = None
+    # Of the files that the run itself wrote, which tells them from a copy.
+    fingerprint: str = ""
+
+    @cached_property
+    def all_columns(self) -> tuple[Column, ...]:
+        """Those of the keys, and then that of the checksums."""
+        return (*self.columns, self.checksums) if self.checksums else self.columns
+
+    def with_columns(self, columns: Iterable[Column]) -> "Manifest":
+        """`columns` replace `all_columns`."""
+        by_number = {column.number: column for column in columns}
+        checksums = by_number.pop(CHECKSUMS, None)
+        return replace(self, columns=tuple(by_number.values()), checksums=checksums)
+
+    def with_first_columns(self, count: int) -> "Manifest":
+        """Without the keys that a write added before it was cut off."""
+        checksums = self.checksums if count else None
+        return replace(self, columns=self.columns[:count], checksums=checksums)
+
+    @cached_property
+    def stored_row_bytes(self) -> int:
+        """What one row takes in the columns."""
+        return sum(column.row_bytes for column in self.all_columns)
 
     @cached_property
     def max_rows(self) -> int:
@@ -115,7 +151,7 @@ class Manifest:
     @property
     def placed(self) -> list[Column | ShardRecord]:
         """Everything that takes space."""
-        return [*(column for column in self.columns if column.size), *self.shards]
+        return [*(column for column in self.all_columns if column.size), *self.shards]
 
     def is_final(self, record: ShardRecord) -> bool:
         """Whether a shard is a file that will never be written again."""

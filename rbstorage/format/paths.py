@@ -5,17 +5,34 @@ import re
 PRIVATE_DIR = "rbstore"
 STATE_FILE = f"{PRIVATE_DIR}/state"
 REDO_FILE = f"{PRIVATE_DIR}/redo"
+CHECKSUMS_FILE = f"{PRIVATE_DIR}/checksums"
+SCHEMA_FILE, NEW_SCHEMA_FILE = f"{PRIVATE_DIR}/schema", f"{PRIVATE_DIR}/schema.new"
+DIGESTS_FILE = f"{PRIVATE_DIR}/digests"
 RESERVATION_FILE = f"{PRIVATE_DIR}/ballast"
 LOCK_FILE = f"{PRIVATE_DIR}/lock"
 MANIFEST_FILES = (f"{PRIVATE_DIR}/manifest-0.json", f"{PRIVATE_DIR}/manifest-1.json")
 ZARR_METADATA = "zarr.json"
 # Where `storage.dumps(path)` writes, inside `path`.
 SNAPSHOT_DIR = "rbsnapshot"
+# What the stock storage writes there instead, among its arrays.
+STOCK_METADATA = "storage_metadata.json"
+# What `rb.dumps(path)` writes in `path`, and our checksums for it.
+BUFFER_METADATA = "buffer_metadata.json"
+TORCHRL_ENTRIES = frozenset(
+    {"storage", "sampler", "writer", "rng_state", "transform.t", "prefetch", "prefetch.pkl"}
+    | {BUFFER_METADATA}
+)
+BUFFER_DIGESTS_FILE = "rbchecksums.json"
 
 FOLDER = re.compile(rf"{PRIVATE_DIR}|rb_planes_\d+|rb_\d+_[a-z0-9_]*")
 SHARD = re.compile(rf"{PRIVATE_DIR}/\d+\.shard|rb_planes_\d+/c(\.\d+)+")
-SHARD_OR_COLUMN = re.compile(rf"{PRIVATE_DIR}/(\d+\.shard|\d+_[a-z0-9_]*\.column)|rb_\w+/c(\.\d+)+")
-METADATA = re.compile(rf"{PRIVATE_DIR}/(state|redo|ballast|manifest-[01]\.json)|rb_\w+/zarr\.json")
+SHARD_OR_COLUMN = re.compile(
+    rf"{PRIVATE_DIR}/(\d+\.shard|\d+_[a-z0-9_]*\.column|checksums)|rb_\w+/c(\.\d+)+"
+)
+METADATA = re.compile(
+    rf"{PRIVATE_DIR}/(state|redo|ballast|digests|schema(\.new)?|manifest-[01]\.json)"
+    r"|rb_\w+/zarr\.json"
+)
 
 
 def planes_array(kind: int) -> str:

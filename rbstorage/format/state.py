@@ -65,8 +65,10 @@ class State(ctypes.Structure):
         ("manifest_digest", ctypes.c_uint64),
         # Everything was synced, and nothing has changed since.
         ("clean", ctypes.c_uint64),
-        # Rows are being changed with no redo record on disk.
-        ("in_doubt", ctypes.c_uint64),
+        # Rows are being changed with no redo record on disk, or moved.
+        ("in_doubt", ctypes.c_uint32),
+        # Views were handed out, so rows may have been edited since they got their checksums.
+        ("has_views", ctypes.c_uint32),
         ("tally", Tally),
         ("fills", Fills),
     )

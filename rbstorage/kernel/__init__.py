@@ -5,6 +5,7 @@ C code in `native/`, or where that was not built by `reference/`, which gives th
 """
 
 from rbstorage.kernel.buckets import BUCKET, TAG_SHIFT, Buckets
+from rbstorage.kernel.checksums import Summand, checksum_rows
 from rbstorage.kernel.coding import DamageError, NewPlanes, ShardTable, encode, gather, shard_table
 from rbstorage.kernel.distinct import (
     Allocate,
@@ -42,6 +43,8 @@ __all__ = [
     "NewPlanes",
     "ShardTable",
     "Source",
+    "Summand",
+    "checksum_rows",
     "digests_of",
     "encode",
     "file_entries",

@@ -81,7 +81,7 @@ class _Sizer:
         return _Outcome(need, compressed, index, room, verdict, starts)
 
     def _columns_fit(self, rows: int, room: Room) -> bool:
-        columns = [replace(column, rows=rows) for column in self.profile.manifest.columns]
+        columns = [replace(column, rows=rows) for column in self.profile.manifest.all_columns]
         return tiers_for(columns, room, self.machine.disk.block_bytes) is not None
 
     def largest(self, is_good: Callable[[Verdict], bool]) -> int:
@@ -135,6 +135,7 @@ def _call(max_size: int, options: Options, others: Mapping[str, Any]) -> str:
         "min_free": (limits.min_free, None),
         "preflight": (options.preflight, "raise"),
         "preallocate": (options.preallocate, False),
+        "sync_every": (options.sync_every, 60),
     }
     named = [
         f"{name}={_source_code(value)}"

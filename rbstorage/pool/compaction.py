@@ -12,6 +12,9 @@ Every row reads the same at every moment, even after a kill, with no redo record
 because the old and the new id of a plane are both good from step 2 until step 4, and because an
 id is one aligned word, which cannot be half written. Stopping early leaves only duplicates.
 
+For a power cut that order must also hold on the disk. So the copies are synced before step 3, and
+the ids before step 4. These two syncs are *barriers*.
+
 `sweep` and `compact` do all that at once. `Sweep` and `Move` do it in small steps, between which
 any process may write. A write can then use a plane that the sweep took for dead, so the sweep is
 only a hint, and step 3 alone makes it safe to remove the shard:
@@ -36,9 +39,10 @@ from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.shards.writing import final_copy
 from rbstorage.kernel import NewPlanes, mark
 from rbstorage.pool.pool import Placement, Pool
-from rbstorage.pool.protocols import SpaceBudget
-from rbstorage.pool.tiers import no_space_as_no_room
+from rbstorage.pool.protocols import SpaceBudget, SyncBarriers
+from rbstorage.pool.tiers import NoRoom, no_space_as_no_room
 from rbstorage.system.io import Piece
+from rbstorage.threads import Job
 
 # Each step takes a fraction of a millisecond.
 _IDS_AT_A_TIME = 2**16
@@ -114,54 +118,74 @@ def sweep(pool: Pool, id_columns: Sequence[np.ndarray]) -> list[Usage]:
 class Move:
     """Empties one sealed shard and retires it. After an exception it must not be continued."""
 
-    def __init__(self, usage: Usage) -> None:
+    def __init__(self, usage: Usage, barriers: SyncBarriers) -> None:
         self._record, self._uncopied = usage.record, usage.live.nonzero()[0]
         self._new_ids = np.zeros(usage.record.planes, np.int64)
         self.cursor, self.copied_planes = _Cursor(), 0
-        self._has_new_copies = False
+        self._barriers, self._has_new_copies, self._has_passed_ids = barriers, False, False
+        # What the next step will first wait for. The caller may start it meanwhile.
+        self.barrier: Job | None = None
 
     def step(self, pool: Pool, id_columns: Sequence[np.ndarray], placement: Placement) -> bool:
         """False once the shard is gone. Raises NoRoom."""
-        serial = self._record.serial
+        barrier, self.barrier = self.barrier, None
+        self._barriers.wait(barrier)
         if len(self._uncopied):
             plane_bytes = pool.catalog.manifest.kinds[self._record.kind].plane_bytes
             count = min(_MOST_BYTES_IN_A_STEP // (plane_bytes + 1) + 1, _MOST_PLANES_IN_A_STEP)
             self.copy(pool, placement, count)
-            return True
-        # Not earlier: by now the index leads writes to the copies, so they share as before.
-        pool.catalog.set_leaving(serial)
-        ids = self.cursor.next_piece(id_columns)
-        if ids is None:
+        elif self._has_new_copies:
+            self.barrier, self._has_new_copies = self._barrier_for_copies(pool), False
+        elif not self._has_passed_ids:
+            # Not earlier: by now the index leads writes to the copies, so they share as before.
+            pool.catalog.set_leaving(self._record.serial)
+            if (ids := self.cursor.next_piece(id_columns)) is not None:
+                self._replace_ids(pool, ids, placement)
+            else:
+                self.barrier, self._has_passed_ids = self._barriers.for_ids(), True
+        else:
             # The shard may have left RAM since the sweep, so its record is looked up again.
-            pool.retire([pool.reader.shards[serial].record])
+            pool.retire([pool.reader.shards[self._record.serial].record])
             pool.catalog.set_leaving(0)
             return False
-        moved = (serial_of(ids) == serial).nonzero()[0]
-        if len(moved):
-            slots = slot_of(ids[moved])
-            if len(missed := slots[self._new_ids[slots] == ZERO_ID]):
-                _copy(pool, self._record, np.unique(missed), self._new_ids, placement)
-            if self._has_new_copies or len(missed):
-                pool.catalog.persist()
-                self._has_new_copies = False
-            pool.catalog.require_persisted()
-            pool.budget.before_writing(ids)
-            ids[moved] = self._new_ids[slots]
         return True
+
+    def _barrier_for_copies(self, pool: Pool) -> Job | None:
+        pool.catalog.persist()
+        first = serial_of(int(self._new_ids[self._new_ids != ZERO_ID].min()))
+        shards = (each for each in pool.catalog.manifest.shards if each.serial >= first)
+        return self._barriers.for_shards(each for each in shards if each.kind == self._record.kind)
+
+    def _replace_ids(self, pool: Pool, ids: np.ndarray, placement: Placement) -> None:
+        moved = (serial_of(ids) == self._record.serial).nonzero()[0]
+        if not len(moved):
+            return
+        slots = slot_of(ids[moved])
+        if len(missed := slots[self._new_ids[slots] == ZERO_ID]):
+            _copy(pool, self._record, np.unique(missed), self._new_ids, placement)
+            self._barriers.wait(self._barrier_for_copies(pool))
+        pool.catalog.require_persisted()
+        pool.budget.before_writing(ids)
+        self._barriers.note_moving_ids()
+        ids[moved] = self._new_ids[slots]
 
     def copy(self, pool: Pool, placement: Placement, count: int) -> None:
         """Append up to `count` more of the live planes."""
         slots, self._uncopied = self._uncopied[:count], self._uncopied[count:]
         _copy(pool, self._record, slots, self._new_ids, placement)
         self.copied_planes += len(slots)
-        self._has_new_copies = True
+        self._has_new_copies |= len(slots) > 0
 
 
 def compact(
-    pool: Pool, usage: Usage, id_columns: Sequence[np.ndarray], placement: Placement
+    pool: Pool,
+    usage: Usage,
+    id_columns: Sequence[np.ndarray],
+    placement: Placement,
+    barriers: SyncBarriers,
 ) -> None:
     """Append a sealed shard's live planes again, point the rows at them, and retire it."""
-    move, placement = Move(usage), placement._replace(use_reserve=True)
+    move, placement = Move(usage, barriers), placement._replace(use_reserve=True)
     move.copy(pool, placement, usage.record.planes)
     while move.step(pool, id_columns, placement):
         pass
@@ -184,12 +208,17 @@ def _copy(
         new_ids[slots] = ids[: len(slots)]
 
 
-def finalize(pool: Pool, record: ShardRecord, *, use_reserve: bool) -> None:
+def finalize(pool: Pool, record: ShardRecord, barriers: SyncBarriers, *, use_reserve: bool) -> None:
     """Rewrite a sealed shard on disk, in the form that its backend keeps. Its ids stay the same."""
     pool.budget.claim_addresses(DISK, record.size, use_reserve=True)
     copy = final_copy(pool.reader.shards[record.serial], record)
     with no_space_as_no_room(DISK, record.size):
         pool.tiers.create(copy.record, _claimed(pool.budget, copy.pieces(), use_reserve))
+    try:
+        barriers.wait(None if record.in_ram else barriers.for_shards([copy.record]))
+    except (NoRoom, OSError):
+        pool.tiers.remove(copy.record)
+        raise
     pool.publish_new(copy.record)
     pool.tiers.remove(record)
 

@@ -8,6 +8,7 @@ import numpy as np
 from rbstorage.format.manifest import Manifest
 from rbstorage.format.placement import Tier
 from rbstorage.format.shards.record import ShardRecord
+from rbstorage.threads import Job
 
 
 class ShardCatalog(Protocol):
@@ -45,6 +46,22 @@ class ShardCatalog(Protocol):
     @property
     def arena_floor(self) -> int:
         """The arena is not used below this offset."""
+
+
+class SyncBarriers(Protocol):
+    """The syncs that keep synced rows safe while their planes move. None stands for no need."""
+
+    def for_shards(self, shards: Iterable[ShardRecord]) -> Job | None:
+        """What must finish before rows depend on the latest bytes of these shards."""
+
+    def note_moving_ids(self) -> None:
+        """Call it before replacing ids in the columns."""
+
+    def for_ids(self) -> Job | None:
+        """What must finish before a shard is removed that replaced ids referred to."""
+
+    def wait(self, barrier: Job | None) -> None:
+        """Raises NoRoom, or OSError."""
 
 
 class SpaceBudget(Protocol):

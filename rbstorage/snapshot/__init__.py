@@ -3,30 +3,48 @@
 That store is a checkpoint, what a run left behind, or even what a live run is writing.
 """
 
+from rbstorage.snapshot.buffer_files import (
+    check_buffer_files,
+    damaged_buffer_files,
+    record_buffer_files,
+)
 from rbstorage.snapshot.damage import bytes_to_check, rows_in_ram, verify
 from rbstorage.snapshot.discover import is_held, open_live, read_live, status_of, stores_below
 from rbstorage.snapshot.live_damage import Finding, findings
-from rbstorage.snapshot.metadata import manifest_in, read_metadata
+from rbstorage.snapshot.metadata import manifest_in, read_digests
+from rbstorage.snapshot.row_checks import has_checksums, stored_records, true_records
 from rbstorage.snapshot.snapshot import Snapshot
-from rbstorage.snapshot.sources import Folder
+from rbstorage.snapshot.sources import FileView, Folder
 from rbstorage.snapshot.stats import Stats, pinned_bytes, stats_of
+from rbstorage.snapshot.survivors import Left, LostStoreError, Survivors, is_blank
 
 __all__ = [
+    "FileView",
     "Finding",
     "Folder",
+    "Left",
+    "LostStoreError",
     "Snapshot",
     "Stats",
+    "Survivors",
     "bytes_to_check",
+    "check_buffer_files",
+    "damaged_buffer_files",
     "findings",
+    "has_checksums",
+    "is_blank",
     "is_held",
     "manifest_in",
     "open_live",
     "pinned_bytes",
+    "read_digests",
     "read_live",
-    "read_metadata",
+    "record_buffer_files",
     "rows_in_ram",
     "stats_of",
     "status_of",
+    "stored_records",
     "stores_below",
+    "true_records",
     "verify",
 ]

@@ -11,7 +11,6 @@ from rbstorage.format.ids import IdLookup, serial_of, slot_of
 from rbstorage.format.manifest import Column, as_bytes
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.shards.shard import PIECE_BYTES
-from rbstorage.kernel import digests_of
 from rbstorage.snapshot.snapshot import Snapshot
 from rbstorage.terminal import progress_bar
 
@@ -29,12 +28,17 @@ class Damage:
 
 
 def verify(snapshot: Snapshot) -> None:
+    """As `check_all`, with a progress bar."""
+    with progress_bar("Checking", bytes_to_check(snapshot)) as advance:
+        check_all(snapshot, advance)
+
+
+def check_all(snapshot: Snapshot, progress: Progress) -> None:
     """Raise the first damage; sizes come first, because they cost nothing."""
     for item in snapshot.on_disk:
-        _check_size(snapshot, item)
-    with progress_bar("Checking", bytes_to_check(snapshot)) as advance:
-        for damage in find_damage(snapshot, advance):
-            raise damage.error
+        check_size(snapshot, item)
+    for damage in find_damage(snapshot, progress):
+        raise damage.error
 
 
 def find_damage(snapshot: Snapshot, progress: Progress = lambda size: None) -> Iterator[Damage]:
@@ -64,14 +68,15 @@ def rows_in_ram(snapshot: Snapshot) -> np.ndarray:
     return _rows_that_use(snapshot, lambda ids: np.isin(serial_of(ids), serials))
 
 
-def _check_size(snapshot: Snapshot, item: Column | ShardRecord) -> None:
+def check_size(snapshot: Snapshot, item: Column | ShardRecord) -> None:
     size = snapshot.source.size(item.name) or 0
     may_be_longer = isinstance(item, ShardRecord) and item.may_have_tail
     if size < item.size or (size > item.size and not may_be_longer):
         raise snapshot.damaged(item.name, f"it has {size:,} bytes, not {item.size:,}")
 
 
-def _column_pieces(snapshot: Snapshot, column: Column) -> Iterator[tuple[int, np.ndarray]]:
+def column_pieces(snapshot: Snapshot, column: Column) -> Iterator[tuple[int, np.ndarray]]:
+    """The first row of each piece, and its stored rows."""
     step, length = max(PIECE_BYTES // max(column.row_bytes, 1), 1), snapshot.tally.length
     for start in range(0, length, step):
         yield start, snapshot.stored_range(column, start, min(start + step, length))
@@ -83,7 +88,7 @@ def _rows_that_use(snapshot: Snapshot, test: Callable[[np.ndarray], np.ndarray])
     for column in snapshot.on_disk:
         if isinstance(column, Column) and column.kind is not None:
             try:
-                for start, ids in _column_pieces(snapshot, column):
+                for start, ids in column_pieces(snapshot, column):
                     found.append(start + np.flatnonzero(test(ids).any(axis=1)))
             except CorruptStoreError:
                 continue
@@ -93,13 +98,13 @@ def _rows_that_use(snapshot: Snapshot, test: Callable[[np.ndarray], np.ndarray])
 def _shard_damage(snapshot: Snapshot, record: ShardRecord, progress: Progress) -> Damage | None:
     bad, error = None, None
     try:
-        _check_size(snapshot, record)
-        shard = snapshot.shard(record, PIECE_BYTES)
+        check_size(snapshot, record)
+        shard = snapshot.shard(record, is_read_whole=True)
         shard.check_structure()
         bad = np.ones(record.planes, bool)
-        for slots, planes in shard.batches(np.arange(record.planes)):
-            digests = np.frombuffer(digests_of(planes), "<u8").reshape(-1, 2)
-            bad[slots] = (digests != shard.digests(slots)).any(axis=1)
+        for start in range(0, record.planes, shard.batch_planes):
+            slots = np.arange(start, min(start + shard.batch_planes, record.planes))
+            bad[slots] = ~shard.match_digests(slots)
         if bad.any():
             raise shard.damaged(f"{bad.sum():,} of its {len(bad):,} frames fail their checksum")
     except CorruptStoreError as found:
@@ -122,8 +127,8 @@ def column_damage(
     lookup = IdLookup(sorted((record.serial, record.planes) for record in shards))
     digest, astray = xxhash.xxh3_128(), []
     try:
-        _check_size(snapshot, column)
-        for start, values in _column_pieces(snapshot, column):
+        check_size(snapshot, column)
+        for start, values in column_pieces(snapshot, column):
             digest.update(as_bytes(values).data)
             if column.kind is not None:
                 astray += (start + np.flatnonzero(lookup.find(values)[1].any(axis=1))).tolist()

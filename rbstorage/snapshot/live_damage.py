@@ -10,12 +10,17 @@ import numpy as np
 
 from rbstorage.errors import CorruptStoreError
 from rbstorage.format.manifest import Column
-from rbstorage.format.paths import REDO_FILE
+from rbstorage.format.paths import CHECKSUMS_FILE, REDO_FILE
 from rbstorage.snapshot.damage import Damage, Progress, column_damage, find_damage, rows_in_ram
 from rbstorage.snapshot.discover import PAUSE_SECONDS, is_held, open_live, state_bytes
+from rbstorage.snapshot.row_checks import has_checksums, stored_records, true_records
 from rbstorage.snapshot.snapshot import Snapshot
 
 _SECOND_LOOKS = 3
+_MISMATCH = (
+    "Some rows do not match their checksums. They are damaged or half written, or were edited in "
+    "place through a view since the last sync."
+)
 
 
 @dataclass(frozen=True)
@@ -31,19 +36,56 @@ def findings(
     root: Path, snapshot: Snapshot, was_held: bool, progress: Progress
 ) -> Iterator[Finding]:
     """`was_held` is whether a run held the store just before `snapshot` was opened."""
-    state = state_bytes(root)
+    state, is_reported = state_bytes(root), np.zeros(snapshot.length, bool)
     for damage in find_damage(snapshot, progress):
         may_have_moved = was_held or is_held(root) or state_bytes(root) != state
         rows = _confirmed(root, snapshot, damage) if may_have_moved else damage.rows
         if rows is not None:
+            is_reported[rows[rows < snapshot.length]] = True
             yield Finding(damage.name, str(damage.error), rows)
+    if not snapshot.is_clean and not is_reported.all():
+        rows = _failing_rows(
+            root, snapshot, was_held or is_held(root) or state_bytes(root) != state
+        )
+        if len(rows := rows[~is_reported[rows]]):
+            yield Finding(CHECKSUMS_FILE, _MISMATCH, rows)
     if was_held:
         return
     if len(lost := rows_in_ram(snapshot)):
         yield Finding(None, "What was in the RAM fallback was lost when the run ended.", lost)
-    if snapshot.is_in_doubt:
+    if snapshot.is_in_doubt and not has_checksums(snapshot):
         error = "The run was killed while it overwrote or moved rows, so some may be half written."
         yield Finding(REDO_FILE, error, None)
+
+
+def _mismatches(snapshot: Snapshot) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that fail their checksums, and for every row its stored and its true record."""
+    stored = stored_records(snapshot)
+    true = true_records(snapshot, stored)
+    fails = (stored != true).any(axis=1)
+    in_ram = rows_in_ram(snapshot)
+    fails[in_ram[in_ram < len(fails)]] = False
+    return np.flatnonzero(fails), np.hstack([stored, true])
+
+
+def _failing_rows(root: Path, first: Snapshot, may_have_moved: bool) -> np.ndarray:
+    """In a live store a row counts only if it fails in the very same way on later looks."""
+    none = np.zeros(0, np.int64)
+    if not has_checksums(first) or any(column.in_ram for column in first.manifest.columns):
+        return none
+    try:
+        rows, records = _mismatches(first)
+        for _ in range(_SECOND_LOOKS if may_have_moved else 0):
+            snapshot = open_live(root) if len(rows) else None
+            if snapshot is None or snapshot.manifest.identity != first.manifest.identity:
+                return none
+            again, later = _mismatches(snapshot)
+            rows = np.intersect1d(rows, again)
+            rows = rows[(records[rows] == later[rows]).all(axis=1)]
+            time.sleep(PAUSE_SECONDS)
+    except CorruptStoreError:
+        return none  # A column is gone: the run has dropped it, or that is reported already.
+    return rows
 
 
 def _ids(snapshot: Snapshot, column: Column, rows: np.ndarray) -> np.ndarray:
@@ -59,7 +101,7 @@ def _confirmed(root: Path, first: Snapshot, damage: Damage) -> np.ndarray | None
     A writer unlists a shard before it removes it, and never alters a frame. It does write ids that
     an older manifest lacks, so a row counts only if it keeps ids that no later manifest knows.
     """
-    column = next((each for each in first.manifest.columns if each.name == damage.name), None)
+    column = next((each for each in first.manifest.all_columns if each.name == damage.name), None)
     rows = damage.rows
     ids = _ids(first, column, rows) if column else None
     for _ in range(_SECOND_LOOKS):
@@ -69,7 +111,8 @@ def _confirmed(root: Path, first: Snapshot, damage: Damage) -> np.ndarray | None
         if column is None or ids is None:
             listed = (record.name for record in snapshot.manifest.shards if not record.in_ram)
             return rows if damage.name in listed else None
-        again = column_damage(snapshot, column) if column in snapshot.manifest.columns else None
+        is_listed = column in snapshot.manifest.all_columns
+        again = column_damage(snapshot, column) if is_listed else None
         if again is None:
             return None
         kept = np.isin(rows, again.rows) & (_ids(snapshot, column, rows) == ids).all(axis=1)

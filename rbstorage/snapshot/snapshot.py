@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from rbstorage.errors import CorruptStoreError
-from rbstorage.format import redo
+from rbstorage.format.durability import redo
 from rbstorage.format.manifest import Column, Manifest, column_digest
 from rbstorage.format.paths import MANIFEST_FILES, REDO_FILE, STATE_FILE
 from rbstorage.format.schema import Batch, Leaf
@@ -18,7 +18,7 @@ from rbstorage.format.shards.shard import Shard
 from rbstorage.format.state import State, as_sealed
 from rbstorage.pool import PlaneReader, RowDecoder
 from rbstorage.snapshot.metadata import read_metadata
-from rbstorage.snapshot.sources import FileView, Folder, InMemory, Source, damaged
+from rbstorage.snapshot.sources import FileView, Folder, InMemory, Source, damaged, whole_file
 from rbstorage.system.directory import Directory
 from rbstorage.system.io import Bytes
 
@@ -33,14 +33,23 @@ class Snapshot:
     and its rows are read in place of those in the columns.
     """
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        state, manifest = read_metadata(source)
+    def __init__(
+        self,
+        source: Source,
+        state: State | None = None,
+        manifest: Manifest | None = None,
+        change: redo.Change | None = None,
+    ) -> None:
+        """The last three are for a store that was rebuilt. Otherwise they are read."""
+        self.source, is_read = source, state is None
+        if state is None or manifest is None:
+            state, manifest = read_metadata(source)
+            change = pending_change(source, state, manifest)
         self._manifest_name = MANIFEST_FILES[state.manifest_slot]
         self._packed_state = state.packed()
         self.is_clean, self.is_in_doubt = bool(state.clean), bool(state.in_doubt)
-        self.redo = _pending_change(source, state, manifest)
-        self.state = state = self.redo.state if self.redo else state
+        self.redo = change
+        self.state = state = change.state if change and is_read else state
         self.tally = tally = state.tally
         if not _agree(state, manifest):
             raise damaged(source, STATE_FILE, f"it does not match {self._manifest_name}")
@@ -48,8 +57,7 @@ class Snapshot:
         shards = [as_sealed(record, state.fills) for record in manifest.shards]
         self.length: int = manifest.in_whole_steps(tally.length)
         self.manifest = replace(
-            manifest,
-            columns=manifest.columns[: tally.columns],
+            manifest.with_first_columns(tally.columns),
             shards=tuple(record for record in shards if record.planes),
         )
         on_disk = replace(manifest, shards=tuple(r for r in self.manifest.shards if not r.in_ram))
@@ -90,16 +98,21 @@ class Snapshot:
                 f"{self.source.label('')} was saved again while it was being loaded. Load it anew."
             )
 
+    @property
+    def oldest_row(self) -> int:
+        """If a round-robin writer wrote the rows."""
+        if self.length < self.manifest.max_rows or not self.length:
+            return 0
+        return (self.tally.last_step + 1) * self.manifest.width % self.length
+
     def oldest_first(self) -> np.ndarray:
         """Every row, in the order that a round-robin writer wrote them."""
-        rows = np.arange(self.length)
-        if self.length < self.manifest.max_rows:
-            return rows
-        return np.roll(rows, -(self.tally.last_step + 1) * self.manifest.width)
+        return np.roll(np.arange(self.length), -self.oldest_row)
 
-    def shard(self, record: ShardRecord, ahead_bytes: int = 0) -> Shard:
-        view = FileView(self.source, record.name, ahead_bytes)
-        return Shard(record, self.manifest.kinds[record.kind], view, self.source.label(record.name))
+    def shard(self, record: ShardRecord, *, is_read_whole: bool = False) -> Shard:
+        source = self.source
+        content = whole_file(source, record) if is_read_whole else FileView(source, record.name)
+        return Shard(record, self.manifest.kinds[record.kind], content, source.label(record.name))
 
     def stored_range(self, column: Column, start: int, stop: int) -> np.ndarray:
         """Values or plane ids."""
@@ -126,11 +139,12 @@ class Snapshot:
         return {c.field.key: Leaf(c.field, array) for c, array in zip(columns, arrays, strict=True)}
 
 
-def _pending_change(source: Source, state: State, manifest: Manifest) -> redo.Change | None:
+def pending_change(source: Source, state: State, manifest: Manifest) -> redo.Change | None:
+    """The write that the redo record holds, if it follows `state`."""
     if manifest.role == "checkpoint":
         return None
     try:
-        change = redo.unpack(partial(source.read, REDO_FILE), state.tally.commits, manifest.columns)
+        change = redo.unpack(partial(source.read, REDO_FILE), state.tally.commits, manifest)
         if change is None or change.state.manifest_digest != state.manifest_digest:
             return None
         if ((change.rows >= 0) & (change.rows < manifest.max_rows)).all():
@@ -141,15 +155,15 @@ def _pending_change(source: Source, state: State, manifest: Manifest) -> redo.Ch
 
 
 def _agree(state: State, manifest: Manifest) -> bool:
-    tally, columns = state.tally, manifest.columns
+    tally, columns = state.tally, manifest.all_columns
     if manifest.role == "checkpoint":
-        is_whole = tally.columns == len(columns) and tally.length % manifest.width == 0
+        is_whole = tally.columns == len(manifest.columns) and tally.length % manifest.width == 0
         if not is_whole or not all(c.digest and c.rows == tally.length for c in columns):
             return False
     elif any(column.rows != manifest.max_rows for column in columns):
         return False
     return (
-        0 <= tally.columns <= len(columns)
+        0 <= tally.columns <= len(manifest.columns)
         and 0 <= tally.length <= (manifest.max_rows if tally.columns else 0)
         and -1 <= tally.last_step < manifest.shape[0]
         and tally.rows_written >= 0

@@ -4,10 +4,17 @@ import contextlib
 from collections.abc import Mapping
 from typing import Protocol
 
+import numpy as np
+
 from rbstorage.errors import CorruptStoreError
+from rbstorage.format.shards.codecs import CODECS
+from rbstorage.format.shards.record import ShardRecord
+from rbstorage.format.shards.shard import PIECE_BYTES
 from rbstorage.system import io
 from rbstorage.system.directory import Directory
 from rbstorage.system.io import Bytes, OpenFile
+
+_MOST_BYTES_AT_ONCE = 2**27
 
 
 class Source(Protocol):
@@ -93,6 +100,13 @@ class FileView:
                 return memoryview(data)
             self._start, self._window = part.start, memoryview(data)
         return self._window[part.start - self._start : part.stop - self._start]
+
+
+def whole_file(source: Source, record: ShardRecord) -> Bytes:
+    """For reading all of a shard. One that is in memory is decoded several times as fast."""
+    if record.size > _MOST_BYTES_AT_ONCE or not CODECS[record.codec].has_bases:
+        return FileView(source, record.name, PIECE_BYTES)
+    return np.frombuffer(FileView(source, record.name)[0 : record.size], np.uint8)
 
 
 def damaged(source: Source, name: str, reason: str) -> CorruptStoreError:

@@ -56,7 +56,7 @@ def stats_of(
         disk_bytes=disk_bytes,
         ram_bytes=ram_bytes,
         pinned_bytes=pinned_bytes,
-        dense_bytes=sum(column.row_bytes for column in manifest.columns) * manifest.max_rows,
+        dense_bytes=manifest.stored_row_bytes * manifest.max_rows,
         frame_bytes=sum(record.occupied_bytes(0) for record in shards),
         planes=sum(each.planes for each in shards if manifest.kinds[each.kind].plane_bytes),
         shards=len(shards),

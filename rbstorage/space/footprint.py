@@ -1,6 +1,7 @@
 """Upper bounds on the space that the files of a manifest take."""
 
 from rbstorage.format.backends import BACKENDS
+from rbstorage.format.durability.sync_files import pack_schema
 from rbstorage.format.manifest import Manifest
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.versions import dump_manifest
@@ -11,7 +12,7 @@ from rbstorage.units import round_up
 LISTED_BYTES_PER_KIND = 24_000
 # An ext4 inode lists this many extents itself.
 _BLOCKS_WITHOUT_EXTENT_BLOCK = 4
-_BLOCKS_OF_SMALL_FILES = 6
+_BLOCKS_OF_SMALL_FILES = 7
 
 
 def manifest_file_bytes(manifest: Manifest) -> int:
@@ -22,9 +23,10 @@ def manifest_file_bytes(manifest: Manifest) -> int:
 
 
 def bookkeeping_bytes(manifest: Manifest, block_bytes: int) -> int:
-    """Folders, manifests and the backend's metadata."""
+    """Folders, manifests, the schema and its replacement, and the backend's metadata."""
     blocks = _BLOCKS_OF_SMALL_FILES + BACKENDS[manifest.backend].metadata_blocks(manifest)
-    return 2 * manifest_file_bytes(manifest) + blocks * block_bytes
+    schema_bytes = round_up(len(pack_schema(manifest)), block_bytes)
+    return 2 * (manifest_file_bytes(manifest) + schema_bytes) + blocks * block_bytes
 
 
 def _sealed_bytes(record: ShardRecord, block_bytes: int) -> int:
@@ -42,7 +44,7 @@ class Footprint:
         self.open_shards = [record for record in manifest.shards if not record.sealed]
         self.fixed_bytes = [bookkeeping_bytes(manifest, block_bytes), 0]
         self.largest_shard_bytes = largest = [0, 0]
-        for column in manifest.columns:
+        for column in manifest.all_columns:
             self.fixed_bytes[column.tier] += round_up(column.size, block_bytes)
         for record in manifest.shards:
             if record.sealed:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from rbstorage.format.manifest import Column, Manifest
+from rbstorage.format.manifest import CHECKSUMS, Column, Manifest
 from rbstorage.format.placement import DISK, RAM, Tier
 from rbstorage.format.shards.record import ENTRY
 from rbstorage.space.footprint import bookkeeping_bytes
@@ -87,20 +87,23 @@ def need_for(
     batch_rows: int = 1,
 ) -> Need:
     """The need of a ring whose rows each add `new_planes[kind]`, of `plane_bytes[kind]` stored."""
-    row_bytes = sum(column.row_bytes for column in manifest.columns)
+    row_bytes = manifest.stored_row_bytes
     pairs = zip(new_planes, plane_bytes, strict=True)
     frame_bytes = sum(planes * (size + ENTRY.itemsize) for planes, size in pairs)
     # Each file wastes half a block, and the redo record holds one batch.
-    files = len(manifest.columns) + SHARDS_PER_BUFFER * sum(map(bool, new_planes))
+    files = len(manifest.all_columns) + SHARDS_PER_BUFFER * sum(map(bool, new_planes))
     fixed_bytes = bookkeeping_bytes(manifest, PAGE_BYTES) + files * PAGE_BYTES // 2
     fixed_bytes += min(batch_rows, manifest.max_rows // 8) * (row_bytes + 8)
     return Need(manifest.max_rows, row_bytes, frame_bytes, fixed_bytes, batch_rows)
 
 
 def tiers_for(columns: Sequence[Column], spare: Room, block_bytes: int) -> list[Tier] | None:
-    """Where each column goes, the largest on disk first; None if some column fits nowhere."""
+    """Where each column goes, the largest on disk first; None if some column fits nowhere.
+
+    The checksums come last: without them on disk, a killed run can still be resumed in place.
+    """
     left, tiers = [spare.disk_bytes, spare.ram_bytes], {}
-    for column in sorted(columns, key=lambda column: -column.size):
+    for column in sorted(columns, key=lambda column: (column.number == CHECKSUMS, -column.size)):
         size = round_up(column.size, max(block_bytes, PAGE_BYTES))
         tier = tiers[column.number] = RAM if size > max(left[DISK], 0) else DISK
         left[tier] -= size

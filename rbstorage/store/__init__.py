@@ -3,20 +3,22 @@
 `Store` is the only way in. docs/architecture.md shows who owns what behind it.
 """
 
-from rbstorage.store.leftovers import find_leftovers
 from rbstorage.store.lifecycle.load import DenseRows
-from rbstorage.store.lifecycle.resume import Resumed
+from rbstorage.store.lifecycle.resume import RowMarks
+from rbstorage.store.lifecycle.save import SaveRequest
 from rbstorage.store.lock import closed_error
 from rbstorage.store.rows.indexing import flat_rows, in_bounds
 from rbstorage.store.rows.schema import Origin, Rows, Schema, StaleViewError, View
 from rbstorage.store.rows.write import Write
+from rbstorage.store.scratch.leftovers import find_leftovers
 from rbstorage.store.store import Store
 
 __all__ = [
     "DenseRows",
     "Origin",
-    "Resumed",
+    "RowMarks",
     "Rows",
+    "SaveRequest",
     "Schema",
     "StaleViewError",
     "Store",

@@ -10,6 +10,9 @@ A copy that could not be brought up to date still describes a whole store, as lo
 it refers to changes. So whatever overwrites rows or removes files first calls `require_persisted`,
 which tries again and otherwise raises. Only a full disk does not stop the run: then the state file
 is emptied, because no copy is safer than a wrong one.
+
+None of that is synced. For a power cut there is the schema file, which is replaced whenever more
+than the shards change. It is synced after the columns that it lists, and before any is removed.
 """
 
 import contextlib
@@ -17,8 +20,16 @@ import uuid
 from collections.abc import Iterable
 from dataclasses import replace
 
+from rbstorage.format.durability.sync_files import fingerprint_of, pack_schema, schema_of
 from rbstorage.format.manifest import Manifest
-from rbstorage.format.paths import MANIFEST_FILES, STATE_FILE
+from rbstorage.format.paths import (
+    DIGESTS_FILE,
+    MANIFEST_FILES,
+    NEW_SCHEMA_FILE,
+    PRIVATE_DIR,
+    SCHEMA_FILE,
+    STATE_FILE,
+)
 from rbstorage.format.placement import arena_extents
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.state import (
@@ -46,14 +57,14 @@ class Catalog:
         self, header: Header, control_fd: int, directory: HeldDirectory, options: Options
     ) -> None:
         self._own, self._fills = header.catalog, header.catalog.fills
-        self._tally, self._journal = header.table.tally, header.journal
+        self._table, self._tally, self._journal = header.table, header.table.tally, header.journal
         self._fd, self._directory, self._options = control_fd, directory, options
         self._current = (0, self.blank())
 
     def blank(self) -> Manifest:
         """A manifest with no columns, and a new identity."""
         options = self._options
-        role = "temporary" if options.scratch_dir is None and options.auto_cleanup else "store"
+        role = "temporary" if options.is_temporary else "store"
         return Manifest(uuid.uuid4().hex, options.backend, role, process.boot_id())
 
     @property
@@ -80,6 +91,7 @@ class Catalog:
             own.digest,
             own.clean,
             in_doubt,
+            self._table.has_views,
             tally or self._tally,
             self._fills,
         )
@@ -113,15 +125,46 @@ class Catalog:
 
     def retire_arena(self) -> None:
         """Never again use the part of the arena that the present columns lie in."""
-        ends = [stop for _, stop in arena_extents(self.manifest.columns)]
+        ends = [stop for _, stop in arena_extents(self.manifest.all_columns)]
         self._own.arena_floor = max([self.arena_floor, *ends])
 
     def publish_shards(self, shards: Iterable[ShardRecord]) -> None:
         shards = tuple(shards)
         next_serial = max([self.manifest.next_serial, *(record.serial + 1 for record in shards)])
-        self.publish(replace(self.manifest, shards=shards, next_serial=next_serial))
+        self._switch_to(replace(self.manifest, shards=shards, next_serial=next_serial))
 
     def publish(self, manifest: Manifest) -> None:
+        own, fingerprint = self._own, self.manifest.fingerprint
+        if not own.has_schema_file or schema_of(manifest) != schema_of(self.manifest):
+            own.has_schema_file = False
+            fingerprint = self._replace_schema_file(manifest)
+        self._switch_to(replace(manifest, fingerprint=fingerprint))
+        own.has_schema_file = bool(fingerprint)
+
+    def mend_schema_file(self) -> None:
+        """Write it, if the last attempt failed or was cut off."""
+        if not self._own.has_schema_file:
+            self.publish(self.manifest)
+
+    def _replace_schema_file(self, manifest: Manifest) -> str:
+        """Returns the new fingerprint; "" if it failed, and then no older schema is left."""
+        directory, known = self._directory, self.manifest.all_columns
+        new = [c.name for c in manifest.all_columns if c not in known and not c.in_ram]
+        folders = {name.partition("/")[0] for name in new}
+        syncs = not self._options.is_temporary
+        try:
+            directory.create(NEW_SCHEMA_FILE, [(0, [pack_schema(manifest)])])
+            directory.sync_all([*new, *folders, "", NEW_SCHEMA_FILE] if syncs else ())
+            directory.move(NEW_SCHEMA_FILE, SCHEMA_FILE)
+            directory.sync_all([PRIVATE_DIR] if syncs else ())
+            return fingerprint_of(directory)
+        except OSError:
+            for name in (SCHEMA_FILE, NEW_SCHEMA_FILE):
+                with contextlib.suppress(OSError):
+                    directory.remove(name)
+            return ""
+
+    def _switch_to(self, manifest: Manifest) -> None:
         own, text = self._own, dump_manifest(manifest)
         now, offset = own.generation & 1, HEADER_BYTES
         if own.generation and offset + len(text) > own.text_offsets[now]:
@@ -155,28 +198,45 @@ class Catalog:
                 own.has_state = False
 
     def sync(self) -> None:
+        """Of the state and the manifest."""
         if self.is_persisted:
-            io.sync(self._directory.kept_open(STATE_FILE))
+            for name in (MANIFEST_FILES[self._own.slot], STATE_FILE):
+                io.sync(self._directory.kept_open(name))
+
+    def is_state_foreign(self) -> bool:
+        """Whether another run has written to the state file that we hold open."""
+        if not self._own.has_state or not self.is_persisted:
+            return False
+        with contextlib.suppress(DirectoryLostError):
+            return self._state_on_disk().manifest_digest != self._own.digest
+        return False
+
+    def _state_on_disk(self) -> State:
+        packed = io.read_at(self._directory.kept_open(STATE_FILE), 0, STATE_BYTES)
+        return State.from_buffer_copy(packed.ljust(STATE_BYTES, b"\0"))
 
     def mark_clean(self) -> None:
         """Record on disk that every file is synced, and will not change again."""
         self._own.clean = True
         self.persist()
         self.sync()
+        if self.is_persisted:
+            # From here on any damage is an error, and no reason to rebuild the store.
+            for name in (SCHEMA_FILE, DIGESTS_FILE):
+                with contextlib.suppress(OSError):
+                    self._directory.remove(name)
 
     def adopt_files(self, slot: int) -> None:
         """Go on from an earlier run's copy, whose manifest is in the file `slot`."""
         own = self._own
         own.file_bytes[:] = [self._directory.size(name) or 0 for name in MANIFEST_FILES]
         own.slot = own.named_slot = slot
-        own.has_state = True
+        own.has_state = (self._directory.size(STATE_FILE) or 0) >= STATE_BYTES
 
     def _write_copy(self) -> None:
         if self._own.is_behind and self._own.has_state:
             # The last attempt may have been cut off between writing the state and noting that.
-            on_disk = io.read_at(self._directory.kept_open(STATE_FILE), 0, STATE_BYTES)
-            slot = State.from_buffer_copy(on_disk.ljust(STATE_BYTES, b"\0")).manifest_slot
-            self._own.named_slot = slot & 1
+            self._own.named_slot = self._state_on_disk().manifest_slot & 1
         self._own.is_behind = True
         try:
             self._write_files()

@@ -36,6 +36,18 @@ class DirectoryPart(Structure):
     )
 
 
+class LeasePart(Structure):
+    """Owned by `Lease`."""
+
+    _fields_ = (
+        # A digest of the name of the run that the lock file should name, and that file's size.
+        ("holder", c_uint64),
+        ("lock_bytes", c_int64),
+        ("confirmed_at", c_double),
+        ("is_taken_over", c_bool),
+    )
+
+
 class CatalogPart(Structure):
     """Owned by `Catalog`."""
 
@@ -60,6 +72,8 @@ class CatalogPart(Structure):
         ("is_behind", c_bool),
         ("file_bytes", c_int64 * 2),
         ("clean", c_bool),
+        # Whether the schema file is that of the current manifest.
+        ("has_schema_file", c_bool),
     )
 
 
@@ -72,6 +86,8 @@ class TablePart(Structure):
         ("epoch", c_int64),
         ("revision", c_int64),
         ("times_emptied", c_int64),
+        # Some process has been given a view of the columns.
+        ("has_views", c_bool),
         ("warned_of_gap", c_bool),
         ("warned_of_metadata", c_bool),
         ("warned_of_missing", c_bool * MAX_KEYS),
@@ -86,6 +102,7 @@ class JournalPart(Structure):
         ("place", c_int64),
         ("file_bytes", c_int64),
         ("in_doubt", c_bool),
+        ("stays_in_doubt", c_bool),
     )
 
 
@@ -125,6 +142,18 @@ class MaintenancePart(Structure):
     )
 
 
+class BarriersPart(Structure):
+    """Owned by `Barriers`."""
+
+    _fields_ = (
+        # Rows with write numbers up to this one are promised to survive a power cut.
+        ("promised_rows", c_int64),
+        # How often compaction has replaced ids, and how many of those times are synced.
+        ("moves", c_int64),
+        ("synced_moves", c_int64),
+    )
+
+
 class PreflightPart(Structure):
     """Owned by `Preflight`."""
 
@@ -148,12 +177,14 @@ class Header(Structure):
     _fields_ = (
         ("lock", LockPart),
         ("directory", DirectoryPart),
+        ("lease", LeasePart),
         ("catalog", CatalogPart),
         ("table", TablePart),
         ("journal", JournalPart),
         ("budget", BudgetPart),
         ("reservation", ReservationPart),
         ("maintenance", MaintenancePart),
+        ("barriers", BarriersPart),
         ("preflight", PreflightPart),
     )
 

@@ -29,7 +29,8 @@ def closed_error() -> RuntimeError:
 class StoreLock:
     """`recover` mends a change that was cut off.
 
-    `join` and `refresh` bring this process up to date with the directory and the columns.
+    `join` and `refresh` bring this process up to date with the directory and the columns. `guard`
+    may refuse a change.
     """
 
     def __init__(
@@ -39,9 +40,10 @@ class StoreLock:
         recover: Callable[[], None],
         join: Callable[[], None],
         refresh: Callable[[], None],
+        guard: Callable[[], None],
     ) -> None:
         self._own, self._control, self._recover, self._refresh = own, control, recover, refresh
-        self._join = join
+        self._join, self._guard = join, guard
         self._unlock_processes = locks.record_unlocker(control.files.control)
         self.reset_after_fork()
 
@@ -89,6 +91,7 @@ class StoreLock:
     def _run_dirty(self, action: Callable[[], T]) -> T:
         if self._own.dirty:
             return action()  # Part of a larger change.
+        self._guard()
         self._own.dirty = True
         try:
             result = action()

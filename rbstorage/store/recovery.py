@@ -6,6 +6,7 @@ change can leave behind, and what is done about it:
 - A whole redo record. The write was certain to land, so it is made again from the record.
 - Columns that the tally does not count. They were for the new keys of a write that did not land,
   and are unlisted. If they were the first, the store starts afresh.
+- A schema file that is ahead of the manifest. It is written again.
 - Files, or parts of the arena, that the manifest does not list. They are removed.
 - Planes that no row uses. The next sweep finds them.
 
@@ -14,11 +15,12 @@ Each step can be repeated, so recovery itself may be cut off and run again.
 
 import contextlib
 
+from rbstorage.format.paths import DIGESTS_FILE
 from rbstorage.pool import Tiers
 from rbstorage.store.capacity.manager import SpaceManager
 from rbstorage.store.catalog import Catalog
-from rbstorage.store.directory import ScratchDirectory
 from rbstorage.store.rows.table import Table
+from rbstorage.store.scratch.directory import ScratchDirectory
 
 
 class Recovery:
@@ -42,6 +44,7 @@ class Recovery:
                 self._table.end_cut_off_write()
             elif self._catalog.manifest.columns:
                 self.start_afresh()
+            self._catalog.mend_schema_file()
             self._space.expect_garbage()
             with contextlib.suppress(OSError):
                 self._tiers.remove_unlisted()
@@ -53,3 +56,4 @@ class Recovery:
         self._table.reset()
         self._space.budget.reservation.release()
         self._tiers.remove_unlisted()
+        self._scratch.directory.remove(DIGESTS_FILE)

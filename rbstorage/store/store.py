@@ -3,8 +3,9 @@
 import contextlib
 import multiprocessing.context
 import multiprocessing.reduction
+import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rbstorage.errors import CorruptStoreError
-from rbstorage.format import files
+from rbstorage.format import files, owners
 from rbstorage.format.manifest import Column
 from rbstorage.format.paths import PRIVATE_DIR
 from rbstorage.format.placement import DISK
@@ -20,17 +21,17 @@ from rbstorage.format.schema import show_keys
 from rbstorage.kernel import warn_if_not_compiled
 from rbstorage.options import Options
 from rbstorage.pool import NoRoom, Pool, RowDecoder, Tiers, removed_error
-from rbstorage.snapshot import Snapshot, Stats, stats_of
+from rbstorage.snapshot import Snapshot, Stats, Survivors, stats_of
 from rbstorage.store.capacity.budget import Budget
 from rbstorage.store.capacity.manager import SpaceManager
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.control import Control, SharedFiles
-from rbstorage.store.directory import ScratchDirectory
 from rbstorage.store.lifecycle.close import Closer
 from rbstorage.store.lifecycle.load import DenseRows, Loader
-from rbstorage.store.lifecycle.resume import EndFlags, Resumed, Resumer
-from rbstorage.store.lifecycle.save import Saver
-from rbstorage.store.location import Location, Run
+from rbstorage.store.lifecycle.resume import Resumer, RowMarks
+from rbstorage.store.lifecycle.save import Saver, SaveRequest
+from rbstorage.store.lifecycle.save_room import RoomMaker
+from rbstorage.store.lifecycle.sync import Syncer
 from rbstorage.store.lock import StoreLock, closed_error
 from rbstorage.store.readers import Readers
 from rbstorage.store.recovery import Recovery
@@ -39,10 +40,13 @@ from rbstorage.store.rows.journal import Journal
 from rbstorage.store.rows.schema import Origin, Rows, Schema, View
 from rbstorage.store.rows.table import Table
 from rbstorage.store.rows.write import Write, find_planes
+from rbstorage.store.scratch.directory import ScratchDirectory
+from rbstorage.store.scratch.location import Location, Run
 from rbstorage.store.writer import Writer
 from rbstorage.system import process
 from rbstorage.system.held_directory import DirectoryLostError
 from rbstorage.system.io import OpenFile
+from rbstorage.threads import Periodic
 
 _IN_THIS_PROCESS: "weakref.WeakValueDictionary[str, Store]" = weakref.WeakValueDictionary()
 
@@ -65,25 +69,41 @@ class Store:
         self._readers = Readers(fds.digests)
         catalog = Catalog(header, fds.control, directory, options)
         tiers = Tiers(directory, fds.arena, catalog, self._readers.wait)
-        scratch = ScratchDirectory(header.directory, location, catalog, options)
+        scratch = ScratchDirectory(header, location, catalog, options)
         budget = Budget(header, catalog, directory, limits)
         pool = Pool(catalog, budget, tiers, fds.digests)
         journal = Journal(header.journal, fds.journal, directory, catalog, budget)
-        table = Table(header, fds.hidden_rows, catalog, journal, budget, tiers)
+        table = Table(header, fds.hidden_rows, catalog, journal, budget, pool)
         space = SpaceManager(header, catalog, budget, pool, table, options)
         recovery = Recovery(scratch, catalog, table, space, tiers)
-        lock = StoreLock(header.lock, control, recovery.recover, scratch.join, table.refresh)
+        lock = StoreLock(
+            header.lock, control, recovery.recover, scratch.join, table.refresh, scratch.guard
+        )
         writer = Writer(scratch, catalog, table, space, options)
 
         self._lock, self._scratch, self._catalog = lock, scratch, catalog
         self._table, self._pool, self._space, self._writer = table, pool, space, writer
-        self._saver = Saver(catalog, table, pool, space, options)
+        self._syncer = Syncer(lock, directory, catalog, table, space.barriers, options)
+        room_maker = RoomMaker(lock, catalog, table, space, self._syncer)
+        self._saver = Saver(catalog, table, pool, space, room_maker, options)
         self._loader = Loader(scratch, catalog, table, pool, space, writer, recovery, options)
         self._resumer = Resumer(scratch, catalog, table, pool, space, lock.mark_closed, options)
         self._closer = Closer(scratch, catalog, table, pool, space)
+        self._background: list[Periodic] = []
         if is_new:
             table.set_position(last_step=-1, rows_written=0)
+            self._start_background(location)
         _IN_THIS_PROCESS[location.run.name] = self
+
+    def _start_background(self, location: Location) -> None:
+        """Two threads, because a slow sync must not hold the heartbeat up."""
+        if self.options.is_temporary:
+            return
+        beat = location.send_heartbeat
+        self._background.append(Periodic("rbstorage-heartbeat", owners.HEARTBEAT_SECONDS, beat))
+        if seconds := self.options.sync_every:
+            sync = self._syncer.sync_in_background
+            self._background.append(Periodic("rbstorage-sync", seconds, sync))
 
     @classmethod
     def create(cls, options: Options) -> "Store":
@@ -231,9 +251,33 @@ class Store:
 
         self._lock.change(locked)
 
+    def renew_checksums(self, rows: np.ndarray | None = None) -> None:
+        """After an edit in place: of these flat rows, or of all."""
+
+        def locked() -> None:
+            if rows is None:
+                self._table.renew_after_views()
+            else:
+                self._table.renew(rows[rows < self.length])
+
+        self._lock.change(locked)
+
+    def sync(self) -> None:
+        """Make the rows that are written so far survive a power cut."""
+        self._lock.refuse_inside_change("synced")
+        if self._lock.hold(lambda: self.has_files) and not self.options.is_temporary:
+            self._syncer.sync()
+
     def set_length(self, length: int, *, trust: bool = False) -> None:
         """Show or hide rows. Unless told to `trust`, it stops at the first one never written."""
-        self._lock.change(lambda: self._table.set_length(length, trust=trust))
+
+        def locked() -> None:
+            try:
+                self._table.set_length(length, trust=trust)
+            except NoRoom as shortage:
+                raise self._space.full_error({DISK: shortage}, "row checksums") from None
+
+        self._lock.change(locked)
 
     def set_last_step(self, step: int) -> None:
         self._lock.hold(lambda: self._table.set_position(step, self.rows_written))
@@ -248,13 +292,10 @@ class Store:
         """Drop the rows and their frames, and keep the schema."""
         self._lock.change(self._writer.empty)
 
-    def save(self, target: Path, previous: Path, other_bytes: int = 0) -> None:
-        """Write a checkpoint into `target`, an empty directory that will replace `previous`.
-
-        It is refused unless the volume also has room for the caller's own `other_bytes`.
-        """
+    def save(self, target: Path, request: SaveRequest) -> None:
+        """Write a checkpoint into `target`, an empty directory."""
         self._lock.refuse_inside_change("saved")
-        self._lock.hold(lambda: self._saver.to_directory(target, previous, other_bytes))
+        self._lock.hold(lambda: self._saver.to_directory(target, request))
 
     def save_to_memory(self) -> dict[str, bytearray]:
         """The files of a checkpoint, by name."""
@@ -282,13 +323,31 @@ class Store:
         """As `load`, for rows that another storage saved as plain arrays."""
         return self._lock.change(lambda: self._loader.load_dense(rows, keep_order))
 
-    def resume(self, check: Callable[[Snapshot], None], end_flags: EndFlags) -> Resumed:
-        """Take up what an earlier run left in the directory.
+    def find_survivors(self) -> Survivors | None:
+        """What can be kept of the store that an earlier run left, if any. It changes nothing."""
+        return self._lock.change(self._resumer.find)
 
-        `check` may refuse it before anything is changed. `end_flags` picks, among the columns,
-        those to set on the last row before a stretch that was lost.
-        """
-        return self._lock.change(lambda: self._resumer.resume(check, end_flags))
+    def take_up(self, found: Survivors, marks: RowMarks) -> None:
+        """Go on with what `find_survivors` found."""
+        self._lock.change(lambda: self._resumer.take_up(found, marks))
+
+    def claim(self) -> None:
+        """Take the directory, as a first write does."""
+        self._lock.change(self._scratch.claim)
+
+    @contextlib.contextmanager
+    def replacing_earlier_store(self) -> Iterator[None]:
+        """Act as if the storage had `existsok`."""
+        self._scratch.may_replace = True
+        try:
+            yield
+        finally:
+            self._scratch.may_replace = False
+
+    def let_others_in(self) -> None:
+        """Unlock a directory that `find_survivors` has locked, unless it has been taken since."""
+        if not self.is_closed and not self.has_files and self.options.scratch_dir is not None:
+            self._lock.hold(self._scratch.location.release)
 
     def stats(self) -> Stats:
         if self.is_closed and self._last_stats is not None:
@@ -307,6 +366,10 @@ class Store:
 
     def close(self, *, remove: bool = False) -> bool:
         """Returns whether files were removed. In a worker it only unmaps and closes its files."""
+        if any(each.is_this_thread for each in self._background):
+            # The garbage collector has interrupted that thread, perhaps in the midst of a sync.
+            threading.Thread(target=self.close, kwargs={"remove": remove}, daemon=False).start()
+            return False
         remove = remove or self.options.auto_cleanup
         if self.is_closed and self.is_maker and remove:
             return self._closer.remove_after_closing()
@@ -320,19 +383,23 @@ class Store:
         return removed
 
     def _shut(self, remove: bool) -> bool:
+        is_ours = True
         try:
-            if self.has_files and not remove:
+            is_ours = not self._scratch.is_taken_over()
+            if self.has_files and is_ours and not remove:
                 self._lock.catch_up()
                 self._lock.change(self._closer.finish)
             with contextlib.suppress(OSError):
                 self._last_stats = self._measure()
         finally:
             self._lock.mark_closed()
-            removed = self._closer.leave(remove)
+            removed = self._closer.leave(remove, is_ours=is_ours)
         return removed
 
     def _let_go(self) -> None:
         location = self._scratch.location
+        for each in self._background:
+            each.stop()
         try:
             # Closing a file drops the locks by which other processes see this one's reads.
             if not self._readers.wait_before_closing():
@@ -343,10 +410,11 @@ class Store:
             self._pool.unmap()
             self._packed = {}
             if self.is_maker and location.directory.lock.is_open:
-                location.release(was_claimed=self.has_files)
+                location.release()
             location.directory.close()
 
     def _after_fork(self) -> None:
+        self._background = []
         self._lock.reset_after_fork()
         self._readers.reset_after_fork()
         if self._control.is_open:

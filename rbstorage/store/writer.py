@@ -1,9 +1,12 @@
 """One write, from start to end: find its distinct planes, place them, and commit the rows."""
 
+import contextlib
 from dataclasses import replace
+from typing import cast
 
 from rbstorage.errors import SchemaError, warn
 from rbstorage.format.manifest import Manifest
+from rbstorage.format.paths import CHECKSUMS_FILE, STATE_FILE
 from rbstorage.format.placement import DISK
 from rbstorage.format.schema import show_keys
 from rbstorage.geometry import ring_shape, with_fields
@@ -11,9 +14,9 @@ from rbstorage.options import Options
 from rbstorage.pool import NoRoom
 from rbstorage.store.capacity.manager import SpaceManager
 from rbstorage.store.catalog import Catalog
-from rbstorage.store.directory import ScratchDirectory
 from rbstorage.store.rows.table import Table
 from rbstorage.store.rows.write import Planes, Write, column_values, find_planes
+from rbstorage.store.scratch.directory import ScratchDirectory
 
 
 class Writer:
@@ -40,9 +43,7 @@ class Writer:
             self._check_step_shape(write)
             space.maintain(count)
         if planes is None:
-            self._add_keys(write)
-            planes = find_planes(write, table.schema)
-            assert planes is not None
+            planes = self._with_new_keys(write)
         overwrites = table.overwrites(write)
         ids = space.place(planes.by_kind, count, overwrites) if planes.by_kind else {}
         if write.whole and count:
@@ -63,6 +64,10 @@ class Writer:
                 f"Each time step holds {step_shape} rows, but received {write.step_shape}. "
                 "Nothing was written. Keep the number of environments fixed."
             )
+
+    def _with_new_keys(self, write: Write) -> Planes:
+        self._add_keys(write)
+        return cast(Planes, find_planes(write, self._table.schema))
 
     def _add_keys(self, write: Write) -> None:
         manifest, options, known = self._catalog.manifest, self._options, self._table.schema.by_key
@@ -93,3 +98,7 @@ class Writer:
         """Drop the rows and their frames, and keep the schema."""
         if self._table.tally.columns:
             self._space.reset(drop_frames=self._table.empty())
+            if not self._options.is_temporary:
+                # Or a power cut could bring old rows back among the new ones.
+                with contextlib.suppress(OSError):
+                    self._scratch.directory.sync_all([CHECKSUMS_FILE, STATE_FILE])

@@ -170,8 +170,8 @@ def replacing(path: Path, ours: Collection[str] | None = None) -> Iterator[Path]
         if not io.is_no_space(error):
             raise
         raise StorageFullError(
-            f"The disk filled up while saving to {path} ({error.strerror}), and any earlier "
-            "checkpoint there is intact. Free some disk, or save to another."
+            f"The disk filled up while saving to {path} ({error.strerror}), and nothing has "
+            "taken the place of any earlier checkpoint there. Free some disk, or save to another."
         ) from None
     # The new directory is in place, so nothing from here on may make the caller think otherwise.
     try:

@@ -150,6 +150,12 @@ class Directory:
         with self._opened(name) as fd:
             io.sync(fd)
 
+    def sync_all(self, names: Iterable[str]) -> None:
+        """Those that are missing are skipped."""
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                self.sync(name)
+
     def start_writeback(self, name: str) -> None:
         with self._opened(name) as fd:
             io.start_writeback(fd)

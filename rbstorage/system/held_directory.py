@@ -32,6 +32,15 @@ def remove_if_empty(path: Path) -> None:
         os.rmdir(path)
 
 
+class _OpenDirectory(Directory):
+    def __init__(self, path: Path, handle: OpenFile) -> None:
+        super().__init__(path)
+        self._handle, self._fd = handle, handle.fd
+
+    def _at(self, name: str) -> str:
+        return name or "."
+
+
 class HeldDirectory(Directory):
     """`path` is where it was found, and serves only messages and `reopen`."""
 
@@ -61,6 +70,10 @@ class HeldDirectory(Directory):
         self.close_kept_files()
         self.lock.close()
         self.handle.close()
+
+    def duplicate(self) -> Directory:
+        """The same directory, for another thread, which may still use it after `close`."""
+        return _OpenDirectory(self.path, OpenFile(os.dup(self.handle.fd)))
 
     def lock_identity(self) -> tuple[int, int]:
         status = os.fstat(self.lock.fd)

@@ -107,6 +107,20 @@ def inode_of(fd: int) -> int:
     return os.fstat(fd).st_ino
 
 
+def modified_at(fd: int) -> float:
+    return os.fstat(fd).st_mtime
+
+
+def touch(fd: int) -> None:
+    """On NFS this goes to the server, and so also brings our view of the file up to date."""
+    os.utime(fd)
+
+
+def size_and_links(fd: int) -> tuple[int, int]:
+    status = os.fstat(fd)
+    return status.st_size, status.st_nlink
+
+
 def is_removed(fd: int) -> bool:
     return os.fstat(fd).st_nlink == 0
 

@@ -26,6 +26,14 @@ def lock_records(fd: int) -> None:
             time.sleep(_DEADLOCK_PAUSE_SECONDS)
 
 
+def _try_lock_records(fd: int) -> bool:
+    try:
+        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
 def record_unlocker(fd: int) -> Callable[[], object]:
     """Undoes `lock_records` without running any Python, so Ctrl-C cannot strike before it."""
     return functools.partial(fcntl.lockf, fd, fcntl.LOCK_UN)
@@ -42,12 +50,9 @@ def byte_sharer(fd: int, offset: int) -> tuple[Callable[[], object], Callable[[]
 def others_share_bytes(fd: int) -> bool:
     """Whether another process has a lock on any byte. It drops this one's own."""
     try:
-        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return True
+        return not _try_lock_records(fd)
     finally:
         fcntl.lockf(fd, fcntl.LOCK_UN)
-    return False
 
 
 def share_records(fd: int) -> None:
@@ -57,9 +62,7 @@ def share_records(fd: int) -> None:
 
 def others_share_records(fd: int) -> bool:
     """Whether another process has called `share_records`. If not, this one now has."""
-    try:
-        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
+    if not _try_lock_records(fd):
         return True
     share_records(fd)
     return False

@@ -45,10 +45,15 @@ class Identity(NamedTuple):
         pid = os.getpid()
         return cls(socket.gethostname(), boot_id(), _pid_namespace(), pid, _start_time(pid) or 0)
 
-    def is_alive(self) -> bool | None:
+    @property
+    def is_on_this_boot(self) -> bool:
+        return self.boot == boot_id()
+
+    def is_alive(self, *, hosts_may_share_names: bool) -> bool | None:
         """None where that cannot be seen from here."""
-        if self.boot != boot_id():
-            return False if self.host == socket.gethostname() else None
+        if not self.is_on_this_boot:
+            has_restarted = self.host == socket.gethostname() and not hosts_may_share_names
+            return False if has_restarted else None
         if self.namespace != _pid_namespace():
             return None
         started = _start_time(self.pid)

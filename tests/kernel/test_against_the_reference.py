@@ -316,3 +316,38 @@ def test_only_ids_in_a_range_are_marked():
 
     assert all_alike(with_each(lambda: marked(4))) == [0, 2, 4, 5]
     assert all_alike(with_each(lambda: marked(0))) == []
+
+
+def checksums_of(columns, rows, first_number=1):
+    records = np.zeros((len(columns[0][0]), 2), np.uint64)
+    summands = tuple(
+        kernel.Summand(values, seed, sources and kernel.shard_table(sources))
+        for values, seed, sources in columns
+    )
+    kernel.checksum_rows(summands, rows, records, first_number)
+    return records
+
+
+@pytest.mark.parametrize("row_bytes", [1, 2, 4, 7, 8, 12, 24, 33, 48, 192, 4096, 4097, 9001])
+def test_checksums_of_rows(row_bytes):
+    rng = np.random.default_rng(row_bytes)
+    table = rng.integers(0, 256, 50 * ENTRY.itemsize, np.uint8)
+    sources = [Source(FIRST_ID, 50, b"", table, False)]
+    ids = rng.choice([0, 7, *range(FIRST_ID, FIRST_ID + 60)], (700, row_bytes // 8 + 1))
+    values = rng.integers(0, 256, (700, row_bytes), np.uint8)
+    columns = [(values, 2**64 - 1, None), (ids, 5, sources)]
+    for rows in (np.arange(700), rng.permutation(700)[:90], np.r_[650:700, 0:3], np.arange(0)):
+        first, *others = with_each(lambda rows=rows: checksums_of(columns, rows, 9))
+        assert first[rows, 0].tolist() == list(range(9, 9 + len(rows)))
+        assert np.count_nonzero(first[:, 1]) == len(rows)
+        assert all(np.array_equal(first, other) for other in others)
+
+
+def test_a_checksum_tells_every_bit_and_place_apart_and_ignores_zeros():
+    bits, one_hot = np.arange(0, 8 * 4200, 7), np.zeros((4800, 4200), np.uint8)
+    one_hot[np.arange(len(bits)), bits // 8] = 1 << bits % 8
+    rows, zeros = np.arange(len(one_hot)), (np.zeros((len(one_hot), 5), np.uint8), 2, None)
+    records = checksums_of([(one_hot, 1, None)], rows, first_number=0)
+    assert len(np.unique(records[:, 1])) == len(rows)
+    assert np.array_equal(checksums_of([(one_hot, 1, None), zeros], rows, 0), records)
+    assert not (checksums_of([(one_hot, 3, None)], rows, 0)[:, 1] == records[:, 1]).any()

@@ -139,7 +139,7 @@ def test_stacks_that_share_nothing_are_planned_in_full():
 def test_text_is_measured():
     texts = NonTensorStack(*(f"{row:0500}" for row in range(40)))
     planned = plan(TensorDict({"text": texts}, [40]), 10**5, **MACHINE)
-    assert planned.stored_bytes == pytest.approx(540 * 10**5, rel=0.03)
+    assert planned.stored_bytes == pytest.approx(556 * 10**5, rel=0.03)
 
 
 @pytest.mark.parametrize("source", [CARTPOLE, (17,)])

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torchrl.data import TensorDictReplayBuffer
+from torchrl.data import SliceSampler, TensorDictReplayBuffer
 
 import rbstorage
 from rbstorage import SafeMemmapStorage
@@ -87,3 +87,25 @@ def test_samples_reach_the_gpu_pinned_and_as_uint8(tmp_path):
             assert on_gpu["pixels"].dtype == torch.uint8
             check_rows(on_gpu.cpu())
         buffer.synchronize()
+
+
+@needs_gpu
+def test_single_rows_environments_and_indices_may_be_on_the_gpu(tmp_path):
+    rows = transitions(1, torch.arange(ROWS)).to("cuda")
+    with SafeMemmapStorage(ROWS, scratch_dir=tmp_path / "flat") as storage:
+        buffer = TensorDictReplayBuffer(storage=storage)
+        buffer.add(rows[0])
+        buffer.extend(rows[1:])
+        index = torch.tensor([7, 3], device="cuda")
+        check_rows(storage[index])
+        assert storage[index]["step"].tolist() == [7, 3]
+        storage[index] = rows[[9, 8]]
+        assert storage[index]["step"].tolist() == [9, 8]
+    with SafeMemmapStorage(ROWS, ndim=2, scratch_dir=tmp_path / "envs") as storage:
+        buffer = TensorDictReplayBuffer(
+            storage=storage,
+            sampler=SliceSampler(slice_len=5, end_key=("next", "done"), truncated_key=None),
+        )
+        buffer.extend(rows.reshape(4, -1))
+        check_rows(batch := buffer.sample(50))
+        assert (batch["step"].view(-1, 5).diff() == 1).all()

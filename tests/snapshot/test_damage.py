@@ -265,7 +265,7 @@ def test_huge_counts_in_a_manifest_allocate_nothing(tmp_path):
     root = saved(tmp_path, "zstd")
     manifest, state = record_of(root)
     manifest["shape"][0] = state[7] = 2**28
-    for column in manifest["columns"]:
+    for column in (*manifest["columns"], manifest["checksums"]):
         column["rows"] = 2**28
     rewrite(root, manifest, state)
     tracemalloc.start()

@@ -69,18 +69,12 @@ def test_a_worker_that_outlives_its_run_holds_the_directory(tmp_path):
         os.write(say_finish, b"!")
 
 
-@pytest.mark.parametrize("host_changes", [True, False], ids=["another machine", "rebooted"])
-def test_an_owner_of_another_boot(host_changes, tmp_path):
+def test_an_owner_from_before_a_reboot_holds_nothing(tmp_path):
     killed_after(lambda: write(buffer(scratch_dir=tmp_path), 0, 10))
     lock = tmp_path / "rbstore" / "lock"
-    owner = json.loads(lock.read_text().split("\n")[-1]) | {"boot": "another"}
-    lock.write_text(json.dumps(owner | {"host": "node17"} if host_changes else owner))
-    rb = buffer(scratch_dir=tmp_path, existsok=True)
-    if host_changes:
-        with pytest.raises(RuntimeError, match=r"on node17.*has ended, remove .*rbstore/lock"):
-            write(rb, 0, 5)
-        lock.unlink()
-    assert_holds(write(rb, 0, 5), range(5))
+    lock.write_text(json.dumps(json.loads(lock.read_text()) | {"boot": "another"}))
+    assert not is_held(tmp_path)
+    assert_holds(write(buffer(scratch_dir=tmp_path, existsok=True), 0, 5), range(5))
 
 
 def test_a_run_whose_only_writer_has_ended_still_holds_the_directory(tmp_path):
@@ -89,12 +83,3 @@ def test_a_run_whose_only_writer_has_ended_still_holds_the_directory(tmp_path):
     with pytest.raises(RuntimeError, match="held by a live storage"):
         write(buffer(scratch_dir=tmp_path, existsok=True), 50, 60)
     assert_holds(rb, range(10))
-
-
-def test_a_run_without_flock_on_another_machine_keeps_out_one_with_it(tmp_path, monkeypatch):
-    killed_after(lambda: write(buffer(scratch_dir=tmp_path), 0, 10))
-    lock = tmp_path / "rbstore" / "lock"
-    lock.write_text(json.dumps(json.loads(lock.read_text()) | {"boot": "other", "host": "node17"}))
-    monkeypatch.undo()
-    with pytest.raises(RuntimeError, match="on node17"):
-        write(buffer(scratch_dir=tmp_path, existsok=True), 0, 5)

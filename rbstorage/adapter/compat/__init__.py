@@ -8,7 +8,7 @@ saves (`adapter/stock.py` and `adapter/state_dicts.py`).
 - `text_view`, `text_leaves`: the tensordicts and non-tensor data of a view that has text.
 - `buffers`: a replay buffer's parts and locks.
 - `storage_attrs`: the private attributes that torchrl expects of a storage.
-- `writers`, `restore`, `renumber`: keeping writers and samplers in step after a failed write, or a
-  load.
-- `buffer_methods`: the three methods of `ReplayBuffer` that are wrapped.
+- `writers`, `restore`, `renumber`, `priorities`: keeping writers and samplers in step after a
+  failed write, a load or a resume.
+- `buffer_methods`: the methods of `ReplayBuffer` that are wrapped.
 """

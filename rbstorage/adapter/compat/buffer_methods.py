@@ -1,13 +1,17 @@
-"""Wrappers around `ReplayBuffer.dumps`, `loads` and `load_state_dict`, for what has no hook.
+"""Wrappers around methods of `ReplayBuffer`, for what has no hook.
 
-The first two make their path absolute, and use it, before the storage is called, so only a wrapper
-can expand `~`. And only a wrapper learns that a load has failed after the storage's part.
+- `dumps` and `loads` make their path absolute, and use it, before the storage is called, so only a
+  wrapper can expand `~`. They also write and read files that we keep checksums of.
+- Only a wrapper learns that `loads` or `load_state_dict` has failed after the storage's part.
+- `set_`, `set_at_` and `update_` edit rows in place, which then need new checksums.
 
 They wrap the class, since a storage is never told of an ensemble, or of a buffer that got it by
 `set_storage`. A buffer with no storage of ours behaves as it does without them.
 """
 
+import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -16,26 +20,43 @@ from torchrl.data import ReplayBuffer
 from rbstorage.adapter.compat.buffers import member_storages
 from rbstorage.adapter.compat.restore import forget_corrections
 from rbstorage.adapter.compat.storage_attrs import StoreBacked
-from rbstorage.system import paths
+from rbstorage.adapter.indexing import any_rows
+from rbstorage.snapshot import check_buffer_files, record_buffer_files
+from rbstorage.system import atomic_dir, paths
 
 Method = Callable[..., Any]
 
 
 def install() -> None:
-    ReplayBuffer.dumps = _expanding(ReplayBuffer.dumps)
-    ReplayBuffer.loads = _expanding(_tidying(ReplayBuffer.loads))
+    ReplayBuffer.dumps = _dumping(ReplayBuffer.dumps)
+    ReplayBuffer.loads = _loading(_tidying(ReplayBuffer.loads))
     ReplayBuffer.load_state_dict = _tidying(ReplayBuffer.load_state_dict)
+    for name in ("set_", "set_at_", "update_"):
+        setattr(ReplayBuffer, name, _renewing(getattr(ReplayBuffer, name)))
 
 
-def _is_ours(storage: Any) -> bool:
-    return any(isinstance(member, StoreBacked) for member in member_storages(storage))
+def _is_ours(rb: Any) -> bool:
+    return any(isinstance(member, StoreBacked) for member in member_storages(rb.storage))
 
 
-def _expanding(method: Method) -> Method:
+def _dumping(method: Method) -> Method:
     @functools.wraps(method)
     def wrapper(self: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
-        if (paths.as_text(path) or "").startswith("~") and _is_ours(self.storage):
-            path = paths.expanded(path)
+        if not _is_ours(self):
+            return method(self, path, *args, **kwargs)
+        result = method(self, path := paths.expanded(path), *args, **kwargs)
+        record_buffer_files(path)
+        return result
+
+    return wrapper
+
+
+def _loading(method: Method) -> Method:
+    @functools.wraps(method)
+    def wrapper(self: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_ours(self):
+            atomic_dir.put_back(path := paths.expanded(path))
+            check_buffer_files(path)
         return method(self, path, *args, **kwargs)
 
     return wrapper
@@ -48,5 +69,22 @@ def _tidying(method: Method) -> Method:
             return method(self, *args, **kwargs)
         finally:
             forget_corrections(self)
+
+    return wrapper
+
+
+def _renewing(method: Method) -> Method:
+    signature = inspect.signature(method)
+
+    @functools.wraps(method)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result, storage = method(self, *args, **kwargs), self.storage
+        if isinstance(storage, StoreBacked):
+            index, rows = signature.bind(self, *args, **kwargs).arguments.get("index"), None
+            # An index may reach into the rows' own axes. Then every row is renewed.
+            with contextlib.suppress(IndexError):
+                rows = None if index is None else any_rows(index, storage._written_shape).ravel()
+            storage._store.renew_checksums(rows)
+        return result
 
     return wrapper

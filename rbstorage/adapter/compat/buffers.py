@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from torchrl.data import RoundRobinWriter, SliceSampler
+
 # Room for the small files of a sampler and a writer.
 _FIXED_BYTES = 2**16
 
@@ -34,6 +36,19 @@ def has_transforms(rb: Any) -> bool:
 def is_consuming(rb: Any) -> bool:
     """Whether sampled rows are freed for the next writes."""
     return hasattr(rb, "_is_consuming") and bool(rb._is_consuming())
+
+
+def is_resumable(storage: Any) -> bool:
+    """Whether its writers need no state beyond what the store has."""
+    attached = buffers_of(storage)
+    return bool(attached) and all(isinstance(rb._writer, RoundRobinWriter) for rb in attached)
+
+
+def reads_trajectories(rb: Any) -> bool:
+    """Whether a sample has rows that follow one another."""
+    unit = getattr(rb, "_sample_unit", None)
+    is_one_row = unit is None or type(unit).__name__ == "Transition"
+    return isinstance(rb._sampler, SliceSampler) or not is_one_row
 
 
 def save_hooks(checkpointer: Any) -> Sequence[Any]:

@@ -1,6 +1,6 @@
 """The row numbers in the state of torchrl's samplers and writers, after a load has moved the rows.
 
-Priorities are not here: they need another tree, which `restore` makes.
+Priorities are not here: they need another tree, which `priorities` makes.
 """
 
 import collections

@@ -6,8 +6,7 @@ would point at the wrong ones. torchrl has no hook after a load, so their own lo
 wrapped, for one call, with the correction. If the load fails first, `buffer_methods` unwraps them.
 """
 
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +15,17 @@ import torch
 from torchrl.data import PrioritizedSampler, PrioritizedSliceSampler, RoundRobinWriter
 
 from rbstorage.adapter.compat import renumber, writers
-from rbstorage.adapter.compat.buffers import buffers_of, is_consuming, member_buffers
+from rbstorage.adapter.compat.buffers import (
+    buffers_of,
+    has_transforms,
+    is_consuming,
+    member_buffers,
+)
 from rbstorage.adapter.compat.caller import LoadMethod, calling_buffer
+from rbstorage.adapter.compat.priorities import Priorities, read_priorities
 from rbstorage.adapter.compat.storage_attrs import StoreBacked
 from rbstorage.errors import CorruptStoreError
+from rbstorage.format.manifest import Column
 from rbstorage.system import paths
 
 # Told whether rows must keep their numbers; returns what `Store.load` does.
@@ -117,11 +123,14 @@ def _check_other_parts(rb: Any, path: Path) -> None:
             )
 
 
-def continue_after_resume(rb: Any, storage: StoreBacked, *, renumbered: bool) -> None:
-    """Bring a new writer and sampler to where they would be had they written the resumed rows."""
+def continue_after_resume(rb: Any, storage: StoreBacked, saved: Priorities | None) -> None:
+    """Bring a new writer and sampler to where they would be had they written the resumed rows.
+
+    Rows that have no `saved` priority get the highest, as new rows do.
+    """
     writer, sampler = rb._writer, rb._sampler
-    if renumbered:
-        _renumber_index(storage)
+    if saved is not None:
+        saved.restore_highest(sampler)
     cursor = storage._len_along_dim0
     if storage._is_full:
         cursor = (storage._store.last_step + 1) % cursor
@@ -134,6 +143,8 @@ def continue_after_resume(rb: Any, storage: StoreBacked, *, renumbered: bool) ->
     index = writer._replicate_index(steps)
     sampler.extend(index)
     sampler.mark_update(index, storage=storage)
+    if saved is not None:
+        saved.restore(sampler)
     storage._bump_mutation_revision()
 
 
@@ -160,34 +171,31 @@ def _carry_priorities(sampler: Any, method: str, order: np.ndarray | None) -> No
     """torchrl loads priorities only into a sampler of the same capacity that is still unused."""
 
     def load_sampler(load: Callable[[Any], None], source: Any) -> None:
-        sampler._max_priority = None
-        capacity = sampler._max_capacity
-        if order is None or len(order) > capacity:
+        if order is None or len(order) > sampler._max_capacity:
+            sampler._max_priority = None
             load(source)
             return
-        try:
-            if method == "loads":
-                saved = json.loads(paths.read_text(Path(source, "sampler_metadata.json")))
-                sampler._max_capacity = int(saved["_max_capacity"])
-                sampler._init()
-            load(source)
-            old_rows = torch.from_numpy(order).to(getattr(sampler, "device", "cpu"))
-            sums, minima = sampler._sum_tree[old_rows], sampler._min_tree[old_rows]
-            highest, row = sampler._max_priority
-        finally:
-            sampler._max_capacity = capacity
-            sampler._init()
-        rows = torch.arange(len(order), device=old_rows.device)
-        sampler._sum_tree[rows], sampler._min_tree[rows] = sums, minima
-        if highest is not None and len(order):
-            sampler._max_priority = (highest, (old_rows == int(row)).int().argmax())
+        folder = Path(source) if method == "loads" else None
+        saved = read_priorities(sampler, lambda: load(source), folder, order, np.arange(len(order)))
+        saved.restore(sampler)
 
     _Correction(sampler, method, load_sampler)
 
 
-def _renumber_index(storage: StoreBacked) -> None:
+def load_transforms(rb: Any, checkpoint: Path) -> None:
+    """As `rb.loads` does."""
+    if has_transforms(rb) and paths.is_present(file := checkpoint / "transform.t"):
+        rb._transform.load_state_dict(torch.load(file))
+
+
+def index_column(columns: Sequence[Column]) -> Column | None:
     """torchrl's writers keep each row's place in its "index" key."""
-    column = storage._store.schema.by_key.get(("index",))
-    if column is not None and column.kind is None and column.field.dtype == "int64":
+    named = (column for column in columns if column.field.key == ("index",))
+    return next((c for c in named if c.kind is None and c.field.dtype == "int64"), None)
+
+
+def _renumber_index(storage: StoreBacked) -> None:
+    if index_column(storage._store.schema.columns) is not None:
         index = storage[:].get("index")
         index.copy_(torch.arange(len(index)).view(-1, *[1] * (index.ndim - 1)).expand_as(index))
+        storage._store.renew_checksums()

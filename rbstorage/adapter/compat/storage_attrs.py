@@ -61,7 +61,9 @@ class StoreBacked(LazyMemmapStorage):
 
     def _note_cursor(self, cursor: Any) -> None:
         """For the samplers of this process. The write itself has told the store."""
-        self._last_cursor = cursor
+        # A writer makes its cursor on the device of the data.
+        is_on_gpu = isinstance(cursor, torch.Tensor) and not cursor.is_cpu
+        self._last_cursor = cursor.cpu() if is_on_gpu else cursor
 
     @property
     def initialized(self) -> bool:
@@ -73,6 +75,11 @@ class StoreBacked(LazyMemmapStorage):
         if not self._store.has_schema or self._store.is_closed:
             return None
         return self._store.schema.shape
+
+    @property
+    def _written_shape(self) -> tuple[int, ...]:
+        schema = self._store.schema
+        return (self._store.length // schema.width, *schema.shape[1:])
 
     @property
     def _width(self) -> int:

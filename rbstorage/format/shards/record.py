@@ -7,6 +7,7 @@ from rbstorage import kernel
 from rbstorage.format import paths
 from rbstorage.format.placement import DISK, RAM, Tier
 from rbstorage.format.planes import PlaneKind
+from rbstorage.units import round_up
 
 MAX_SHARD_BYTES = 2**30
 HEADER_BYTES = 64
@@ -14,6 +15,10 @@ HEADER_BYTES = 64
 ENTRY, ENCODING_SHIFT, SIZE_MASK = kernel.ENTRY, kernel.ENCODING_SHIFT, kernel.SIZE_MASK
 # The codec that stores planes as they are.
 NO_CODEC = "none"
+
+
+def table_offset_after(reference_bytes: int) -> int:
+    return round_up(HEADER_BYTES + reference_bytes, 8)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import xxhash
 
 from rbstorage import kernel
 from rbstorage.errors import CorruptStoreError
-from rbstorage.format.ids import first_id
+from rbstorage.format.ids import MAX_SLOTS, first_id
 from rbstorage.format.planes import PlaneKind
 from rbstorage.format.shards.chains import with_bases
 from rbstorage.format.shards.codecs import (
@@ -18,6 +18,7 @@ from rbstorage.format.shards.codecs import (
     DELTA,
     DELTA_HEAD_BYTES,
     FIRST_ROOT_FORM,
+    MAX_REFERENCE_BYTES,
     RAW,
     Codec,
     CodecError,
@@ -28,6 +29,7 @@ from rbstorage.format.shards.record import (
     HEADER_BYTES,
     SIZE_MASK,
     ShardRecord,
+    table_offset_after,
 )
 from rbstorage.format.shards.zarr_index import INDEX_ENTRY_BYTES, shard_index
 from rbstorage.system.io import Bytes
@@ -53,6 +55,22 @@ def header_bytes(record: ShardRecord, kind: PlaneKind, reference: bytes) -> byte
         xxhash.xxh3_64_intdigest(reference),
     )
     return (head + reference).ljust(record.table_offset, b"\0")
+
+
+def read_header(head: bytes, size: int) -> tuple[ShardRecord, int] | None:
+    """What a file of `size` bytes says of itself, and the bytes of its planes.
+
+    The record has every slot in use, and the first kind: a header does not name its kind.
+    """
+    magic, serial, slots, plane_bytes, chunk_planes, number, reference_bytes, _ = _HEADER.unpack(
+        head.ljust(HEADER_BYTES, b"\0")
+    )
+    codec = next((name for name, each in CODECS.items() if each.number == number), None)
+    if magic != _MAGIC or codec is None or reference_bytes > MAX_REFERENCE_BYTES:
+        return None
+    offset = table_offset_after(reference_bytes)
+    record = ShardRecord(serial, 0, slots, codec, offset, slots, size, True, chunk_planes > 0)
+    return (record, plane_bytes) if slots <= MAX_SLOTS and record.data_offset <= size else None
 
 
 class Shard:
@@ -196,10 +214,20 @@ class Shard:
         self.decode_units(units * self.unit_planes, out.reshape(len(units), out[:1].size))
         return out[position, slots % self.unit_planes]
 
-    def batches(self, slots: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
-        """`slots` and their planes, a piece of whole chunks at a time."""
+    def match_digests(self, slots: np.ndarray) -> np.ndarray:
+        """Whether each of these planes decodes to what its entry says."""
+        digests = np.frombuffer(kernel.digests_of(self.planes(slots)), "<u8").reshape(-1, 2)
+        return (digests == self.digests(slots)).all(axis=1)
+
+    @property
+    def batch_planes(self) -> int:
+        """How many planes make a piece of whole chunks."""
         chunk_bytes = max(self.kind.plane_bytes, 1024) * self.kind.unit_planes
-        step = max(PIECE_BYTES // chunk_bytes, 1) * self.kind.unit_planes
+        return max(PIECE_BYTES // chunk_bytes, 1) * self.kind.unit_planes
+
+    def batches(self, slots: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
+        """`slots` and their planes, a piece at a time."""
+        step = self.batch_planes
         for start in range(0, len(slots), step):
             yield slots[start : start + step], self.planes(slots[start : start + step])
 

@@ -12,19 +12,19 @@ from rbstorage.format.shards.record import (
     ENTRY,
     HEADER_BYTES,
     ShardRecord,
+    table_offset_after,
 )
 from rbstorage.format.shards.shard import PIECE_BYTES, Shard, header_bytes
 from rbstorage.format.shards.zarr_index import shard_index
 from rbstorage.kernel import DamageError, NewPlanes
 from rbstorage.system.io import Bytes, Piece
-from rbstorage.units import round_up
 
 
 def new_record(
     serial: int, kind: int, codec: str, reference: bytes, slots: int, data_bytes: int
 ) -> ShardRecord:
     """An open shard on disk, with room for `slots` planes in `data_bytes`."""
-    table_offset = round_up(HEADER_BYTES + len(reference), 8)
+    table_offset = table_offset_after(len(reference))
     size = table_offset + slots * ENTRY.itemsize + data_bytes
     return ShardRecord(serial, kind, slots, codec, table_offset, planes=0, size=size)
 

@@ -18,7 +18,8 @@ from rbstorage.format.shards.record import HEADER_BYTES, NO_CODEC, ShardRecord
 from rbstorage.format.versions.validation import validate
 
 _S = TypeVar("_S", bound=Struct)
-_Number = Annotated[int, Meta(ge=0, le=2**62)]
+Number = Annotated[int, Meta(ge=0, le=2**62)]
+Rows = Annotated[int, Meta(ge=0, le=2 * MAX_ROWS)]
 _Slots = Annotated[int, Meta(ge=1, le=MAX_SLOTS)]
 _Shape = Annotated[
     tuple[Annotated[int, Meta(ge=0, le=MAX_ROWS)], ...], Meta(max_length=MAX_AXES + 1)
@@ -43,30 +44,30 @@ class _Field(Struct):
 class _Layout(Struct):
     view: _Shape
     order: _Shape
-    plane_ndim: _Number
+    plane_ndim: Number
 
 
 class _Column(Struct, kw_only=True):
-    number: _Number
+    number: Number
     field: _Field
     layout: _Layout | None = None
-    kind: _Number | None = None
-    rows: Annotated[int, Meta(ge=0, le=2 * MAX_ROWS)]
+    kind: Number | None = None
+    rows: Rows
     is_zarr: bool
-    ram_offset: _Number | None = None
+    ram_offset: Number | None = None
     digest: str | None = None
 
 
 class ShardMembers(Struct, kw_only=True):
-    serial: _Number
-    kind: _Number
+    serial: Number
+    kind: Number
     slots: _Slots
     table_offset: Annotated[int, Meta(ge=HEADER_BYTES, le=2**23)]
-    planes: _Number
+    planes: Number
     size: Annotated[int, Meta(ge=0, le=2**32)]
     sealed: bool
     is_zarr: bool
-    ram_offset: _Number | None = None
+    ram_offset: Number | None = None
 
 
 class _Shard(ShardMembers, kw_only=True):
@@ -108,7 +109,8 @@ def convert(document: Any, struct: type[_S]) -> _S:
         raise ValueError(f"it has an impossible member: {error}") from None
 
 
-def manifest_of(read: Members, shards: list[ShardRecord]) -> Manifest:
+def manifest_of(read: Members, shards: list[ShardRecord], **later: Any) -> Manifest:
+    """`later` are the fields that later versions add."""
     kinds = (PlaneKind(k.dtype, k.shape, k.slots, k.chunk_planes, k.chunk_zstd) for k in read.kinds)
     manifest = Manifest(
         read.identity,
@@ -121,6 +123,7 @@ def manifest_of(read: Members, shards: list[ShardRecord]) -> Manifest:
         tuple(shards),
         read.next_serial,
         read.version,
+        **later,
     )
     validate(manifest)
     return manifest
@@ -155,7 +158,10 @@ def load_shard(read: ShardMembers, codec: str) -> ShardRecord:
     )
 
 
-def dump_with(manifest: Manifest, dump_shard: Callable[[ShardRecord], Struct]) -> bytes:
+def dump_with(
+    manifest: Manifest, dump_shard: Callable[[ShardRecord], Struct], later: Struct
+) -> bytes:
+    """`later` has the members that later versions add."""
     head = _Head(
         "rbstorage",
         manifest.version,
@@ -167,7 +173,7 @@ def dump_with(manifest: Manifest, dump_shard: Callable[[ShardRecord], Struct]) -
         manifest.next_serial,
     )
     return (
-        f'{_encode(head)[:-1]},"kinds":{_list(manifest.kinds, _dump_kind)},'
+        f'{_encode(head)[:-1]},{_encode(later)[1:-1]},"kinds":{_list(manifest.kinds, _dump_kind)},'
         f'"columns":{_list(manifest.columns, _dump_column)},'
         f'"shards":{_list(manifest.shards, dump_shard)}}}'
     ).encode()

@@ -1,8 +1,10 @@
-"""The manifest of version 2. It is version 1's, but a shard names its codec."""
+"""The manifest of version 2: version 1's, with row checksums, and a codec for each shard."""
 
 from typing import Any, Literal
 
-from rbstorage.format.manifest import Manifest
+from msgspec import Struct
+
+from rbstorage.format.manifest import Manifest, checksums_column
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.versions import v1
 
@@ -11,17 +13,32 @@ class _Shard(v1.ShardMembers, kw_only=True):
     codec: Literal["none", "zstd", "delta"]
 
 
+class _Checksums(Struct):
+    rows: v1.Rows
+    ram_offset: v1.Number | None = None
+    digest: str | None = None
+
+
+class _Added(Struct):
+    fingerprint: str = ""
+    checksums: _Checksums | None = None
+
+
 class _Document(v1.Members):
     shards: list[_Shard]
 
 
 def load(document: Any) -> Manifest:
-    read = v1.convert(document, _Document)
-    return v1.manifest_of(read, [v1.load_shard(shard, shard.codec) for shard in read.shards])
+    read, added = v1.convert(document, _Document), v1.convert(document, _Added)
+    shards, each = [v1.load_shard(shard, shard.codec) for shard in read.shards], added.checksums
+    checksums = checksums_column(each.rows, each.ram_offset, each.digest) if each else None
+    return v1.manifest_of(read, shards, checksums=checksums, fingerprint=added.fingerprint)
 
 
 def dump(manifest: Manifest) -> bytes:
-    return v1.dump_with(manifest, _dump_shard)
+    each = manifest.checksums
+    checksums = _Checksums(each.rows, each.ram_offset, each.digest) if each else None
+    return v1.dump_with(manifest, _dump_shard, _Added(manifest.fingerprint, checksums))
 
 
 def _dump_shard(record: ShardRecord) -> _Shard:

@@ -27,7 +27,7 @@ def validate(manifest: Manifest) -> None:
         _check_column(column, kinds)
     for shard in shards:
         _require(0 < shard.serial < manifest.next_serial and shard.kind < len(kinds), "serial")
-        _check_shard(shard, kinds[shard.kind])
+        check_shard(shard, kinds[shard.kind])
     _check_shape(manifest.shape)
     _require(0 < len(manifest.shape) <= MAX_NDIM and (manifest.max_rows or not columns), "shape")
     _require(0 < manifest.width <= MAX_ROWS and manifest.max_rows <= 2 * MAX_ROWS, "shape")
@@ -88,7 +88,8 @@ def _check_column(column: Column, kinds: tuple[PlaneKind, ...]) -> None:
     _require(field.row_bytes and math.prod(layout.view) == math.prod(field.shape), "view")
 
 
-def _check_shard(shard: ShardRecord, kind: PlaneKind) -> None:
+def check_shard(shard: ShardRecord, kind: PlaneKind) -> None:
+    """Raise ValueError unless a manifest may list it."""
     raw_bytes = 0 if shard.compressed else shard.planes * kind.plane_bytes
     _require(shard.data_offset + raw_bytes <= shard.size, "size")
     _require(shard.planes <= shard.slots and shard.sealed == (shard.planes > 0), "planes")

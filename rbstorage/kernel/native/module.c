@@ -2,6 +2,7 @@
  * Each checks its arguments' sizes, and those that can take long then work without the GIL. */
 #include "arguments.h"
 
+#include "checksums.h"
 #include "distinct.h"
 #include "gather.h"
 #include "index.h"
@@ -224,6 +225,50 @@ static PyObject *py_mark(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return finish(&held, OK, 0);
 }
 
+static bool read_summand(Held *held, PyObject *tuple, Py_ssize_t rows, Summand *summand) {
+    PyObject *values, *shards;
+    unsigned long long seed;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(tuple, "OKO", &values, &seed, &shards) ||
+        (size = read_items(held, values, 1, 1, 0, &summand->data)) < 0 ||
+        !require(size % rows == 0))
+        return false;
+    summand->row_bytes = (size_t)(size / rows), summand->seed = seed, summand->shards = NULL;
+    return shards == Py_None || (require(summand->row_bytes % sizeof(int64_t) == 0) &&
+                                 as_shards(shards, &summand->shards));
+}
+
+static PyObject *py_checksum_rows(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *columns, *rows_object, *records_object;
+    unsigned long long first_number;
+    if (!PyArg_ParseTuple(arguments, "O!OOK", &PyTuple_Type, &columns, &rows_object,
+                          &records_object, &first_number))
+        return NULL;
+    Held held;
+    const int64_t *rows;
+    RowRecord *records;
+    Py_ssize_t column_count = PyTuple_Size(columns), count, record_count, read = 0;
+    Summand *summands = PyMem_Malloc((size_t)column_count * sizeof *summands);
+    if (hold(&held, column_count, 0) && summands &&
+        (count = read_integers(&held, rows_object, 0, &rows)) > 0 &&
+        (record_count = read_items(&held, records_object, sizeof *records, sizeof(uint64_t),
+                                   PyBUF_WRITABLE, &records)) >= 0 &&
+        require(are_below(rows, count, record_count))) {
+        while (read < column_count &&
+               read_summand(&held, PyTuple_GetItem(columns, read), record_count, &summands[read]))
+            read++;
+        if (read == column_count) {
+            PyThreadState *thread = PyEval_SaveThread();
+            checksum_rows(loops, summands, (size_t)read, rows, (size_t)count, first_number,
+                          records);
+            PyEval_RestoreThread(thread);
+        }
+    }
+    Status status = summands ? OK : NO_MEMORY;
+    PyMem_Free(summands);
+    return finish(&held, status, 0);
+}
+
 static PyObject *py_use(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *name;
     if (!PyArg_ParseTuple(arguments, "s", &name))
@@ -243,6 +288,7 @@ static PyMethodDef methods[] = {
     {"look_up", py_look_up, METH_VARARGS, NULL},
     {"file_entries", py_file_entries, METH_VARARGS, NULL},
     {"mark", py_mark, METH_VARARGS, NULL},
+    {"checksum_rows", py_checksum_rows, METH_VARARGS, NULL},
     {"use", py_use, METH_VARARGS, "Choose the loops of that name, or slower ones; returns theirs."},
     {NULL, NULL, 0, NULL},
 };
@@ -256,5 +302,6 @@ static struct PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__native(void) {
     loops = portable_loops();
+    fill_checksum_keys();
     return PyModule_Create(&definition);
 }

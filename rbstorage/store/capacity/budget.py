@@ -44,6 +44,8 @@ ADDRESS_LIMIT = "ulimit -v"
 
 _MOST_CREDIT_BYTES = 2**25
 _CREDIT_SECONDS = 0.1
+# More than others can fill while a credit lasts.
+_AMPLE_BYTES = 2**32
 _SHARDS_PER_ROOM = 32
 _KEPT_ADDRESS_BYTES = 2**26
 
@@ -58,6 +60,7 @@ class Budget:
         self.directory = directory
         self.limits = limits if io.HAS_MEMFD else replace(limits, ram_budget=0)
         self._probed = (-math.inf, Room())
+        self._had_room_at = -math.inf
         self._measured: Footprint | None = None
         self._file_system = directory.file_system()
         self.rewrites_in_place = self._file_system.rewrites_in_place
@@ -157,16 +160,21 @@ class Budget:
     def is_full_and_copies_on_write(self) -> bool:
         if not self._file_system.copy_on_write:
             return False
+        if (now := time.monotonic()) < self._had_room_at + _CREDIT_SECONDS:
+            return False
         try:
-            return self.directory.probe().free_bytes < _MOST_CREDIT_BYTES
+            free_bytes = self.directory.probe().free_bytes
         except OSError:
             return True  # Callers are past the point where they may fail.
+        if free_bytes > _AMPLE_BYTES:
+            self._had_room_at = now
+        return free_bytes < _MOST_CREDIT_BYTES
 
     def may_run_short_rewriting(self) -> bool:
         """Whether rewriting every column could take more than the disk has free."""
         if self.rewrites_in_place:
             return False
-        size = sum(column.size for column in self._catalog.manifest.columns)
+        size = sum(column.size for column in self._catalog.manifest.all_columns)
         return self.directory.probe().free_bytes < 2 * size + _MOST_CREDIT_BYTES
 
     def reason(self, tier: Tier) -> str:

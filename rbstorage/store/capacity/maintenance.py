@@ -17,6 +17,7 @@ If its process stops writing, another starts afresh, with the same deadline.
 
 import contextlib
 import secrets
+from collections.abc import Container
 from typing import Protocol
 
 import numpy as np
@@ -26,6 +27,7 @@ from rbstorage.format.shards.record import ENTRY, ShardRecord
 from rbstorage.options import Options
 from rbstorage.pool import NoRoom, Placement, Pool, Usage, compact, finalize, sweep
 from rbstorage.space.forecast import GARBAGE_SHARE, SWEEP_GROWTH
+from rbstorage.store.capacity.barriers import Barriers
 from rbstorage.store.capacity.budget import Budget
 from rbstorage.store.capacity.rounds import Round, worth_compacting
 from rbstorage.store.catalog import Catalog
@@ -62,10 +64,11 @@ class Maintenance:
         budget: Budget,
         pool: Pool,
         rows: IdColumns,
+        barriers: Barriers,
         options: Options,
     ) -> None:
         self._own, self._catalog, self._budget, self._pool = own, catalog, budget, pool
-        self._rows, self._codec = rows, options.codec
+        self._rows, self._barriers, self._codec = rows, barriers, options.codec
         self._round: Round | None = None
         self._stamp = 0
 
@@ -119,7 +122,7 @@ class Maintenance:
             with contextlib.suppress(NoRoom):
                 for record in self._unfinished():
                     if not record.in_ram:
-                        finalize(self._pool, record, use_reserve=True)
+                        finalize(self._pool, record, self._barriers, use_reserve=True)
                 self._leave_ram()
 
     def _start_round(self) -> None:
@@ -135,7 +138,7 @@ class Maintenance:
             return
         own.grown_bytes, own.sweep_after_bytes = late_bytes, 0
         own.deadline_bytes = span_bytes
-        self._work_on(Round(self._pool, 0, span_bytes))
+        self._work_on(Round(self._pool, self._barriers, 0, span_bytes))
 
     def _continue_round(self) -> None:
         own = self._own
@@ -151,7 +154,7 @@ class Maintenance:
             self.reclaim(GARBAGE_SHARE)
         elif idle_bytes > _IDLE_SHARE * (own.deadline_bytes - own.worked_at_bytes):
             self._drop_round()
-            self._work_on(Round(self._pool, own.grown_bytes, own.deadline_bytes))
+            self._work_on(Round(self._pool, self._barriers, own.grown_bytes, own.deadline_bytes))
 
     def _work_on(self, current: Round) -> None:
         own, self._round = self._own, None
@@ -173,8 +176,13 @@ class Maintenance:
         self._round, self._own.round_stamp = None, 0
         self._catalog.set_leaving(0)
 
-    def reclaim(self, garbage_share: float, *, seal: bool = False) -> bool:
-        """Free dead shards and compact the deadest, down to `garbage_share`. True if any went."""
+    def reclaim(
+        self, garbage_share: float, *, seal: bool = False, spared: Container[int] = ()
+    ) -> bool:
+        """Free dead shards and compact the deadest, down to `garbage_share`. True if any went.
+
+        Shards whose serials are `spared` are not compacted.
+        """
         self._drop_round()
         pool, shards = self._pool, self._catalog.manifest.shards
         usages = sweep(pool, self._rows.id_columns())
@@ -184,16 +192,24 @@ class Maintenance:
             if seal and is_open and usage.dead_share > _DEAD_SHARE_WORTH_SEALING:
                 pool.seal(still_open.pop(usage.record.serial))
         sealed = [usage for usage in usages if usage.record.serial not in still_open]
-        dead = [usage.record for usage in sealed if usage.dead_share == 1]
-        pool.retire(record for record in dead if record.planes)
-        freed = bool(dead)
-        for usage in worth_compacting(usages, still_open, garbage_share):
+        freed = self._retire([usage.record for usage in sealed if usage.dead_share == 1])
+        unspared = [usage for usage in usages if usage.record.serial not in spared]
+        for usage in worth_compacting(unspared, still_open, garbage_share):
             if not self._compact(usage):
                 break
             freed = True
         self._own.grown_bytes = 0
         self._own.sweep_after_bytes = int(_ROUND_GROWTH * sum(map(self._live_raw_bytes, usages)))
         return freed
+
+    def _retire(self, dead: list[ShardRecord]) -> bool:
+        """They may be dead only because a move, which was then dropped, has replaced their ids."""
+        try:
+            self._barriers.wait(self._barriers.for_ids() if dead else None)
+        except NoRoom:
+            return False
+        self._pool.retire(record for record in dead if record.planes)
+        return bool(dead)
 
     def _live_raw_bytes(self, usage: Usage) -> int:
         plane_bytes = self._catalog.manifest.kinds[usage.record.kind].plane_bytes
@@ -206,7 +222,13 @@ class Maintenance:
         for tier in (self.tier, self.tier.other):
             if size <= self._budget.spare(tier):
                 with contextlib.suppress(NoRoom):
-                    compact(self._pool, usage, self._rows.id_columns(), self.placement(tier))
+                    compact(
+                        self._pool,
+                        usage,
+                        self._rows.id_columns(),
+                        self.placement(tier),
+                        self._barriers,
+                    )
                     return True
         return False
 
@@ -232,7 +254,7 @@ class Maintenance:
             if not record.sealed:
                 self._pool.seal(record)
             if sealed.planes:
-                finalize(self._pool, sealed, use_reserve=False)
+                finalize(self._pool, sealed, self._barriers, use_reserve=False)
             moved_bytes += sealed.size
         self._own.spilled = False
         # A disk that is only just large enough would give the warning on every lap.
@@ -250,4 +272,4 @@ class Maintenance:
         self._pool.seal_all()
         for record in self._unfinished():
             with contextlib.suppress(NoRoom):
-                finalize(self._pool, record, use_reserve=True)
+                finalize(self._pool, record, self._barriers, use_reserve=True)

@@ -1,6 +1,6 @@
 """Finding room for new planes: reclaim garbage, move to RAM, and only then refuse."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Protocol
 
 import numpy as np
@@ -14,6 +14,7 @@ from rbstorage.kernel import Distinct, NewPlanes
 from rbstorage.options import Options
 from rbstorage.pool import NoRoom, Placement, Pool
 from rbstorage.space.forecast import Need, need_for, round_steps
+from rbstorage.store.capacity.barriers import Barriers, NumberedRows
 from rbstorage.store.capacity.budget import ADDRESS_LIMIT, Budget
 from rbstorage.store.capacity.maintenance import IdColumns, Maintenance
 from rbstorage.store.capacity.preflight import Preflight, WrittenRows, frame_keys
@@ -29,7 +30,7 @@ Shortages = dict[Tier, NoRoom]
 Wanted = Mapping[int, Distinct]
 
 
-class StoredRows(IdColumns, WrittenRows, Protocol):
+class StoredRows(IdColumns, NumberedRows, WrittenRows, Protocol):
     """What this package reads of the table, which stands above it."""
 
 
@@ -46,7 +47,10 @@ class SpaceManager:
         options: Options,
     ) -> None:
         self.budget, self._catalog, self._pool, self._rows = budget, catalog, pool, rows
-        self._maintenance = Maintenance(header.maintenance, catalog, budget, pool, rows, options)
+        self.barriers = Barriers(header.barriers, catalog, budget.directory, rows)
+        self._maintenance = Maintenance(
+            header.maintenance, catalog, budget, pool, rows, self.barriers, options
+        )
         self._preflight = Preflight(header.preflight, catalog, budget, pool, rows, options)
 
     def maintain(self, row_count: int) -> None:
@@ -83,6 +87,7 @@ class SpaceManager:
     def reset(self, *, drop_frames: bool = False) -> None:
         """Forget what was learned from rows that are now gone."""
         self._preflight.reset()
+        self.barriers.reset()
         self._maintenance.reset()  # First, so that no round goes on over shards that are gone.
         if drop_frames:
             self._pool.retire(self._catalog.manifest.shards)
@@ -96,6 +101,12 @@ class SpaceManager:
         self._pool.rebuild_index()
         self._maintenance.take_up_shards()
         self._preflight.take_up_shards()
+
+    def drop_garbage(self, spared: Container[int]) -> None:
+        """All of it, but for that in the shards whose serials are `spared`."""
+        self._pool.seal_all()
+        if self._maintenance.may_have_garbage:
+            self._maintenance.reclaim(0, spared=spared)
 
     def prepare_to_close(self, *, may_compact: bool) -> None:
         self._maintenance.use_tier(DISK)

@@ -7,7 +7,7 @@ import numpy as np
 from rbstorage.format.ids import ZERO_ID
 from rbstorage.format.schema import Key
 from rbstorage.format.shards.codecs import CODECS, WORTHWHILE_RATIO, trial_ratio
-from rbstorage.format.shards.record import ENTRY, ShardRecord
+from rbstorage.format.shards.record import ENTRY, HEADER_BYTES, ShardRecord
 from rbstorage.pool import Pool
 
 _PLANES_TO_TRUST_SHARDS = 2048
@@ -39,7 +39,7 @@ def _shards_of(pool: Pool, kind: int) -> list[ShardRecord]:
 
 
 def _mean_stored_bytes(records: Sequence[ShardRecord]) -> float:
-    data_bytes = sum(record.size - record.slots * ENTRY.itemsize for record in records)
+    data_bytes = sum(each.size - HEADER_BYTES - each.slots * ENTRY.itemsize for each in records)
     return data_bytes / max(sum(record.planes for record in records), 1)
 
 

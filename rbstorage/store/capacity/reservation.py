@@ -55,6 +55,10 @@ class Reservation:
         self._own.planned_bytes = 0
         self._shrink_to(0)
 
+    def lend(self) -> None:
+        """Let a checkpoint have the space. `refill` takes back what is left of it."""
+        self._shrink_to(0)
+
     def remove_file(self) -> None:
         self._directory.remove(RESERVATION_FILE)
         self._own.planned_bytes = self._own.file_bytes = 0

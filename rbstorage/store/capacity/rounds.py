@@ -11,6 +11,7 @@ import numpy as np
 
 from rbstorage.pool import Move, Placement, Pool, Sweep, Usage
 from rbstorage.space.forecast import GARBAGE_SHARE
+from rbstorage.store.capacity.barriers import Barriers
 
 # Work is counted in ids checked. Copying a plane costs this many, and one more for each byte.
 _WORK_PER_PLANE = 2000
@@ -42,8 +43,10 @@ class Round:
     # The share of a round's growth that its sweep takes.
     SWEEP_SHARE = 0.25
 
-    def __init__(self, pool: Pool, start_bytes: int, deadline_bytes: int) -> None:
-        self._pool = pool
+    def __init__(
+        self, pool: Pool, barriers: Barriers, start_bytes: int, deadline_bytes: int
+    ) -> None:
+        self._pool, self._barriers = pool, barriers
         self._start_bytes, self._span_bytes = start_bytes, deadline_bytes - start_bytes
         shards = pool.catalog.manifest.shards
         self._open_serials = {record.serial for record in shards if not record.sealed}
@@ -60,6 +63,10 @@ class Round:
 
     def is_behind(self, grown_bytes: int) -> bool:
         passed_bytes = grown_bytes - self._start_bytes
+        # Writes go on while a barrier runs, and wait for it only once the round is overdue.
+        barrier = self._move.barrier if self._move else None
+        if barrier is not None and barrier.is_running and passed_bytes <= self._span_bytes:
+            return False
         return passed_bytes > min(self._progress, 1) * self._span_bytes
 
     def catch_up(
@@ -90,8 +97,10 @@ class Round:
 
     def _step_move(self, id_columns: Sequence[np.ndarray], placement: Placement) -> None:
         usage = self._chosen[0]
-        move = self._move = self._move or Move(usage)
+        move = self._move = self._move or Move(usage, self._barriers)
         goes_on = move.step(self._pool, id_columns, placement)
+        if move.barrier is not None:
+            move.barrier.start()
         work = self._finished_work + move.cursor.passed_ids
         work += move.copied_planes * self._plane_work(usage)
         self._progress = self.SWEEP_SHARE + (1 - self.SWEEP_SHARE) * work / (self._total_work + 1)

@@ -9,8 +9,8 @@ from rbstorage.pool import Pool
 from rbstorage.snapshot import manifest_in
 from rbstorage.store.capacity.manager import SpaceManager
 from rbstorage.store.catalog import Catalog
-from rbstorage.store.directory import ScratchDirectory
 from rbstorage.store.rows.table import Table
+from rbstorage.store.scratch.directory import ScratchDirectory
 from rbstorage.system import io
 from rbstorage.system.directory import Directory
 from rbstorage.units import format_size
@@ -42,7 +42,7 @@ class Closer:
         space.budget.reservation.remove_file()
         table.remove_journal()
         # Compaction needs disk, and columns that are in RAM need it more: every row is in them.
-        space.prepare_to_close(may_compact=not any(c.in_ram for c in catalog.manifest.columns))
+        space.prepare_to_close(may_compact=not any(c.in_ram for c in catalog.manifest.all_columns))
         table.freeze()
         space.finalize_shards()
         manifest = catalog.manifest
@@ -78,12 +78,14 @@ class Closer:
             return False
         return True
 
-    def leave(self, remove: bool) -> bool:
+    def leave(self, remove: bool, *, is_ours: bool) -> bool:
         """Free the RAM, and remove the store if need be. Returns whether files were removed."""
         scratch = self._scratch
         # Users may still hold views of the columns.
         columns = [*self._table.schema.columns, *self._catalog.manifest.columns]
         self._pool.tiers.free_arena_except(columns)
+        if not is_ours:
+            return False
         # A storage that never wrote leaves an earlier run's store alone.
         has_rows = scratch.is_claimed and self._table.tally.columns
         is_blank = not has_rows and scratch.is_abandoned()

@@ -14,8 +14,10 @@ from typing import Protocol
 import numpy as np
 
 from rbstorage.errors import CorruptStoreError, StorageFullError, warn
+from rbstorage.format import files
 from rbstorage.format.backends import BACKENDS
-from rbstorage.format.manifest import Column, Manifest
+from rbstorage.format.durability.checksums import NUMBER, numbers_in_ring_order
+from rbstorage.format.manifest import Column, Manifest, checksums_column
 from rbstorage.format.placement import DISK
 from rbstorage.format.schema import Batch, Key
 from rbstorage.format.shards.record import ShardRecord
@@ -23,13 +25,13 @@ from rbstorage.format.shards.shard import PIECE_BYTES
 from rbstorage.geometry import planes_per_row, ring_shape, sized
 from rbstorage.options import Options
 from rbstorage.pool import NoRoom, Pool, RowDecoder, removed_error
-from rbstorage.snapshot import Snapshot, verify
+from rbstorage.snapshot import Snapshot, stored_records, verify
 from rbstorage.store.capacity.manager import SpaceManager
 from rbstorage.store.catalog import Catalog
-from rbstorage.store.directory import ScratchDirectory
 from rbstorage.store.recovery import Recovery
 from rbstorage.store.rows.table import Table
 from rbstorage.store.rows.write import Write
+from rbstorage.store.scratch.directory import ScratchDirectory
 from rbstorage.store.writer import Writer
 from rbstorage.terminal import progress_bar
 from rbstorage.units import format_size
@@ -99,9 +101,12 @@ class Loader:
                 self._adopt(checkpoint, shape, order)
             else:
                 self._fill(_decoded(checkpoint, order), shape[1:])
+            numbers = stored_records(checkpoint)[order, NUMBER]
             checkpoint.check_unchanged()
             last_step = tally.last_step if moved is None else length // saved.width - 1
-            self._table.set_position(last_step, tally.rows_written)
+            self._show(numbers, last_step, tally.rows_written)
+            if adopts:
+                self._space.take_up_shards()
         return moved
 
     def load_dense(self, rows: DenseRows, keep_order: bool) -> np.ndarray | None:
@@ -113,8 +118,26 @@ class Loader:
             first = 0 if order is None else int(order[0]) // width
             self._fill(self._in_batches(rows, first, steps), shape[1:])
             last_step = rows.last_step if order is None else steps - 1
-            self._table.set_position(last_step, rows.rows_written)
+            is_full = rows.length == math.prod(shape)
+            oldest = (last_step + 1) * width if is_full else 0
+            numbers = numbers_in_ring_order(rows.length, oldest, rows.rows_written)
+            self._show(numbers, last_step, rows.rows_written)
         return order
+
+    def _show(self, numbers: np.ndarray, last_step: int, rows_written: int) -> None:
+        with self._no_room_as_error():
+            self._table.show_loaded(numbers, last_step, rows_written)
+
+    @contextlib.contextmanager
+    def _no_room_as_error(self) -> Iterator[None]:
+        try:
+            yield
+        except NoRoom as shortage:
+            raise StorageFullError(
+                f"The room for the checkpoint ran out while it was being loaded "
+                f"({self._space.budget.explain(shortage)}), so the storage is now empty. Make "
+                "room, and load it again."
+            ) from None
 
     def _in_batches(self, rows: DenseRows, first: int, steps: int) -> Iterator[Batch]:
         """From step `first` to the end, and then those before it."""
@@ -161,13 +184,13 @@ class Loader:
         """The error to give if the columns and `shards` cannot fit."""
         directory, source = self._scratch.directory, checkpoint.directory
         frame_bytes = sum(record.occupied_bytes(0) for record in shards)
-        size = (
-            math.prod(shape) * sum(c.row_bytes for c in checkpoint.manifest.columns) + frame_bytes
-        )
+        size = _column_bytes(checkpoint.manifest, shape) + frame_bytes
         room, budget = self._space.budget.room(), self._options.limits.disk_budget
         # Linked shards take no new space.
         can_link = source is not None and source.device() == directory.device()
         disk_bytes = room.disk_bytes + (frame_bytes if can_link else 0)
+        if not self._scratch.is_claimed:
+            disk_bytes += files.bytes_freed_by_removal(directory)
         if size <= room.ram_bytes + (disk_bytes if budget is None else min(disk_bytes, budget)):
             return None
         return (
@@ -179,7 +202,7 @@ class Loader:
 
     def _check_addresses(self, checkpoint: Snapshot, shape: Shape) -> None:
         saved, mapped = checkpoint.manifest, self._catalog.manifest.placed
-        size = math.prod(shape) * sum(column.row_bytes for column in saved.columns)
+        size = _column_bytes(saved, shape)
         size += sum(record.size for record in saved.shards) - sum(item.size for item in mapped)
         try:
             self._space.budget.claim_addresses(DISK, size, use_reserve=True)
@@ -219,7 +242,7 @@ class Loader:
         saved = checkpoint.manifest
         self._catalog.expect_links(record.serial for record in saved.shards)
         self._writer.add_columns(_resized(saved, self._catalog.manifest, shape))
-        try:
+        with self._no_room_as_error():
             with progress_bar("Loading", sum(record.size for record in saved.shards)) as advance:
                 for record in saved.shards:
                     self._adopt_shard(checkpoint, record)
@@ -229,14 +252,6 @@ class Loader:
                 for at in range(0, len(order), step):
                     stored = checkpoint.stored_rows(column, order[at : at + step])
                     self._table.load_rows(column.number, at, stored)
-        except NoRoom as shortage:
-            raise StorageFullError(
-                f"The room for the checkpoint ran out while it was being loaded "
-                f"({self._space.budget.explain(shortage)}), so the storage is now empty. Make "
-                "room, and load it again."
-            ) from None
-        self._table.show_loaded(len(order))
-        self._space.take_up_shards()
         if in_ram := sum(record.size for record in self._catalog.manifest.shards if record.in_ram):
             warn(
                 f"{self._scratch.directory.path} has no room for {format_size(in_ram)} of the "
@@ -259,6 +274,11 @@ def _new_order(saved_shape: Shape, shape: Shape, length: int, last_step: int) ->
     return np.roll(np.arange(length), -(last_step + 1) * math.prod(shape[1:]) * has_wrapped)
 
 
+def _column_bytes(saved: Manifest, shape: Shape) -> int:
+    columns = (*saved.columns, checksums_column(0))
+    return math.prod(shape) * sum(column.row_bytes for column in columns)
+
+
 def _has_raw_frames(saved: Manifest) -> bool:
     return any(not each.compressed and saved.kinds[each.kind].plane_bytes for each in saved.shards)
 
@@ -270,9 +290,10 @@ def _resized(saved: Manifest, blank: Manifest, shape: Shape) -> Manifest:
         kind if kind.has_fixed_slots else sized(kind, planes_per_row(saved.columns, number), rows)
         for number, kind in enumerate(saved.kinds)
     )
-    columns = tuple(replace(column, rows=rows, digest=None) for column in saved.columns)
+    columns = [replace(column, rows=rows, digest=None) for column in saved.columns]
     next_serial = max(saved.next_serial, blank.next_serial)
-    return replace(blank, shape=shape, kinds=kinds, columns=columns, next_serial=next_serial)
+    resized = replace(blank, shape=shape, kinds=kinds, next_serial=next_serial)
+    return resized.with_columns([*columns, checksums_column(rows)])
 
 
 def _decoded(checkpoint: Snapshot, order: np.ndarray) -> Iterator[Batch]:

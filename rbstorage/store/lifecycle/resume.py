@@ -1,42 +1,53 @@
 """Taking up the store that a closed or killed run left, in place.
 
-A killed run's writes are all in the page cache, in order, so its files are trusted until the
-machine restarts. Every check comes before the first change, so a refusal leaves them as they were.
+`find` only reads, so a refusal leaves the files as they were. `take_up` can be cut off anywhere, by
+a kill or a power cut, and the next one keeps the same rows:
+
+1. The columns are mended: the last write is finished, and dropped rows are cleared.
+2. The new manifest is synced. If there is more to do, its state says that the rows are in doubt,
+   so that a later `resume` would go by their checksums alone.
+3. The kept rows are moved together, and the last row before each gap is marked.
 """
 
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from rbstorage.errors import CorruptStoreError, StorageFullError, warn
+from rbstorage.errors import StorageFullError
 from rbstorage.format import files
-from rbstorage.format.manifest import FORMAT_VERSION, Column, Manifest
-from rbstorage.format.paths import STATE_FILE
+from rbstorage.format.manifest import CHECKSUMS, FORMAT_VERSION, Column, Manifest, checksums_column
 from rbstorage.format.placement import DISK
-from rbstorage.format.schema import show_keys
+from rbstorage.format.state import Tally
 from rbstorage.geometry import ring_shape
 from rbstorage.options import Options
 from rbstorage.pool import NoRoom, Pool
-from rbstorage.snapshot import Folder, Snapshot, rows_in_ram, verify
+from rbstorage.snapshot import Left, Survivors, has_checksums
 from rbstorage.store.capacity.manager import SpaceManager
 from rbstorage.store.catalog import Catalog
-from rbstorage.store.directory import ScratchDirectory
+from rbstorage.store.rows.allocation import ColumnAllocator
+from rbstorage.store.rows.assigning import set_rows, zero_rows
+from rbstorage.store.rows.mappings import ColumnMappings
+from rbstorage.store.rows.repacking import batches_of_moves
 from rbstorage.store.rows.table import Table
+from rbstorage.store.scratch.directory import ScratchDirectory
 from rbstorage.system import io, process
+from rbstorage.terminal import progress_bar
 
-EndFlags = Callable[[Sequence[Column]], list[Column]]
-
-_INSTEAD = (
-    "Nothing was changed. Load a checkpoint instead, with existsok=True or another scratch_dir."
-)
+_MOST_BATCH_BYTES = 2**25
+# Without room for a redo record, a kill costs one batch, so there are at least this many.
+_FEWEST_UNRECORDED_BATCHES = 256
 
 
-@dataclass(frozen=True)
-class Resumed:
-    rows: int = 0
-    renumbered: bool = False
+class RowMarks(NamedTuple):
+    """The columns that have a meaning to the buffer, and must follow what happens to the rows."""
+
+    # They are set on the last row before a gap.
+    end_flags: Sequence[Column]
+    # It holds the place of each row's time step in the ring.
+    place: Column | None
 
 
 class Resumer:
@@ -56,51 +67,20 @@ class Resumer:
         self._table, self._pool, self._space = table, pool, space
         self._abandon, self._options = abandon, options
 
-    def resume(self, check: Callable[[Snapshot], None], end_flags: EndFlags) -> Resumed:
-        scratch, tally = self._scratch, self._table.tally
+    def find(self) -> Survivors | None:
+        """None if no run left any keys. Unless it raises, the directory stays locked."""
+        scratch = self._scratch
         if scratch.is_claimed:
-            if tally.length:
+            if self._table.tally.length:
                 raise RuntimeError("rbstorage.resume must come before the storage's first write.")
-            return Resumed()
-        scratch.location.acquire()
-        try:
+            return None
+        with scratch.acquired():
             scratch.refuse_checkpoint()
-            left = None if scratch.is_blank() else self._inspect(check)
-        except BaseException:
-            scratch.location.release()
-            raise
-        if left is None:
-            scratch.claim()
-            return Resumed()
-        try:
-            self._take_over(left, end_flags)
-        except BaseException:
-            self._abandon()  # It is half taken over. A new storage can try again.
-            raise
-        if dropped := left.length - tally.length:
-            warn(
-                f"{dropped:,} of the {left.length:,} rows in {self._directory.path} had frames "
-                f"only in RAM, and are dropped. The other {tally.length:,} are kept and "
-                "renumbered, oldest first."
-            )
-        return Resumed(tally.length, renumbered=dropped > 0)
-
-    def _inspect(self, check: Callable[[Snapshot], None]) -> Snapshot:
-        if not self._directory.size(STATE_FILE):
-            raise CorruptStoreError(
-                f"{self._directory.label(STATE_FILE)} is missing or empty: it was removed, or the "
-                f"run ended while the disk had no room for it. {_INSTEAD}"
-            )
-        left = Snapshot(Folder(self._directory))
-        if reason := _reason_to_doubt(left):
-            raise CorruptStoreError(
-                f"{self._directory.path} cannot be resumed: {reason}. {_INSTEAD}"
-            )
-        self._check_options(left.manifest)
-        verify(left)
-        check(left)
-        self._mend(left)
-        return left
+            if scratch.is_blank():
+                return None
+            left = Left(self._directory)
+            self._check_options(left.schema)
+            return left.survivors()
 
     def _check_options(self, left: Manifest) -> None:
         options = self._options
@@ -119,13 +99,19 @@ class Resumer:
                     f"has {name}={given!r}. {remedy}"
                 )
 
-    def _mend(self, left: Snapshot) -> None:
+    def take_up(self, found: Survivors, marks: RowMarks) -> None:
+        if self._scratch.is_claimed:
+            raise RuntimeError("rbstorage.resume must come before the storage's first write.")
         try:
-            for column in (column for column in left.manifest.columns if column.size):
-                # A copy of a store may have holes, and filling one on a full disk is SIGBUS.
-                self._directory.fill_holes(column.name, column.size)
-            self._space.budget.claim_addresses(DISK, sum(item.size for item in left.on_disk))
-            self._table.mend_columns(left.manifest, left.tally.length, left.redo)
+            with self._scratch.acquired():
+                self._scratch.location.take()
+                manifest = self._mend(found)
+            try:
+                self._take_over(found, manifest)
+                self._rearrange(found, marks)
+            except BaseException:
+                self._abandon()  # It is half taken over. A new storage can try again.
+                raise
         except (NoRoom, OSError) as error:
             if isinstance(error, OSError) and not io.is_no_space(error):
                 raise
@@ -134,51 +120,95 @@ class Resumer:
                 "resume again."
             ) from None
 
-    def _take_over(self, left: Snapshot, end_flags: EndFlags) -> None:
-        catalog, lost = self._catalog, rows_in_ram(left)
-        lost = lost[lost < left.length]
+    def _mend(self, found: Survivors) -> Manifest:
+        """It is safe to repeat. Returns the manifest, which now has checksums."""
+        left, budget = found.snapshot, self._space.budget
+        manifest, size = left.manifest, sum(item.size for item in left.on_disk)
+        for column in (item for item in left.on_disk if isinstance(item, Column)):
+            # A copy of a store may have holes, and filling one on a full disk is SIGBUS.
+            self._directory.fill_holes(column.name, column.size)
+            if found.is_rebuilt and column.trailer:
+                self._directory.write(column.name, column.trailer)
+        budget.claim_addresses(DISK, size)
+        if not has_checksums(left):
+            manifest = replace(manifest, checksums=None)
+            allocator = ColumnAllocator(manifest, budget, self._pool.tiers, unlisted_bytes=size)
+            allocator.add(replace(manifest, checksums=checksums_column(manifest.max_rows)))
+            manifest = allocator.manifest
+        mappings = ColumnMappings(self._pool.tiers, signal_fd=-1)
+        arrays = [mappings.map(column) for column in manifest.all_columns]
+        for number, values in left.redo.values.items() if left.redo else ():
+            set_rows(arrays[number], left.redo.rows, values, budget)  # type: ignore[union-attr]
+        records, length = arrays[CHECKSUMS], left.length
+        changed = np.flatnonzero((records[:length] != found.records).any(axis=1))
+        set_rows(records, changed, found.records[changed], budget)
+        zero_rows(records, length, manifest.max_rows, budget)
+        # Dropped and hidden rows may refer to frames that are gone, or were never recorded.
+        dropped = np.flatnonzero(~found.records.any(axis=1))
+        for ids in (arrays[each.number] for each in manifest.columns if each.kind is not None):
+            set_rows(ids, dropped, 0, budget)
+            zero_rows(ids, length, manifest.max_rows, budget)
+        return manifest
+
+    def _take_over(self, found: Survivors, mended: Manifest) -> None:
+        catalog, left = self._catalog, found.snapshot
         manifest = replace(
-            left.manifest,
+            mended.with_columns(replace(column, digest=None) for column in mended.all_columns),
             version=FORMAT_VERSION,
             identity=uuid.uuid4().hex,
             role=catalog.manifest.role,
             boot_id=process.boot_id(),
-            columns=tuple(replace(column, digest=None) for column in left.manifest.columns),
-            shards=tuple(record for record in left.manifest.shards if not record.in_ram),
+            shards=tuple(record for record in mended.shards if not record.in_ram),
         )
         files.remove_backend_metadata(self._directory)
         self._space.budget.reservation.remove_file()
         catalog.adopt_files(left.state.manifest_slot)
         catalog.expect_links(record.serial for record in manifest.shards)
-        self._table.take_over(manifest, left.tally, doubt=len(lost) > 0)
+        # The count of commits skips past the redo record that is on disk.
+        length, last_step, commits = left.length, left.tally.last_step, left.tally.commits + 2
+        tally = Tally(len(manifest.columns), length, length, last_step, found.rows_written, commits)
+        self._table.take_over(manifest, tally, doubt=not found.is_as_left)
         self._scratch.mark_claimed()
         catalog.require_persisted()
         catalog.sync()  # After a power cut it must not say that it is clean.
-        if len(lost):
-            self._drop(left.oldest_first(), lost, end_flags(manifest.columns))
         self._pool.tiers.remove_unlisted()
+
+    def _rearrange(self, found: Survivors, marks: RowMarks) -> None:
+        table, steps = self._table, found.steps
+        if not found.is_as_left:
+            if found.must_move:
+                self._move_together(found, marks.place)
+                steps = np.arange(len(steps))
+            self._set_flags(self._rows_of(steps[found.before_gaps()]), marks.end_flags)
+            table.end_doubt(found.kept_rows, last_step=int(steps[-1]) if len(steps) else -1)
         self._space.take_up_shards()
-        catalog.persist()
+        self._space.barriers.take_up_rows()
+        self._catalog.persist()
 
-    def _drop(self, oldest_first: np.ndarray, lost: np.ndarray, flags: list[Column]) -> None:
-        """Drop each time step with a lost row. A run that needed RAM left no disk for a copy."""
+    def _rows_of(self, steps: np.ndarray) -> np.ndarray:
         width = self._table.schema.width
-        steps = oldest_first.reshape(-1, width)
-        is_kept = ~np.isin(steps[:, 0] // width, lost // width)
-        before_cut = np.repeat(np.append(~is_kept[1:], False)[is_kept], width).nonzero()[0]
-        self._table.repack(steps[is_kept].reshape(-1), before_cut, flags)
+        return (steps[:, None] * width + np.arange(width)).reshape(-1)
 
+    def _move_together(self, found: Survivors, place: Column | None) -> None:
+        manifest, count = self._catalog.manifest, len(found.steps)
+        step_bytes = manifest.width * (manifest.stored_row_bytes + np.dtype(np.int64).itemsize)
+        batch_steps = min(self._table.room_for_redo(), _MOST_BATCH_BYTES) // (2 * step_bytes)
+        fewest = min(count // _FEWEST_UNRECORDED_BATCHES, _MOST_BATCH_BYTES // (2 * step_bytes))
+        batch_steps = max(batch_steps, fewest, 1)
+        ring_steps = found.snapshot.length // manifest.width
+        with progress_bar("Moving rows", count) as advance:
+            for targets, sources in batches_of_moves(found.steps, ring_steps, batch_steps):
+                rows = self._rows_of(targets)
+                taken = self._table.take(self._rows_of(sources), manifest.all_columns)
+                values = {
+                    c.number: each for c, each in zip(manifest.all_columns, taken, strict=True)
+                }
+                if place is not None:
+                    values[place.number].T[...] = rows // manifest.width
+                self._table.replace_durably(rows, values)
+                advance(batch_steps)
 
-def _reason_to_doubt(left: Snapshot) -> str | None:
-    if in_ram := [column.field.key for column in left.manifest.columns if column.in_ram]:
-        return f"the run kept {show_keys(in_ram)} in RAM"
-    if left.manifest.boot_id != process.boot_id() and not left.is_clean:
-        return (
-            "it was not closed, and the machine has restarted since or is another one, so some "
-            "writes may never have reached the disk"
-        )
-    if left.is_in_doubt:
-        return (
-            "the run ended while it changed rows with no redo record, so some may be half written"
-        )
-    return None
+    def _set_flags(self, rows: np.ndarray, flags: Sequence[Column]) -> None:
+        if len(rows) and flags:
+            ones = {c.number: np.ones((len(rows), *c.row_shape), c.dtype) for c in flags}
+            self._table.replace_durably(rows, ones)

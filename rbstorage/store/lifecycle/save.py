@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -29,6 +30,7 @@ from rbstorage.space.footprint import bookkeeping_bytes
 from rbstorage.space.room import min_free_of
 from rbstorage.store.capacity.manager import SpaceManager
 from rbstorage.store.catalog import Catalog
+from rbstorage.store.lifecycle.save_room import RoomMaker
 from rbstorage.store.rows.table import Table
 from rbstorage.system.directory import Directory
 from rbstorage.system.io import Piece
@@ -38,12 +40,28 @@ from rbstorage.units import format_size
 PutFile = Callable[[str, Iterable[Piece]], None]
 
 
+class SaveRequest(NamedTuple):
+    # The checkpoint that the new one will replace, which need not exist.
+    previous: Path
+    # The volume must have room for these too, which the caller will write.
+    other_bytes: int
+    # Whether `resume` could go on from the store.
+    is_resumable: bool
+
+
 class Saver:
     """Callers hold the lock. `checkpoints` are those that this process has saved or loaded."""
 
     def __init__(
-        self, catalog: Catalog, table: Table, pool: Pool, space: SpaceManager, options: Options
+        self,
+        catalog: Catalog,
+        table: Table,
+        pool: Pool,
+        space: SpaceManager,
+        room_maker: RoomMaker,
+        options: Options,
     ) -> None:
+        self._room_maker = room_maker
         self._catalog, self._table, self._pool, self._space = catalog, table, pool, space
         self._directory, self._options = pool.tiers.directory, options
         self.checkpoints: set[Path] = set()
@@ -61,17 +79,10 @@ class Saver:
         self._write(put, {})
         return contents
 
-    def to_directory(self, path: Path, previous: Path, other_bytes: int) -> None:
-        target = Directory(path)
-        linked = self._link_shards(target, previous)
+    def to_directory(self, path: Path, request: SaveRequest) -> None:
+        target, other_bytes = Directory(path), request.other_bytes
+        linked = self._link_within_room(target, request)
         size = self._bytes_to_copy(linked) + other_bytes
-        spare = target.probe().free_bytes - (self._options.limits.min_free or 0)
-        if size > spare:
-            raise StorageFullError(
-                f"This checkpoint needs {format_size(size)} more, but {previous} has "
-                f"{format_size(max(spare, 0))} to spare. Nothing there was changed. Free some "
-                "disk, or save to another."
-            )
         with progress_bar("Saving", size) as advance:
 
             def counted(pieces: Iterable[Piece]) -> Iterator[Piece]:
@@ -84,6 +95,33 @@ class Saver:
             # A quota shows only when it is hit, and a long copy gives others time to fill the disk.
             target.reserve(RESERVATION_FILE, other_bytes)
             target.remove(RESERVATION_FILE)
+
+    def _link_within_room(self, target: Directory, request: SaveRequest) -> dict[int, ShardRecord]:
+        """As `_link_shards`, and raise unless the volume has room for the rest."""
+        previous, min_free = request.previous, self._options.limits.min_free or 0
+        linked, outcome = self._link_shards(target, previous), "Nothing there was changed."
+
+        def missing_bytes() -> int:
+            size = self._bytes_to_copy(linked) + request.other_bytes
+            return size - (target.probe().free_bytes - min_free)
+
+        if missing_bytes() > 0 and target.device() == self._directory.device():
+            for record in linked.values():
+                target.remove(record.name)
+            self._room_maker.shrink_ring()
+            linked = self._link_shards(target, previous)
+            is_short = request.is_resumable and (missing := missing_bytes()) > 0
+            if is_short and self._room_maker.give_up(previous, missing):
+                outcome = "The previous one is gone, so only rbstorage.resume gets the rows back."
+                target.sync("")  # Some file systems show freed space only after a commit.
+        if (missing := missing_bytes()) > 0:
+            size = self._bytes_to_copy(linked) + request.other_bytes
+            raise StorageFullError(
+                f"This checkpoint needs {format_size(size)} more, but {previous} has "
+                f"{format_size(max(size - missing, 0))} to spare. {outcome} Free some disk, or "
+                "save to another."
+            )
+        return linked
 
     def _link_shards(self, target: Directory, previous: Path) -> dict[int, ShardRecord]:
         """Link what need not be copied: from the store itself, or from its previous checkpoint."""
@@ -116,11 +154,14 @@ class Saver:
         manifest, block_bytes = self._catalog.manifest, self._space.budget.block_bytes
         copied = (self._catalog.as_sealed(r) for r in manifest.shards if r.serial not in linked)
         size = sum(record.occupied_bytes(block_bytes) for record in copied)
-        size += sum(self._table.tally.length * c.row_bytes + block_bytes for c in manifest.columns)
+        size += sum(
+            self._table.tally.length * c.row_bytes + block_bytes for c in manifest.all_columns
+        )
         return size + bookkeeping_bytes(manifest, block_bytes)
 
     def _write(self, put: PutFile, linked: dict[int, ShardRecord]) -> None:
         """`linked` are the shards that are in place already."""
+        self._table.renew_after_views()
         manifest, tally = self._catalog.manifest, self._table.tally
         length = manifest.in_whole_steps(tally.length)
         shards = []
@@ -132,13 +173,14 @@ class Saver:
                 put(copy.record.name, copy.pieces())
                 shards.append(copy.record)
         columns = []
-        for column, array in zip(manifest.columns, self._table.arrays, strict=True):
+        for column, array in zip(manifest.all_columns, self._table.arrays, strict=True):
             column, digest = replace(column, rows=length, ram_offset=None), xxhash.xxh3_128()
             if column.size:
                 pieces = _copied_pieces(as_bytes(array[:length]), digest.update)
                 put(column.name, itertools.chain(pieces, column.trailer))
             columns.append(replace(column, digest=digest.hexdigest()))
-        saved = replace(manifest, role="checkpoint", columns=tuple(columns), shards=tuple(shards))
+        saved = manifest.with_columns(columns)
+        saved = replace(saved, role="checkpoint", shards=tuple(shards), fingerprint="")
         text = dump_manifest(saved)
         counts = Tally(tally.columns, length, length, tally.last_step, tally.rows_written, 0)
         state = State(MAGIC, saved.version, 0, manifest_digest(text), clean=1, tally=counts)

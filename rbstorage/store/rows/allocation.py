@@ -4,11 +4,12 @@ Columns are written through mappings, where a lack of space would be SIGBUS. So 
 its space when it is made, and so lies wholly in one tier.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from rbstorage.format.manifest import Column, Manifest, as_bytes
+from rbstorage.format.manifest import CHECKSUMS, Column, Manifest, as_bytes, column_digest
 from rbstorage.format.paths import RESERVATION_FILE
 from rbstorage.format.placement import DISK, RAM
 from rbstorage.pool import NoRoom, Tiers, no_space_as_no_room
@@ -20,61 +21,91 @@ from rbstorage.units import round_up
 
 
 class ColumnAllocator:
-    """For one change of `manifest`. It makes `columns`, which the caller then publishes."""
+    """For one change of the columns. The caller then publishes `manifest`."""
 
-    def __init__(self, manifest: Manifest, budget: Budget, tiers: Tiers) -> None:
-        self.columns = list(manifest.columns)
+    def __init__(
+        self, manifest: Manifest, budget: Budget, tiers: Tiers, unlisted_bytes: int = 0
+    ) -> None:
+        """`unlisted_bytes` are on disk, but not in the manifest that the budget goes by."""
+        self._columns = {column.number: column for column in manifest.all_columns}
         self._manifest, self._budget, self._tiers = manifest, budget, tiers
         # By tier, what has been taken that the manifest does not show yet.
-        self._unlisted_bytes = [0, 0]
+        self._unlisted_bytes = [unlisted_bytes, 0]
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._manifest.with_columns(self._columns.values())
 
     def add(self, wanted: Manifest) -> str | None:
         """Make the columns that `wanted` adds. Returns why some went to RAM, if any did."""
-        budget, new = self._budget, wanted.columns[len(self.columns) :]
+        budget = self._budget
+        new = [column for column in wanted.all_columns if column.number not in self._columns]
         overhead = bookkeeping_bytes(wanted, budget.block_bytes)
         overhead -= bookkeeping_bytes(self._manifest, budget.block_bytes)
         budget.claim_addresses(DISK, sum(column.size for column in new), use_reserve=True)
-        spare = Room(budget.spare(DISK) - overhead, budget.spare(RAM))
+        spare = Room(budget.spare(DISK, self._unlisted_bytes[DISK]) - overhead, budget.spare(RAM))
         tiers = tiers_for(new, spare, budget.block_bytes)
         if tiers is None:
             size = sum(column.size for column in new)
             raise NoRoom(RAM, size, "one key's rows cannot be split between the disk and RAM")
         reason = budget.reason(DISK) if RAM in tiers else None
+        self._manifest = wanted
         self._unlisted_bytes[DISK] += overhead
         for column, tier in zip(new, tiers, strict=True):
             if tier is DISK:
                 try:
-                    self.columns.append(self._allocate(column))
+                    self._columns[column.number] = self._allocate(column)
                     continue
                 except NoRoom as shortage:
                     reason = budget.explain(shortage)
-            self.columns.append(self._allocate(self._in_ram(column)))
+            self._columns[column.number] = self._allocate(self._in_ram(column))
         return reason
 
     def move_to_ram(self, number: int, rows: np.ndarray) -> None:
         """`rows` are the column's first, as far as any was ever touched."""
-        moved = self.columns[number] = self._allocate(self._in_ram(self.columns[number]))
+        moved = self._columns[number] = self._allocate(self._in_ram(self._columns[number]))
         self._tiers.write(moved, [(0, [as_bytes(rows)])])
 
-    def move_to_disk(self, number: int, rows: np.ndarray) -> None:
+    def freeze(self, written: Sequence[np.ndarray], *, is_viewed: bool) -> None:
+        """For closing: give each column a file that nobody will change, and record its digest.
+
+        `written` are the rows of each column. `is_viewed` if other processes have views of them.
+        """
+        is_any_exposed = False
+        for column, rows in zip(self._manifest.all_columns, written, strict=True):
+            is_exposed = False
+            if column.number == CHECKSUMS:
+                is_exposed = is_any_exposed  # `resume` renews them, and may be cut off doing so.
+            if column.in_ram:
+                self._move_to_disk(column, rows)
+            elif is_viewed and column.kind is None and column.size and column.number != CHECKSUMS:
+                is_exposed = not self._rewrite(column, rows)
+            is_any_exposed |= is_exposed
+            column = self._columns[column.number]
+            stored = self._tiers.map(column, writable=False)[: rows.nbytes] if column.size else rows
+            digest = None if is_exposed else column_digest(stored)
+            self._columns[column.number] = replace(column, digest=digest)
+
+    def _move_to_disk(self, column: Column, rows: np.ndarray) -> None:
         """The column stays in RAM if the disk has no room for it."""
-        moved = replace(self.columns[number], ram_offset=None)
+        moved = replace(column, ram_offset=None)
         try:
             self._allocate(moved)
             self._tiers.write(moved, [(0, [as_bytes(rows)])])
         except (NoRoom, OSError):
             self._tiers.directory.remove(moved.name)
         else:
-            self.columns[number] = moved
+            self._columns[column.number] = moved
 
-    def rewrite(self, number: int, rows: np.ndarray) -> bool:
+    def _rewrite(self, column: Column, rows: np.ndarray) -> bool:
         """Give a column on disk a new file, which no view maps. False if there is no room."""
-        column, directory = self.columns[number], self._tiers.directory
+        directory = self._tiers.directory
         try:
             self._budget.claim(DISK, column.size, use_reserve=True)
             # It borrows the reservation's name, which `resume` removes if a kill leaves it.
             directory.create_allocated(RESERVATION_FILE, column.size)
             directory.write(RESERVATION_FILE, [(0, [as_bytes(rows)]), *column.trailer])
+            directory.sync(RESERVATION_FILE)
             directory.move(RESERVATION_FILE, column.name)
         except (NoRoom, OSError):
             directory.remove(RESERVATION_FILE)
@@ -82,7 +113,9 @@ class ColumnAllocator:
         return True
 
     def _in_ram(self, column: Column) -> Column:
-        return replace(column, ram_offset=self._tiers.arena_offset(column.size, self.columns))
+        return replace(
+            column, ram_offset=self._tiers.arena_offset(column.size, self._columns.values())
+        )
 
     def _allocate(self, column: Column) -> Column:
         if not column.size:

@@ -34,6 +34,11 @@ class HiddenRows:
         if io.occupied_bytes(self._fd):
             self._marks[:high] = PARTLY
 
+    def unwritten(self, start: int, stop: int) -> np.ndarray:
+        """The rows in that range that no writer has written."""
+        rows = np.arange(start, stop)
+        return rows[self._marks[start:stop] == PARTLY] if io.occupied_bytes(self._fd) else rows
+
     def first_unwritten(self, start: int, stop: int) -> int:
         """The first row from `start` that nothing has written whole; `stop` if there is none."""
         return start + int(np.append(self._marks[start:stop], PARTLY).argmin())

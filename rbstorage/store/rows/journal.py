@@ -2,14 +2,14 @@
 
 The record goes into a file whose space was taken in advance. On a full disk it goes into RAM, which
 still survives the death of a worker but not that of the run. The state file then says that the
-rows are *in doubt* until the write is over, so that `resume` does not trust them.
+rows are *in doubt* until the write is over, so that `resume` goes by their checksums.
 """
 
 import contextlib
 
+from rbstorage.format.durability.redo import Change, record_bytes, unpack
 from rbstorage.format.paths import REDO_FILE
 from rbstorage.format.placement import DISK
-from rbstorage.format.redo import Change, record_bytes, unpack
 from rbstorage.pool import NoRoom
 from rbstorage.store.capacity.budget import Budget
 from rbstorage.store.catalog import Catalog
@@ -45,7 +45,7 @@ class Journal:
     def _worth_keeping(self, size: int) -> bool:
         if size <= _ALWAYS_KEPT_BYTES:
             return True
-        return size <= sum(column.size for column in self._catalog.manifest.columns) // 8
+        return size <= sum(column.size for column in self._catalog.manifest.all_columns) // 8
 
     def _reserve(self, size: int) -> None:
         if size > self._own.file_bytes:
@@ -56,7 +56,7 @@ class Journal:
 
     def prepare_for(self, row_count: int, schema: Schema) -> None:
         """Take the space that a write of so many rows will need once the ring turns."""
-        size = record_bytes(row_count, len(schema.columns), row_count * schema.stored_row_bytes)
+        size = record_bytes(row_count, len(schema.columns) + 1, row_count * schema.stored_row_bytes)
         if size > self._own.file_bytes and self._worth_keeping(size):
             with contextlib.suppress(NoRoom, OSError):
                 self._reserve(size)
@@ -81,7 +81,7 @@ class Journal:
         """The recorded change, unless so many `commits` include it."""
         if self._own.place == NOWHERE:
             return None
-        return unpack(self._read, commits, self._catalog.manifest.columns)
+        return unpack(self._read, commits, self._catalog.manifest)
 
     def _read(self, offset: int, size: int) -> bytes:
         return io.read_at(self._fd if self._own.place == _ON_DISK else self._ram_fd, offset, size)
@@ -89,7 +89,7 @@ class Journal:
     def clear(self) -> None:
         """Persist the state that follows the change, and give back what a large record took."""
         own = self._own
-        was, own.place, own.in_doubt = own.place, NOWHERE, False
+        was, own.place, own.in_doubt = own.place, NOWHERE, own.stays_in_doubt
         self._catalog.persist()
         if was == NOWHERE or (was == _ON_DISK and self._worth_keeping(own.file_bytes)):
             return
@@ -106,8 +106,19 @@ class Journal:
         self._own.place = NOWHERE
 
     def set_in_doubt(self, in_doubt: bool) -> None:
-        """For a change that is too large to record. It shows on disk at the next `persist`."""
-        self._own.in_doubt = in_doubt
+        """For a change that takes many records. It shows on disk at the next `persist`."""
+        self._own.in_doubt = self._own.stays_in_doubt = in_doubt
+
+    def room(self) -> int:
+        """The bytes of the largest record that the disk has room for."""
+        spare = self._own.file_bytes + self._budget.spare(DISK) // 2
+        return max(spare - record_bytes(0, len(self._catalog.manifest.all_columns), 0), 0)
+
+    def sync(self) -> None:
+        """Make the record apply after a power cut too."""
+        if self._own.place == _ON_DISK:
+            io.sync(self._fd)
+        self._catalog.sync()
 
     def adopt_file(self) -> None:
         """Go on with the space that an earlier run took."""

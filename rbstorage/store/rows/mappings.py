@@ -11,17 +11,13 @@ never show another key's values, nor change a store that was closed.
 """
 
 import contextlib
-import math
 import weakref
-from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from rbstorage.format.manifest import Column, Manifest
-from rbstorage.pool import NoRoom, Tiers
-from rbstorage.store.capacity.budget import Budget
+from rbstorage.format.manifest import CHECKSUMS, Column, Manifest
+from rbstorage.pool import Tiers
 from rbstorage.system import locks, mmap
-from rbstorage.system.mmap import PAGE_BYTES
 
 
 class ColumnMappings:
@@ -38,7 +34,7 @@ class ColumnMappings:
         if not column.size:
             return np.zeros(shape, column.dtype)
         data = self._tiers.map(column, writable=True)
-        if column.kind is None:
+        if column.kind is None and column.number != CHECKSUMS:
             self._mapped.append((weakref.ref(data), identity, column))
         return data[: column.rows * column.row_bytes].view(column.dtype).reshape(shape)
 
@@ -96,52 +92,3 @@ class ColumnMappings:
                 except OSError:
                     with contextlib.suppress(OSError):
                         mmap.replace_by_copy(data)
-
-
-def unwritable(
-    columns: Sequence[Column],
-    arrays: Sequence[np.ndarray],
-    where: slice | np.ndarray,
-    numbers: Collection[int],
-    budget: Budget,
-) -> dict[int, NoRoom]:
-    """By number, the columns whose file system has no room to rewrite the rows `where`."""
-    stuck = {}
-    for column in (columns[number] for number in sorted(numbers)):
-        if column.size and not column.in_ram:
-            try:
-                for run in runs_of(where, PAGE_BYTES // column.row_bytes):
-                    budget.before_writing(arrays[column.number][run])
-            except NoRoom as shortage:
-                stuck[column.number] = shortage
-    return stuck
-
-
-def assign_singly(array: np.ndarray, where: slice | np.ndarray, values: np.ndarray | int) -> None:
-    """`array[where] = values`, an element at a time, so that no instruction stores to two pages.
-
-    On a full btrfs, making one page writable flushes the others and protects them again. An
-    instruction that needs two would fault on each in turn for ever. Alternate elements are not
-    contiguous, so numpy does not use `memcpy` for them.
-    """
-    rows = len(array[where]) if isinstance(where, slice) else len(where)
-    given, row_size = np.broadcast_to(values, (rows, *array.shape[1:])), math.prod(array.shape[1:])
-    for part in (slice(0, None, 2), slice(1, None, 2)):
-        if isinstance(where, slice):
-            array[where].reshape(-1)[part] = given.reshape(-1)[part]
-        else:
-            array.reshape(len(array), row_size)[where, part] = given.reshape(rows, row_size)[
-                :, part
-            ]
-
-
-def runs_of(where: slice | np.ndarray, gap: int) -> list[slice]:
-    """Stretches that cover the rows `where`. Two are joined if at most `gap` rows lie between."""
-    if isinstance(where, slice):
-        return [where]
-    rows = np.sort(where)
-    if not len(rows):
-        return []
-    ends = (np.diff(rows) > gap + 1).nonzero()[0]
-    starts, stops = rows[np.r_[0, ends + 1]], rows[np.r_[ends, -1]] + 1
-    return list(map(slice, starts.tolist(), stops.tolist()))

@@ -20,7 +20,7 @@ class Schema:
         self.columns, self.kinds = manifest.columns, manifest.kinds
         self.by_key = {column.field.key: column for column in self.columns}
         self.with_values = [each for each in self.columns if not each.field.is_empty_container]
-        self.stored_row_bytes = sum(column.row_bytes for column in self.columns)
+        self.stored_row_bytes = manifest.stored_row_bytes
         self.decoder = RowDecoder(self.with_values)
         self._manifest = manifest
         self._plans: dict[tuple[Key, ...], WritePlan] = {}

@@ -5,38 +5,41 @@ commit the new planes are in the pool, so what is left is to copy values and ids
 
 1. If the write replaces rows, a redo record of it is written first. From then on it is certain to
    land: whoever finds it cut off makes it again from the record.
-2. The values are copied. Rows that replace nothing need no record, because nobody reads them
-   until the length covers them.
+2. The values are copied, and the rows get their checksums. Rows that replace nothing need no
+   record, because nobody reads them until the length covers them.
 3. One assignment of the tally shows the new length, and counts the commit and any new columns.
 4. The state file is brought up to date, which also makes the record obsolete.
 """
 
 import contextlib
-import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from rbstorage.errors import warn
-from rbstorage.format.manifest import Column, Manifest, as_bytes, column_digest
-from rbstorage.format.redo import Change
+from rbstorage.format.durability.checksums import NUMBER
+from rbstorage.format.durability.redo import Change
+from rbstorage.format.manifest import CHECKSUMS, Column, Manifest
 from rbstorage.format.schema import Key, show_keys
 from rbstorage.format.state import Tally
-from rbstorage.pool import NoRoom, Tiers
+from rbstorage.pool import NoRoom, Pool
 from rbstorage.store.capacity.budget import Budget
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.control import Header
 from rbstorage.store.rows.allocation import ColumnAllocator
+from rbstorage.store.rows.assigning import assigner, make_sure_of, set_rows, unwritable, zero_rows
+from rbstorage.store.rows.checksums import Checksums
 from rbstorage.store.rows.hidden import BY_PATCH, BY_WRITER, PARTLY, HiddenRows
 from rbstorage.store.rows.journal import NOWHERE, Journal
-from rbstorage.store.rows.mappings import ColumnMappings, assign_singly, runs_of, unwritable
+from rbstorage.store.rows.mappings import ColumnMappings
 from rbstorage.store.rows.schema import Origin, Schema, StaleViewError, View
 from rbstorage.store.rows.write import Write
 from rbstorage.units import format_size
 
 _UNMAPPED = -1
-_REPACKED_BYTES = 2**26
+# Renewing the checksums of this much takes a fraction of a millisecond.
+_RENEWED_BYTES = 2**20
 
 
 class Table:
@@ -47,12 +50,13 @@ class Table:
         catalog: Catalog,
         journal: Journal,
         budget: Budget,
-        tiers: Tiers,
+        pool: Pool,
     ) -> None:
         self._own, self._recorded, self._hidden_fd = header.table, header.journal, hidden_rows_fd
-        self._catalog, self._journal, self._budget, self._tiers = catalog, journal, budget, tiers
+        self._catalog, self._journal, self._budget = catalog, journal, budget
+        self._tiers, self._reader = pool.tiers, pool.reader
         self.tally: Tally = header.table.tally
-        self._mappings = ColumnMappings(tiers, hidden_rows_fd)
+        self._mappings = ColumnMappings(pool.tiers, hidden_rows_fd)
         self.unmap()
 
     def unmap(self) -> None:
@@ -61,6 +65,7 @@ class Table:
         self.schema = Schema(Manifest("", "", "", ""))
         # By column number. Other owners only read them, but for the pool's compaction of ids.
         self.arrays: list[np.ndarray] = []
+        self._checksums = Checksums((), (), self._reader)
         self._hidden = HiddenRows(self._hidden_fd, 0)
         self._mappings.forget_unused()
 
@@ -87,7 +92,8 @@ class Table:
         if self._epoch != self._own.epoch:
             self.unmap()
             manifest = self._catalog.manifest
-            self.arrays = [self._mappings.map(each, manifest.identity) for each in manifest.columns]
+            self.arrays = [self._mappings.map(c, manifest.identity) for c in manifest.all_columns]
+            self._checksums = Checksums(manifest.columns, self.arrays, self._reader)
             self._hidden = HiddenRows(self._hidden_fd, manifest.max_rows)
             self.schema, self._epoch = Schema(manifest), self._own.epoch
 
@@ -116,8 +122,19 @@ class Table:
 
     def view(self, *, copy: bool) -> View:
         self._mappings.note_view()
+        if not copy and not self._own.has_views and self.tally.columns:
+            self._own.has_views = True
+            self._catalog.persist()
         arrays = [array.copy() for array in self.arrays] if copy else self.arrays
         return View(self.schema, self.tally.length, arrays, self._origin, self.tally.commits)
+
+    @property
+    def has_views(self) -> bool:
+        """Whether rows may have been edited in place."""
+        return bool(self._own.has_views)
+
+    def oldest_number(self) -> int:
+        return int(self.arrays[CHECKSUMS][: self.tally.length, NUMBER].min())
 
     def take(self, rows: np.ndarray, columns: Sequence[Column]) -> list[np.ndarray]:
         return [self.arrays[column.number].take(rows, axis=0) for column in columns]
@@ -134,11 +151,12 @@ class Table:
 
     def add_columns(self, wanted: Manifest) -> None:
         """They count only once a commit follows. Raises NoRoom."""
-        known = len(self._catalog.manifest.columns)
+        known = self._catalog.manifest.all_columns
         allocator = ColumnAllocator(self._catalog.manifest, self._budget, self._tiers)
         reason = allocator.add(wanted)
-        self._publish(replace(wanted, columns=tuple(allocator.columns)))
-        if reason and (in_ram := [each for each in allocator.columns[known:] if each.in_ram]):
+        self._publish(allocator.manifest)
+        in_ram = [c for c in allocator.manifest.all_columns if c.in_ram and c not in known]
+        if reason and in_ram:
             self._warn_of_ram(
                 in_ram, reason, f", which is enough for all {wanted.max_rows:,} steps"
             )
@@ -157,12 +175,14 @@ class Table:
     def commit(self, write: Write, values: dict[int, np.ndarray]) -> None:
         """`values` are the write's stored rows, by column number. Raises NoRoom."""
         own, tally, catalog = self._own, self.tally, self._catalog
-        is_complete = len(values) == len(self.arrays)
+        is_complete = len(values) == len(self.schema.columns)
         if write.whole and not is_complete:
             self._add_missing(values, len(write.rows))
         written = BY_WRITER if write.whole else BY_PATCH if is_complete else PARTLY
         after = self._tally_after(write)
-        self.make_writable(write.where, values)
+        first_number = after.rows_written - len(write.rows) + 1 if write.whole else 0
+        if not self._budget.rewrites_in_place:
+            self.make_writable(write.where, [*values, CHECKSUMS])
         if written and after.high > after.length:
             self._hidden.prepare()
         catalog.require_persisted()
@@ -172,12 +192,13 @@ class Table:
             if self.overwrites(write):
                 # The input may be a view of these very rows, or change between its two uses.
                 values = {number: array.copy() for number, array in values.items()}
+                values[CHECKSUMS] = self._checksums.records_for(write.where, values, first_number)
                 # Made only now, because it must name the manifest as it is on disk.
                 self._journal.record(Change(catalog.state(after), write.rows, values, written))
             else:
                 self._journal.prepare_for(len(write.rows), self.schema)
                 tally.high = after.high
-            self._apply(write.rows, write.where, values, written, after)
+            self._apply(write.rows, write.where, values, written, after, first_number)
         finally:
             # No call here: Ctrl-C could strike after it, before the assignment.
             write.landed = self._recorded.place != NOWHERE or tally.commits == after.commits
@@ -194,7 +215,7 @@ class Table:
         now, is_whole = self.tally, write.whole
         moves = write.moves_cursor and write.given_rows
         return Tally(
-            len(self.arrays),
+            len(self.schema.columns),
             self._length_after(write) if is_whole else now.length,
             max(now.high, write.high),
             write.rows.item(-1) // self.schema.width if moves else now.last_step,
@@ -238,22 +259,21 @@ class Table:
 
     def make_writable(self, where: slice | np.ndarray, numbers: Collection[int]) -> None:
         """Move to RAM the columns whose file system has no room to rewrite rows. Raises NoRoom."""
-        if self._budget.rewrites_in_place:
-            return
-        stuck = unwritable(self.schema.columns, self.arrays, where, numbers, self._budget)
+        manifest = self._catalog.manifest
+        stuck = unwritable(manifest.all_columns, self.arrays, where, numbers, self._budget)
         if not stuck:
             return
-        manifest, shortage = self._catalog.manifest, stuck[min(stuck)]
+        shortage = stuck[min(stuck)]
         allocator = ColumnAllocator(manifest, self._budget, self._tiers)
         try:
             for number in stuck:
                 allocator.move_to_ram(number, self.arrays[number][: self.tally.high])
         except NoRoom:
             raise shortage from None
-        self._publish(replace(manifest, columns=tuple(allocator.columns)))
+        self._publish(allocator.manifest)
         with contextlib.suppress(OSError):
             self._tiers.remove_unlisted()
-        moved = [manifest.columns[number] for number in stuck]
+        moved = [manifest.all_columns[number] for number in stuck]
         self._warn_of_ram(moved, shortage.reason, " until the storage is closed")
 
     def _apply(
@@ -263,20 +283,17 @@ class Table:
         values: dict[int, np.ndarray],
         written: int,
         after: Tally,
+        first_number: int = 0,
     ) -> None:
-        """`where` is `rows`, or the same as a slice."""
-        arrays, assign = self.arrays, self._assigner()
+        """`where` is `rows`, or the same as a slice. `values` may bring the rows' checksums."""
+        arrays, assign = self.arrays, assigner(self._budget)
         for number, array in values.items():
             assign(arrays[number], where, array)
+        if CHECKSUMS not in values:
+            self._checksums.number_in_place(rows, first_number)
         if written and after.high > after.length:
             self._hidden.mark(rows[rows >= after.length], written)
         self._own.tally = after
-
-    def _assigner(self) -> Callable[..., None]:
-        """How to set rows of a mapped column now."""
-        if self._budget.is_full_and_copies_on_write():
-            return assign_singly
-        return operator.setitem
 
     def finish_recorded_change(self) -> None:
         change = self._journal.pending(self.tally.commits)
@@ -286,10 +303,15 @@ class Table:
             self._own.revision += 1
 
     def end_cut_off_write(self) -> None:
-        """Unlist the columns that no commit has counted, and clear the journal."""
+        """Undo what a write that did not land has left, and clear the journal."""
         manifest = self._catalog.manifest
         if len(manifest.columns) > self.tally.columns:
-            self._publish(replace(manifest, columns=manifest.columns[: self.tally.columns]))
+            self._publish(manifest.with_first_columns(self.tally.columns))
+        self.refresh()
+        # Its rows may have got their checksums, by which `resume` would take them for written.
+        unwritten = self._hidden.unwritten(self.tally.length, self.tally.high)
+        with contextlib.suppress(NoRoom):
+            set_rows(self.arrays[CHECKSUMS], unwritten, 0, self._budget)
         self._journal.clear()
 
     def set_length(self, length: int, *, trust: bool) -> None:
@@ -301,8 +323,39 @@ class Table:
             new = self._hidden.first_unwritten(old, new)
         if new != old:
             tally.length, tally.high = new, max(tally.high, new)
+            tally.rows_written += self._number_unnumbered(old, new)
             self._own.tally = tally
             self._catalog.persist()
+
+    def _number_unnumbered(self, start: int, stop: int) -> int:
+        """Rows that only an assignment or a view has filled count as written now."""
+        rows = start + np.flatnonzero(self.arrays[CHECKSUMS][start:stop, NUMBER] == 0)
+        self.make_writable(rows, [CHECKSUMS])
+        self._checksums.number_in_place(rows, self.tally.rows_written + 1)
+        return len(rows)
+
+    def renew(self, rows: slice | np.ndarray) -> None:
+        """Bring checksums up to date with edits in place. Rows that have none stay untouched."""
+        records, true = self.arrays[CHECKSUMS], self._checksums.records_for(rows, {})
+        changed = np.flatnonzero((true != records[rows]).any(axis=1))
+        if len(changed):
+            where = changed + rows.start if isinstance(rows, slice) else rows[changed]
+            with contextlib.suppress(NoRoom):  # They would then be dropped after a power cut.
+                set_rows(records, where, true[changed], self._budget)
+
+    def renew_piece(self, start: int) -> int:
+        """Renew some rows from `start` on. Returns the next row, or 0 after the last."""
+        count = max(_RENEWED_BYTES // max(self.schema.stored_row_bytes, 1), 1)
+        stop = min(start + count, self.tally.length)
+        if start < stop:
+            self.renew(slice(start, stop))
+        return stop if stop < self.tally.length else 0
+
+    def renew_after_views(self) -> None:
+        """Renew every row, if any may have been edited in place."""
+        start = 0
+        while self.has_views and (start := self.renew_piece(start)):
+            pass
 
     def set_position(self, last_step: int, rows_written: int) -> None:
         self.tally.last_step, self.tally.rows_written = last_step, rows_written
@@ -321,9 +374,8 @@ class Table:
         # After a failure, the frames stay until their rows are overwritten.
         with contextlib.suppress(NoRoom, OSError):
             self._catalog.require_persisted()
-            for ids in self.id_columns():
-                self._budget.before_writing(ids)
-                self._assigner()(ids, slice(None), 0)
+            for ids in (self.arrays[CHECKSUMS][: tally.high], *self.id_columns()):
+                set_rows(ids, slice(None), 0, self._budget)
             tally.high = 0
         return not tally.high
 
@@ -338,60 +390,54 @@ class Table:
         self._journal.discard()
         # A redo record applies if it is one commit ahead, so skip past the one on disk.
         own.tally = Tally(last_step=-1, commits=self.tally.commits + 2)
-        own.warned_of_gap = own.warned_of_metadata = False
+        own.has_views = own.warned_of_gap = own.warned_of_metadata = False
         own.warned_of_missing[:] = [False] * len(own.warned_of_missing)
         self._publish(replace(catalog.blank(), next_serial=catalog.manifest.next_serial))
 
     def load_rows(self, number: int, start: int, stored: np.ndarray) -> None:
         """Copy values or ids into a column of a table that has no rows yet. Raises NoRoom."""
-        part = self.arrays[number][start : start + len(stored)]
-        self._budget.before_writing(part)
-        self._assigner()(part, slice(None), stored)
+        set_rows(self.arrays[number], slice(start, start + len(stored)), stored, self._budget)
 
-    def show_loaded(self, length: int) -> None:
-        self._own.tally = Tally(len(self.arrays), length, length, -1, 0, self.tally.commits + 1)
-
-    def mend_columns(self, manifest: Manifest, length: int, redo: Change | None) -> None:
-        """Finish an earlier run's last write, in its files. It is safe to repeat. Raises NoRoom."""
-        for column in (column for column in manifest.columns if column.size):
-            array = self._mappings.map(column)
-            if redo and column.number in redo.values:
-                for run in runs_of(redo.rows, gap=0):
-                    self._budget.before_writing(array[run])
-                self._assigner()(array, redo.rows, redo.values[column.number])
-            # Hidden rows may refer to frames that were never recorded.
-            if column.kind is not None and array[length:].any():
-                for run in runs_of(length + np.flatnonzero(array[length:].any(axis=1)), gap=0):
-                    self._budget.before_writing(array[run])
-                    self._assigner()(array, run, 0)
+    def show_loaded(self, numbers: np.ndarray, last_step: int, rows_written: int) -> None:
+        """Give the loaded rows these write numbers, and their checksums. Raises NoRoom."""
+        length, records = len(numbers), np.column_stack([numbers, numbers]).astype(np.uint64)
+        self.load_rows(CHECKSUMS, 0, records)
+        self._checksums.number_in_place(np.arange(length), 0)
+        rows_written, commits = max(rows_written, int(numbers.max(initial=0))), self.tally.commits
+        columns = len(self.schema.columns)
+        self._own.tally = Tally(columns, length, length, last_step, rows_written, commits + 1)
 
     def take_over(self, manifest: Manifest, tally: Tally, *, doubt: bool) -> None:
-        """Go on with an earlier run's columns, once they are mended."""
+        """Go on with an earlier run's columns. With `doubt`, `end_doubt` must follow."""
         self._journal.adopt_file()
         self._journal.set_in_doubt(doubt)
-        length = manifest.in_whole_steps(tally.length)
-        # As in `reset`, `commits` skips past the redo record that is on disk.
-        self._own.tally = Tally(
-            tally.columns, length, length, tally.last_step, tally.rows_written, tally.commits + 2
-        )
+        self._own.tally = tally
         self._publish(manifest)
 
-    def repack(self, kept: np.ndarray, flagged: np.ndarray, flags: Sequence[Column]) -> None:
-        """Keep only the rows `kept`, in that order, and set `flags` in the new rows `flagged`.
+    def room_for_redo(self) -> int:
+        return self._journal.room()
 
-        It works in place, with no record, so the rows must be marked as in doubt until it ends.
-        """
-        tally, step = self.tally, max(_REPACKED_BYTES // self.tally.length, 1)
-        for column, array in zip(self.schema.columns, self.arrays, strict=True):
-            self._budget.before_writing(array[: tally.length])
-            rows = as_bytes(array[: tally.length]).reshape(tally.length, column.row_bytes)
-            for at in range(0, column.row_bytes, step):
-                rows[: len(kept), at : at + step] = rows[kept, at : at + step]
-            rows[len(kept) :] = 0
-            if column in flags:
-                array[flagged] = 1
-        tally.length = tally.high = len(kept)
-        tally.last_step = len(kept) // self.schema.width - 1
+    def replace_durably(self, rows: np.ndarray, values: dict[int, np.ndarray]) -> None:
+        """Change some columns of `rows`, all or none even in a power cut. Raises NoRoom."""
+        values[CHECKSUMS] = self._checksums.records_for(rows, values)
+        for number in values:
+            make_sure_of(self.arrays[number], rows, self._budget)
+        after = Tally.from_buffer_copy(self.tally)
+        after.commits += 1
+        self._catalog.require_persisted()
+        self._journal.record(Change(self._catalog.state(after), rows, values, PARTLY))
+        self._journal.sync()
+        self._apply(rows, rows, values, PARTLY, after)
+        columns = (self._catalog.manifest.all_columns[number] for number in values)
+        self._tiers.directory.sync_all(column.name for column in columns if column.size)
+        self._journal.clear()
+
+    def end_doubt(self, length: int, last_step: int) -> None:
+        """Keep the first `length` rows. Raises NoRoom."""
+        tally, columns = self.tally, self.schema.columns
+        for number in (CHECKSUMS, *(each.number for each in columns if each.kind is not None)):
+            zero_rows(self.arrays[number], length, tally.high, self._budget)
+        tally.length, tally.high, tally.last_step = length, length, last_step
         self._journal.set_in_doubt(False)
 
     def remove_journal(self) -> None:
@@ -399,19 +445,8 @@ class Table:
 
     def freeze(self) -> None:
         """For closing: give each column a file that nobody will change, and record its digest."""
-        manifest, length = self._catalog.manifest, self.tally.length
-        allocator = ColumnAllocator(manifest, self._budget, self._tiers)
-        is_viewed, exposed = self._mappings.others_have_views(), set()
-        for column, array in zip(manifest.columns, self.arrays, strict=True):
-            if column.in_ram:
-                allocator.move_to_disk(column.number, array[:length])
-                continue
-            may_be_viewed = is_viewed and column.kind is None and column.size
-            if may_be_viewed and not allocator.rewrite(column.number, array[:length]):
-                exposed.add(column.number)
-        columns = []
-        for column in allocator.columns:
-            rows = self._mappings.map(column)[:length]
-            digest = None if column.number in exposed else column_digest(rows)
-            columns.append(replace(column, digest=digest))
-        self._catalog.publish(replace(manifest, columns=tuple(columns)))
+        self.renew_after_views()
+        allocator = ColumnAllocator(self._catalog.manifest, self._budget, self._tiers)
+        written = [array[: self.tally.length] for array in self.arrays]
+        allocator.freeze(written, is_viewed=self._mappings.others_have_views())
+        self._catalog.publish(allocator.manifest)

@@ -39,7 +39,7 @@ def test_columns_over_a_quota_go_to_ram(tmp_path, monkeypatch):
     with Run(200, tmp_path, states) as run:
         run.write(300)
         run.check()
-        assert "(a write failed: Disk quota exceeded), so 206 kB go to RAM" in run.warnings[0]
+        assert "(a write failed: Disk quota exceeded), so 210 kB go to RAM" in run.warnings[0]
 
 
 @contextlib.contextmanager

@@ -11,17 +11,17 @@ import signal
 import time
 
 import pytest
-import torch
 
 import rbstorage
 from rbstorage.store.capacity import maintenance
 from tests.buffers import ON_DISK, buffer, exit_code, fork, ring, rows_of
-from tests.oracle import assert_same, steps
+from tests.oracle import assert_same
+from tests.store.lifecycle.histories import recording, transitions
 
 pytestmark = pytest.mark.usefixtures("cleaned_up")
 
 KILLS = int(os.environ.get("RBSTORAGE_KILLS", "16"))
-MAX_SIZE, PERIOD = 400, 1999
+MAX_SIZE = 400
 PHASES = ("other", "write", "compaction", "save", "resume", "close")
 AIMS = ("write", "compaction", "save", "write", "compaction", "save", "resume", "close")
 
@@ -33,19 +33,6 @@ class Log(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("phase", "writing", "written", "saving", "saved")),
         ("seconds", ctypes.c_double * len(PHASES)),
     )
-
-
-@functools.cache
-def recording():
-    """A few screens recur. They keep old shards alive, which calls for compaction."""
-    data = steps(0, PERIOD)
-    data["pixels"][::9, 0] = data["pixels"][torch.arange(0, PERIOD, 9) % 333, 0]
-    return data
-
-
-def transitions(numbers):
-    numbers = torch.as_tensor(list(numbers))
-    return recording()[numbers % PERIOD].set("step", numbers)
 
 
 def assert_exact(rb):

@@ -1,9 +1,11 @@
 """`resume` takes up a closed or killed run, or says why not and changes nothing."""
 
 import errno
+import itertools
 import os
 import re
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -17,8 +19,7 @@ from torchrl.data import (
 import rbstorage
 from rbstorage import CorruptStoreError, StorageFullError, StorageWarning
 from rbstorage.store.capacity.manager import SpaceManager
-from rbstorage.store.lifecycle import load
-from rbstorage.store.rows import table
+from rbstorage.store.lifecycle import load, resume
 from rbstorage.store.rows.journal import Journal
 from rbstorage.store.rows.table import Table
 from rbstorage.store.writer import Writer
@@ -29,6 +30,8 @@ from tests.buffers import (
     buffer,
     contents,
     die,
+    exit_code,
+    fork,
     killed_after,
     ring,
     rows_of,
@@ -36,7 +39,9 @@ from tests.buffers import (
     with_text,
     write,
 )
+from tests.injection import Intercepted, inject, real
 from tests.oracle import assert_same, assert_same_rows, reference, steps
+from tests.store.lifecycle.histories import between, checked_steps
 from tests.volumes import MB, fill, free, volume
 
 pytestmark = [
@@ -189,7 +194,7 @@ def test_rows_with_frames_in_ram_are_dropped_and_the_cuts_marked(ndim, config, m
             write(rb, start, start + 40, source, 40, **NOISE)
         return rb
 
-    monkeypatch.setattr(table, "_REPACKED_BYTES", 2000)
+    monkeypatch.setattr(resume, "_MOST_BATCH_BYTES", 10_000)
     with volume() as root:
         killed_after(script)
         rb = buffer(200 * width, scratch_dir=root, **options)
@@ -247,38 +252,121 @@ def test_a_column_in_ram_is_refused(disk_budget, tmp_path):
     assert_refused(buffer(**options), tmp_path, CorruptStoreError, 'kept .*"pixels".* in RAM')
 
 
-def test_after_a_reboot_only_a_closed_store_resumes(tmp_path, monkeypatch):
-    for ended_after in ENDINGS:
-        root = tmp_path / ended_after.__name__
-        ended_after(lambda root=root: write(buffer(scratch_dir=root), 0, 70))
+@pytest.mark.parametrize("config", ON_DISK)
+@pytest.mark.parametrize("ended_after", ENDINGS)
+def test_after_a_reboot_sound_rows_keep_their_places(ended_after, config, tmp_path, monkeypatch):
+    ended_after(lambda: write(buffer(config=config, scratch_dir=tmp_path), 0, 70, with_text))
     monkeypatch.setattr(process, "boot_id", lambda: "another boot")
-    assert_refused(buffer(scratch_dir=root), root, CorruptStoreError, "has restarted")
-    assert rbstorage.resume(buffer(scratch_dir=tmp_path / "closed_after")) == 64
+    rb = buffer(config=config, scratch_dir=tmp_path)
+    assert rbstorage.resume(rb) == 64
+    assert rb.write_count == 70
+    assert_holds(write(rb, 70, 80, with_text), ring(80), with_text)
 
 
-def test_a_resumed_store_no_longer_counts_as_closed(tmp_path, monkeypatch):
+def spoil_steps(root, rows):
+    (column,) = root.glob("rbstore/*_step.column")
+    data = bytearray(column.read_bytes())
+    for row in rows:
+        data[8 * row] ^= 1
+    column.write_bytes(data)
+
+
+@pytest.mark.parametrize("boot", ["another boot", process.boot_id()])
+def test_a_resumed_store_no_longer_counts_as_closed(boot, tmp_path, monkeypatch):
     def script():
         rb = buffer(scratch_dir=tmp_path)
         rbstorage.resume(rb)
-        return write(rb, 70, 80)
+        return write(rb, 70, 80, between)
 
-    write(buffer(scratch_dir=tmp_path), 0, 70).storage.close()
+    write(buffer(scratch_dir=tmp_path), 0, 70, between).storage.close()
     killed_after(script)
-    monkeypatch.setattr(process, "boot_id", lambda: "another boot")
-    assert_refused(buffer(scratch_dir=tmp_path), tmp_path, CorruptStoreError, "has restarted")
+    spoil_steps(tmp_path, [2, 3, 15])
+    monkeypatch.setattr(process, "boot_id", lambda: boot)
+    with pytest.warns(StorageWarning, match="3 of the 64 rows .* fail their checksums"):
+        rbstorage.resume(rb := buffer(scratch_dir=tmp_path))
+    assert checked_steps(rb) == [*range(16, 66), *range(68, 79)]
+    assert rb[:]["step"][rb[:]["next", "truncated"][:, 0]].tolist() == [65, 78]
 
 
-def test_a_kill_with_no_redo_record_on_disk_is_refused(tmp_path):
+def test_a_copy_that_was_put_back_is_not_taken_for_the_original(tmp_path):
+    def script():
+        rb = write(buffer(scratch_dir=tmp_path / "run"), 0, 40)
+        return rb, rb.storage[:]
+
+    killed_after(script)
+    shutil.copytree(tmp_path / "run", tmp_path / "backup")
+    spoil_steps(tmp_path / "backup", [9])
+    shutil.copytree(tmp_path / "backup", tmp_path / "run", dirs_exist_ok=True)
+    assert rbstorage.resume(buffer(scratch_dir=tmp_path / "run")) == 39
+
+
+def test_a_kill_with_no_redo_record_on_disk_costs_only_the_rows_that_it_replaced(tmp_path):
     def no_room(journal, size):
         raise OSError(errno.ENOSPC, "No space left on device")
 
+    def apply_one_column(self, rows, where, values, *others):
+        self.arrays[0][where] = values[0]
+        die()
+
     def script():
-        rb = write(buffer(scratch_dir=tmp_path), 0, 64)
-        Journal._reserve, Table._apply = no_room, lambda *arguments: die()
-        write(rb, 64, 70)
+        rb = write(buffer(scratch_dir=tmp_path), 0, 64, between)
+        Journal._reserve, Table._apply = no_room, apply_one_column
+        write(rb, 64, 70, between)
 
     killed_after(script)
-    assert_refused(buffer(scratch_dir=tmp_path), tmp_path, CorruptStoreError, "no redo record")
+    rbstorage.resume(rb := buffer(scratch_dir=tmp_path))
+    assert checked_steps(rb) == list(range(6, 64))
+
+
+def test_a_store_whose_state_a_full_disk_has_emptied_is_resumed(tmp_path):
+    killed_after(lambda: write(buffer(scratch_dir=tmp_path), 0, 70))
+    os.truncate(tmp_path / "rbstore" / "state", 0)
+    rbstorage.resume(rb := buffer(scratch_dir=tmp_path))
+    assert_holds(write(rb, 70, 80), ring(80))
+
+
+class DiesAtCall(Intercepted):
+    def __init__(self, number):
+        self.calls_left = number
+
+    def count(self):
+        self.calls_left -= 1
+        if not self.calls_left:
+            die()
+
+    def intercept(self, name, *arguments, **options):
+        if name in ("pwritev", "unlink", "rename"):
+            self.count()
+        return real(name)(*arguments, **options)
+
+
+def test_a_kill_at_any_point_of_resume_costs_no_row(tmp_path, monkeypatch):
+    killed_after(lambda: write(buffer(scratch_dir=tmp_path / "left"), 0, 100, between))
+    spoil_steps(tmp_path / "left", [0, 20, 21, 50])
+    monkeypatch.setattr(resume, "_MOST_BATCH_BYTES", 5000)
+    apply = Table._apply
+
+    def script(number):
+        def apply_in_two_halves(self, rows, where, values, *others):
+            self.arrays[-1][where] = values[-1]
+            stand_in.count()
+            apply(self, rows, where, values, *others)
+
+        inject(monkeypatch, stand_in := DiesAtCall(number))
+        Table._apply = apply_in_two_halves
+        rbstorage.resume(buffer(scratch_dir=tmp_path / "run"))
+
+    for number in itertools.count(1):
+        shutil.copytree(tmp_path / "left", tmp_path / "run")
+        code = exit_code(fork(lambda number=number: script(number)))
+        assert code in (0, -signal.SIGKILL)
+        rbstorage.resume(rb := buffer(scratch_dir=tmp_path / "run", auto_cleanup=True))
+        assert checked_steps(rb) == [n for n in range(36, 100) if n not in (50, 64, 84, 85)]
+        rb.storage.close()
+        shutil.rmtree(tmp_path / "run")
+        if not code:
+            break
+    assert number > 20
 
 
 @pytest.mark.parametrize("other", [{"max_size": 65}, {"ndim": 2}, {"backend": "zarr"}])

@@ -8,7 +8,12 @@ import warnings
 
 import pytest
 import torch
-from torchrl.data import LazyTensorStorage, PrioritizedSampler, TensorDictReplayBuffer
+from torchrl.data import (
+    LazyTensorStorage,
+    PrioritizedSampler,
+    TensorDictMaxValueWriter,
+    TensorDictReplayBuffer,
+)
 
 import rbstorage
 from rbstorage import StorageFullError, StorageWarning, terminal
@@ -28,7 +33,8 @@ from tests.buffers import (
     shard_files,
     write,
 )
-from tests.oracle import steps
+from tests.oracle import assert_same, steps
+from tests.runs import noise, states
 from tests.volumes import KINDS, MB, du, fill, free, volume
 
 pytestmark = pytest.mark.usefixtures("cleaned_up")
@@ -153,8 +159,9 @@ def test_a_kill_between_two_renames_loses_nothing(renames, tmp_path, monkeypatch
             die()
 
     def save():
+        later = write(buffer(scratch_dir=tmp_path / "run"), 0, 20)
         monkeypatch.setattr(os, "rename", rename_and_die)
-        rbstorage.save(write(buffer(scratch_dir=tmp_path / "run"), 0, 20), path)
+        rbstorage.save(later, path)
 
     killed_after(save)
     assert_holds(loaded(path), range(10 * renames))
@@ -308,3 +315,41 @@ def test_progress_shows_only_when_long(tmp_path, capsys, monkeypatch):
         monkeypatch.setattr(terminal, "_QUIET_SECONDS", seconds)
         rbstorage.save(rb, tmp_path / "saved")
         assert ("Saving" in capsys.readouterr().err) == is_shown
+
+
+def wide_states(start, stop):
+    return states(start, stop).set("step", torch.arange(start, stop))
+
+
+@pytest.mark.parametrize(
+    ("source", "size", "has_room_for_two"),
+    [(noise, 19 * MB, True), (noise, 16 * MB, False), (wide_states, 5 * MB, False)],
+)
+@pytest.mark.parametrize("options", [{}, {"preallocate": True}])
+def test_a_checkpoint_on_a_tight_volume_can_always_be_replaced(
+    source, size, has_room_for_two, options
+):
+    """The ring takes 8.4 MB with frames, and 2.1 MB without."""
+    with volume(size=size) as root, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", StorageWarning)
+        rb = buffer(2000, scratch_dir=root / "run", **options)
+        for lap in range(4):
+            rbstorage.save(write(rb, 2000 * lap, 2000 * lap + 2000, source, 100), root / "saved")
+            assert_holds(loaded(root / "saved", 2000), range(2000 * lap, 2000 * lap + 2000), source)
+        told = [each for each in caught if "no room for two checkpoints" in str(each.message)]
+        assert len(told) == (not has_room_for_two)
+
+
+@pytest.mark.parametrize("case", ["frames in RAM", "max-value writer"])
+def test_a_checkpoint_is_never_given_up_for_a_store_that_is_no_better(case):
+    writer = TensorDictMaxValueWriter("step") if case == "max-value writer" else None
+    with volume(size=14 * MB) as root:
+        rb = write(buffer(2000, scratch_dir=root / "run", writer=writer), 0, 2000, noise, 100)
+        rbstorage.save(rb, root / "saved")
+        if not writer:
+            fill(root)
+        write(rb, 2000, 3800, noise, 100)
+        with pytest.raises(StorageFullError):
+            rbstorage.save(rb, root / "saved")
+        (rb := buffer(2000)).storage.loads(root / "saved" / "storage")
+        assert_same(rows_of(rb).exclude("index"), noise(0, 2000))

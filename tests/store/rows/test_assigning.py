@@ -5,7 +5,7 @@ import pytest
 
 from rbstorage.store.capacity.budget import Budget
 from rbstorage.store.rows import table
-from rbstorage.store.rows.mappings import assign_singly
+from rbstorage.store.rows.assigning import assign_singly
 from tests.buffers import assert_holds, buffer, ring, write
 
 

@@ -213,6 +213,7 @@ const Loops *avx2_loops(void) {
         .interleave = interleave,
         .stream = stream,
         .finish_streaming = finish_streaming,
+        .add_blocks = add_blocks,
     };
     static bool has_tables;
     if (!__builtin_cpu_supports("avx2"))

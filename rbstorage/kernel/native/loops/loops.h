@@ -18,6 +18,14 @@ typedef struct {
     const uint8_t *at, *end;
 } Input;
 
+/* The same `size` bytes of `count` rows that lie `stride` apart, and how checksums weigh them. */
+typedef struct {
+    const uint8_t *data;
+    size_t size, stride, count;
+    const uint64_t *keys;
+    uint64_t zero_sum, factor;
+} Blocks;
+
 typedef struct {
     const char *name;
     /* The encoders return the size, and need `encoded_capacity` bytes at `out`. The sparse one
@@ -42,11 +50,18 @@ typedef struct {
     /* A copy that need not leave `out` in the processor's cache. `finish_streaming` follows. */
     void (*stream)(uint8_t *out, const uint8_t *plane, size_t size);
     void (*finish_streaming)(void);
+    /* Add to each row's sum what its block counts for in a checksum. */
+    void (*add_blocks)(const Blocks *blocks, uint64_t *sums);
 } Loops;
 
 static inline size_t divide_up(size_t count, size_t unit) { return (count + unit - 1) / unit; }
 
 static inline size_t at_most(size_t value, size_t limit) { return value < limit ? value : limit; }
+
+/* What one word adds to the sum of its block. */
+static inline uint64_t keyed_term(uint64_t word, uint64_t key) {
+    return ((word ^ key) & UINT32_MAX) * ((word ^ key) >> 32) + word;
+}
 
 static inline size_t encoded_capacity(size_t groups) { return groups * (GROUP_BYTES + 3) + 128; }
 

@@ -58,6 +58,7 @@ const Loops *portable_loops(void) {
         .interleave = interleave,
         .stream = stream,
         .finish_streaming = finish_streaming,
+        .add_blocks = add_blocks,
     };
     return &loops;
 }

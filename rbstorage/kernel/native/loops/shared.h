@@ -164,3 +164,33 @@ LOOP uint64_t fingerprint(const uint8_t *plane, size_t size) {
         hash = (hash + plane[at]) * odd;
     return hash ^ hash >> 32;
 }
+
+/* Constant sizes let the compiler take several rows at a time. */
+LOOP void add_short_rows(Blocks blocks, size_t size, uint64_t *restrict sums) {
+    uint64_t key = blocks.keys[0];
+    for (size_t row = 0; row < blocks.count; row++) {
+        uint32_t word = blocks.data[row * size];
+        memcpy(&word, blocks.data + row * size, size == sizeof word ? size : 0);
+        sums[row] += (keyed_term(word, key) - blocks.zero_sum) * blocks.factor;
+    }
+}
+
+LOOP void add_blocks(const Blocks *given, uint64_t *restrict sums) {
+    const Blocks blocks = *given;
+    if (blocks.stride == 1)
+        add_short_rows(blocks, 1, sums);
+    else if (blocks.stride == 4)
+        add_short_rows(blocks, 4, sums);
+    else
+        for (size_t row = 0, words = blocks.size / 8; row < blocks.count; row++) {
+            const uint8_t *data = blocks.data + row * blocks.stride;
+            uint64_t sum = 0, last = 0;
+            for (size_t at = 0; at < words; at++)
+                sum += keyed_term(load_word(data + 8 * at), blocks.keys[at]);
+            for (size_t at = 8 * words; at < blocks.size; at++)
+                last |= (uint64_t)data[at] << at % 8 * 8;
+            if (blocks.size % 8)
+                sum += keyed_term(last, blocks.keys[words]);
+            sums[row] += (sum - blocks.zero_sum) * blocks.factor;
+        }
+}

@@ -9,7 +9,7 @@ from rbstorage.format import files, owners
 from rbstorage.format.paths import LOCK_FILE, MANIFEST_FILES, PRIVATE_DIR
 from rbstorage.format.versions import MAX_MANIFEST_BYTES, load_manifest
 from rbstorage.snapshot import Folder, manifest_in
-from rbstorage.store.location import TEMPORARY_PREFIX
+from rbstorage.store.scratch.location import TEMPORARY_PREFIX
 from rbstorage.system import locks, paths
 from rbstorage.system.directory import Directory
 from rbstorage.system.held_directory import HeldDirectory
@@ -64,7 +64,8 @@ def _acquire(path: Path) -> HeldDirectory | None:
         if _is_temporary(Directory(path)):
             directory = HeldDirectory.open(path, LOCK_FILE, create=False)
             fd = directory.lock.fd
-            is_free = locks.try_flock(fd) and not owners.live_owner(fd, flock_works=True)
+            owner = owners.possible_owner(fd, flock_works=True, is_shared=False)
+            is_free = locks.try_flock(fd) and not owners.may_be_alive(fd, owner)
             # A run may have resumed it, and made it its own, since the first look.
             if is_free and not directory.is_lost() and _is_temporary(directory):
                 return directory

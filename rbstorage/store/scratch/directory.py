@@ -1,54 +1,66 @@
 """Claiming the scratch directory. Until it is claimed, whatever is in it stays as it is."""
 
 import contextlib
+from collections.abc import Iterator
 
-from rbstorage.errors import CorruptStoreError
 from rbstorage.format import files
 from rbstorage.format.backends import BACKENDS
 from rbstorage.format.paths import LOCK_FILE
 from rbstorage.options import Options
-from rbstorage.snapshot import Folder, manifest_in, read_metadata
+from rbstorage.snapshot import is_blank, manifest_in
 from rbstorage.store.catalog import Catalog
-from rbstorage.store.control import DirectoryPart
-from rbstorage.store.location import Location
+from rbstorage.store.control import Header
+from rbstorage.store.scratch.lease import Lease, TakenOverError
+from rbstorage.store.scratch.location import Location
 
 
 class ScratchDirectory:
     def __init__(
-        self, own: DirectoryPart, location: Location, catalog: Catalog, options: Options
+        self, header: Header, location: Location, catalog: Catalog, options: Options
     ) -> None:
         self.location, self.directory = location, location.directory
-        self._own, self._catalog, self._options = own, catalog, options
+        self._own, self._catalog, self._options = header.directory, catalog, options
+        self._lease = Lease(header.lease, self.directory, catalog)
         self._has_joined = False
+        # For this process, as if the storage had `existsok`.
+        self.may_replace = False
 
     @property
     def is_claimed(self) -> bool:
         return bool(self._own.claimed)
 
+    @contextlib.contextmanager
+    def acquired(self) -> Iterator[None]:
+        """Keep other runs out from here on, unless the block raises."""
+        self.location.acquire()
+        try:
+            yield
+        except BaseException:
+            self.location.release()
+            raise
+
     def claim(self) -> None:
         """Before the first write: make sure that the directory is ours alone, and empty."""
         if self._own.claimed:
             return
-        self.location.acquire()
-        try:
+        with self.acquired():
             self._remove_earlier_store()
-        except BaseException:
-            self.location.release()
-            raise
         self.mark_claimed()
         # On disk before any column, so that a killed first write is known to have left nothing.
         self._catalog.publish(self._catalog.manifest)
 
     def mark_claimed(self) -> None:
         self._own.lock_identity[:] = self.directory.lock_identity()
+        self._lease.begin()
         self._own.claimed = True
         self._has_joined = True
-        with contextlib.suppress(OSError):
-            self.location.record_owner()
 
     def join(self) -> None:
-        """Once in each process, after another has claimed the directory."""
-        if self._has_joined or not self._own.claimed:
+        """Before each use. It has more to do once in each process, after the claim."""
+        if self._has_joined:
+            self._lease.check()
+            return
+        if not self._own.claimed:
             return
         claimed = tuple(self._own.lock_identity)
         if self.directory.lock_identity() != claimed:
@@ -57,8 +69,23 @@ class ScratchDirectory:
                 found = self.location.reopened(create=False).directory
                 if found.lock_identity() == claimed:
                     self.directory.switch_to(found)
+        if self.directory.lock_identity() == claimed:
+            self._lease.confirm()
         self.location.join()
         self._has_joined = True
+
+    def guard(self) -> None:
+        """Before each change. Raises TakenOverError."""
+        if self._own.claimed:
+            self._lease.check_before_change()
+
+    def is_taken_over(self) -> bool:
+        try:
+            self.join()
+            self.guard()
+        except TakenOverError:
+            return True
+        return False
 
     def after_fork(self) -> None:
         self._has_joined = False
@@ -66,20 +93,18 @@ class ScratchDirectory:
     def _remove_earlier_store(self) -> None:
         BACKENDS[self._options.backend].check_directory(self.directory)
         self.refuse_checkpoint()
-        if not self._options.existsok and not self.is_blank():
+        if not (self._options.existsok or self.may_replace or self.is_blank()):
             raise RuntimeError(
                 f"{self.directory.path} holds the store of an earlier run. Call "
                 "rbstorage.resume(rb) before the first write to go on with it, or pass "
                 "existsok=True to overwrite it."
             )
+        self.location.take()
         files.remove_store(self.directory)
 
     def is_blank(self) -> bool:
         """Whether no write ever landed here."""
-        with contextlib.suppress(CorruptStoreError):
-            state, manifest = read_metadata(Folder(self.directory))
-            return not state.tally.columns or manifest.role == "loading"
-        return not files.has_data(self.directory)
+        return is_blank(self.directory)
 
     def is_abandoned(self) -> bool:
         """Whether nobody holds the directory and it has no rows; if so, it is now acquired."""

@@ -2,14 +2,14 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import xxhash
 
 from rbstorage.format.ids import ID
-from rbstorage.format.manifest import Column
+from rbstorage.format.manifest import CHECKSUMS, Manifest
 from rbstorage.format.state import State
 from rbstorage.system.io import Bytes
 
@@ -54,9 +54,7 @@ class Change:
         return [_FRAME.pack(digest.digest(), size), *parts]
 
 
-def unpack(
-    read: Callable[[int, int], bytes], commits: int, columns: Sequence[Column]
-) -> Change | None:
+def unpack(read: Callable[[int, int], bytes], commits: int, manifest: Manifest) -> Change | None:
     """The change that follows so many `commits`, if a whole record of it can be read."""
     head = read(0, _FRAME.size + _STATE_BYTES)
     if len(head) < _FRAME.size + _STATE_BYTES:
@@ -74,10 +72,12 @@ def unpack(
         np.frombuffer(body, ID, column_count + row_count, offset), [column_count]
     )
     offset += numbers.nbytes + rows.nbytes
-    if len(numbers) and numbers.max() >= len(columns):
+    if len(numbers) and numbers.max() >= len(manifest.columns):
         return None  # It belongs to a write that failed, and whose new keys are gone.
+    if len(numbers) and numbers.min() < (CHECKSUMS if manifest.checksums else 0):
+        raise ValueError("it names an impossible column")
     values = {}
-    for column in (columns[number] for number in numbers.tolist()):
+    for column in (manifest.all_columns[number] for number in numbers.tolist()):
         data = np.frombuffer(body, np.uint8, row_count * column.row_bytes, offset)
         values[column.number] = data.view(column.dtype).reshape(row_count, *column.row_shape)
         offset += len(data)

@@ -1,0 +1,78 @@
+"""The keys by which torchrl's samplers find episodes, and ending those that a restart cut off."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rbstorage.adapter.compat import buffers
+from rbstorage.errors import warn
+from rbstorage.format.manifest import Column
+from rbstorage.format.schema import Leaf
+from rbstorage.store import Store, Write
+
+_END_FLAGS = ("truncated", "done")
+TRAJECTORY_IDS = ("collector", "traj_ids")
+
+
+def end_flags(columns: Sequence[Column]) -> list[Column]:
+    """The columns that say that a trajectory ends at a row."""
+    flags = [
+        column
+        for column in columns
+        if column.kind is None and "".join(column.field.key[-1:]) in _END_FLAGS
+    ]
+    return [column for column in flags if column.field.key[0] == "next"] or flags
+
+
+def end_cut_episodes(rb: Any, store: Store, truncate: bool | None) -> None:
+    """After a restart, the collector's first episode follows the last row of each environment."""
+    reads_trajectories = buffers.reads_trajectories(rb)
+    if not (truncate or (truncate is None and reads_trajectories)):
+        return
+    schema, flags = store.schema, end_flags(store.schema.columns)
+    last_step = store.last_step % (store.length // schema.width)
+    rows = _unfinished(store, last_step * schema.width + np.arange(schema.width), flags)
+    if not truncate:
+        if len(rows):
+            warn(
+                "The last episode in the buffer is unfinished, so a sampled slice may join it to "
+                "the next one that is written. Pass truncate=True to rbstorage.resume to end it "
+                "there. If your environments go on from where they were, pass truncate=False."
+            )
+        return
+    if flags:
+        _patch(store, rows, {c: np.ones((len(rows), *c.row_shape), c.dtype) for c in flags})
+    else:
+        warn('truncate=True has nothing to mark: the rows have no "done" or "truncated" key.')
+    ids = schema.by_key.get(TRAJECTORY_IDS)
+    if reads_trajectories and ids and ids.field.dtype == "int64" and ids.row_bytes == 8:
+        _relabel_first_trajectories(store, ids, last_step)
+
+
+def _unfinished(store: Store, rows: np.ndarray, flags: list[Column]) -> np.ndarray:
+    done = [column for column in flags if column.field.key[-1] == "done"] or flags
+    are_set = [values.reshape(len(rows), -1).all(axis=1) for values in store.read(rows, done)]
+    return rows[~np.all(are_set, axis=0)] if done else rows
+
+
+def _relabel_first_trajectories(store: Store, column: Column, last_step: int) -> None:
+    """A new collector counts its trajectories from 0 again, and equal ids make one trajectory."""
+    width = store.schema.width
+    rows = np.arange(store.length // width * width).reshape(-1, width)
+    newest_first = np.roll(rows, -last_step - 1, axis=0)[::-1]
+    ids = store.read(newest_first.reshape(-1), [column])[0].reshape(-1, width)
+    may_recur = np.logical_and.accumulate(ids == ids[0]) & (ids[0] >= 0) & (ids[0] < width)
+    unused = np.broadcast_to(max(ids.max() + 1, width) + np.arange(width), ids.shape)
+    _patch(store, newest_first[may_recur], {column: unused[may_recur]})
+
+
+def _patch(store: Store, rows: np.ndarray, values: dict[Column, np.ndarray]) -> None:
+    if len(rows):
+        batch = {
+            column.field.key: Leaf(column.field, array.reshape(len(rows), *column.row_shape))
+            for column, array in values.items()
+        }
+        write = Write(rows, batch, store.schema.shape[1:], whole=False)
+        write.is_revision = True
+        store.write(write)

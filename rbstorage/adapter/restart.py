@@ -1,0 +1,217 @@
+"""What `rbstorage.resume` does: choose between the store and a checkpoint, and go on from it."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torchrl.data import RoundRobinWriter
+
+from rbstorage.adapter.compat import buffers, restore
+from rbstorage.adapter.compat.priorities import Priorities, has_priorities, saved_priorities
+from rbstorage.adapter.episodes import TRAJECTORY_IDS, end_flags
+from rbstorage.adapter.stock import stock_numbers
+from rbstorage.adapter.storage import SafeMemmapStorage
+from rbstorage.adapter.tree import check_containers
+from rbstorage.errors import CorruptStoreError, warn
+from rbstorage.format.durability.checksums import CHECKSUM, NUMBER, lead_in_latest_rows
+from rbstorage.format.paths import BUFFER_METADATA, PRIVATE_DIR, SNAPSHOT_DIR, STOCK_METADATA
+from rbstorage.snapshot import (
+    LostStoreError,
+    Snapshot,
+    Survivors,
+    check_buffer_files,
+    stored_records,
+    true_records,
+)
+from rbstorage.store import RowMarks
+from rbstorage.system import atomic_dir, paths
+
+
+class Restart:
+    """One call of `resume`."""
+
+    def __init__(self, rb: Any, storage: SafeMemmapStorage) -> None:
+        self._rb, self._storage, self._store = rb, storage, storage._store
+
+    def from_store(self) -> None:
+        try:
+            found = self._survivors()
+        except CorruptStoreError as error:
+            raise _refusal(error) from None
+        self._take_up(found)
+
+    def from_store_or(self, checkpoint: Path) -> None:
+        is_saved, found, why_not = _is_checkpoint(checkpoint), None, ""
+        try:
+            found = self._survivors_if_usable()
+        except CorruptStoreError as error:
+            if not is_saved and not isinstance(error, LostStoreError):
+                raise _refusal(error) from None
+            why_not = f" The store was of no use: {_reason(error)}"
+        kept = found.kept_rows if found else 0
+        if is_saved and not (found and kept and self._store_is_ahead(found, checkpoint)):
+            try:
+                self._load(checkpoint)
+            except CorruptStoreError as error:
+                if not kept or self._store.has_files:
+                    raise
+                warn(f"The checkpoint cannot be loaded: {_reason(error)}")
+            else:
+                if found and kept:
+                    why_not = f" {self._store.root} had {_count(kept, found.rows_written)}."
+                _say(f"loaded {self._rows()} from the checkpoint {checkpoint}.{why_not}")
+                return
+            is_saved = False
+        with self._store.replacing_earlier_store():
+            restored = self._take_up(found, checkpoint if is_saved else None)
+        if kept:
+            _say(f"resumed {self._rows()} from {self._store.root}{restored}.")
+        else:
+            _say(f"found no rows, and no checkpoint at {checkpoint}, so it starts empty.{why_not}")
+
+    def _rows(self) -> str:
+        return _count(len(self._storage), self._store.rows_written)
+
+    def _survivors_if_usable(self) -> Survivors | None:
+        found = self._survivors()
+        if found and not isinstance(self._rb.writer, RoundRobinWriter):
+            raise LostStoreError(
+                f"It does not hold the state of a {type(self._rb.writer).__name__}."
+            )
+        return found
+
+    def _survivors(self) -> Survivors | None:
+        found, root = self._store.find_survivors(), self._store.root
+        if found is not None:
+            check_containers(found.snapshot)
+        elif not self._store.has_files and _holds_saved_rows(root):
+            raise RuntimeError(
+                f"{root} is a checkpoint, and no run's scratch_dir. Choose another scratch_dir, "
+                f"and call rbstorage.resume(rb, {str(root)!r})."
+            )
+        return found
+
+    def _store_is_ahead(self, found: Survivors, checkpoint: Path) -> bool:
+        """Whether it has at least as many of the rows that a full ring would now hold."""
+        try:
+            if paths.is_present(checkpoint / "storage" / STOCK_METADATA):
+                saved = stock_numbers(checkpoint / "storage", found.width)
+            else:
+                saved = stored_records(_snapshot(checkpoint))[:, NUMBER]
+        except CorruptStoreError:
+            return True
+        capacity = found.snapshot.manifest.max_rows
+        return lead_in_latest_rows(found.numbers, found.rows_written, saved, capacity) >= 0
+
+    def _load(self, checkpoint: Path) -> None:
+        with self._store.replacing_earlier_store():
+            self._rb.loads(checkpoint)
+            self._store.claim()  # A checkpoint of no rows has not done so.
+
+    def _take_up(self, found: Survivors | None, checkpoint: Path | None = None) -> str:
+        """Returns what was restored from the checkpoint, as the end of a sentence."""
+        if found is None:
+            if self._storage._options.scratch_dir is not None:
+                self._store.claim()
+            return ""
+        rb, columns = self._rb, found.snapshot.manifest.columns
+        # A consuming buffer replaces any rows, so a gap in their numbers is no loss.
+        flags = [] if buffers.is_consuming(rb) else end_flags(columns)
+        marks, priorities = RowMarks(flags, restore.index_column(columns)), None
+        if checkpoint is not None:
+            priorities = self._restore_parts(found, checkpoint)
+        with buffers.locked(rb):
+            self._store.take_up(found, marks)
+            if found.kept_rows:
+                restore.continue_after_resume(rb, self._storage, priorities)
+        if found.dropped_rows:
+            warn(_loss(found, self._store.root))
+        if priorities is None:
+            return ""
+        return f", with the priorities of {len(priorities.rows):,} from {checkpoint}"
+
+    def _restore_parts(self, found: Survivors, checkpoint: Path) -> Priorities | None:
+        """The state of the transforms, and the priorities of the rows that both hold."""
+        try:
+            check_buffer_files(checkpoint)
+            restore.load_transforms(self._rb, checkpoint)
+            is_ours = paths.is_present(checkpoint / "storage" / SNAPSHOT_DIR)
+            if not is_ours or not has_priorities(self._rb.sampler, checkpoint):
+                return None
+            saved = _snapshot(checkpoint)
+            theirs = _identities(saved, stored_records(saved))
+        except CorruptStoreError as error:
+            warn(f"Nothing is restored from the checkpoint: {_reason(error)}")
+            return None
+        ours = _identities(found.snapshot, found.records)[found.rows]
+        _, kept, saved_rows = np.intersect1d(ours, theirs, return_indices=True)
+        rows = kept if found.must_move else found.rows[kept]
+        return saved_priorities(self._rb.sampler, checkpoint, saved_rows, rows)
+
+
+def _identities(snapshot: Snapshot, records: np.ndarray) -> np.ndarray:
+    """A checksum for each row, without the keys that a restart may have changed."""
+    columns = snapshot.manifest.columns
+    changing = [*end_flags(columns), restore.index_column(columns)]
+    lasting = [c for c in columns if c not in changing and c.field.key != TRAJECTORY_IDS]
+    return true_records(snapshot, records, lasting)[:, CHECKSUM]
+
+
+def _snapshot(checkpoint: Path) -> Snapshot:
+    return Snapshot.open(checkpoint / "storage" / SNAPSHOT_DIR)
+
+
+def _holds_saved_rows(path: Path) -> bool:
+    folders, names = (path, path / "storage"), (SNAPSHOT_DIR, STOCK_METADATA)
+    return any(paths.is_present(folder / name) for folder in folders for name in names)
+
+
+def _is_checkpoint(path: Path) -> bool:
+    """False where nothing has been saved yet. Raises if `path` is something else."""
+    atomic_dir.put_back(path)
+    if paths.is_present(path) and not paths.is_directory(path):
+        raise NotADirectoryError(f"{path} is a file, but a checkpoint is a directory.")
+    if paths.is_present(path / BUFFER_METADATA) or _holds_saved_rows(path / "storage"):
+        return True
+    if _holds_saved_rows(path):
+        raise ValueError(
+            f"{path} holds a saved storage, but no sampler or writer. Give rbstorage.resume a "
+            "path that rbstorage.save wrote, or load the rows with rb.storage.loads."
+        )
+    if paths.is_present(path / PRIVATE_DIR):
+        raise ValueError(
+            f"{path} is a scratch_dir, not a checkpoint. Give it to the storage as scratch_dir, "
+            "and give rbstorage.resume the path that you give rbstorage.save."
+        )
+    return False
+
+
+def _count(rows: int, rows_written: int) -> str:
+    return f"{rows:,} rows ({rows_written:,} written so far)"
+
+
+def _reason(error: CorruptStoreError) -> str:
+    return str(error).replace(" Use another checkpoint.", "").partition(" Nothing was changed.")[0]
+
+
+def _refusal(error: CorruptStoreError) -> CorruptStoreError:
+    return CorruptStoreError(
+        f"{_reason(error)} Nothing was changed. Give rbstorage.resume a checkpoint to fall back "
+        "on, or start afresh in another scratch_dir."
+    )
+
+
+def _loss(found: Survivors, root: Path) -> str:
+    cause = "had frames only in RAM"
+    if not found.rows_in_ram:
+        cause = "were not wholly on the disk, or fail their checksums"
+    order = " and renumbered, oldest first" if found.must_move else ""
+    return (
+        f"{found.dropped_rows:,} of the {found.snapshot.length:,} rows in {root} {cause}, and are "
+        f"dropped. The other {found.kept_rows:,} are kept{order}."
+    )
+
+
+def _say(sentence: str) -> None:
+    print(f"rbstorage {sentence}", file=sys.stderr, flush=True)

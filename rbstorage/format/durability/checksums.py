@@ -1,0 +1,56 @@
+"""Row checksums, by which a store that was never closed proves each of its rows.
+
+Each row has a *record*: its write number, and a checksum of that number and the row's values. The
+*write number* is the row's place, from 1, among all the rows ever written. It is 0 for no row.
+
+Planes count by their digests and not their ids, so compaction leaves checksums alone. A value of
+zeros counts for nothing, so neither does adding a key.
+"""
+
+import json
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import xxhash
+
+from rbstorage.format.manifest import Column
+from rbstorage.kernel import ShardTable, Summand
+
+# The two words of a record.
+NUMBER, CHECKSUM = 0, 1
+
+
+def seed_of(column: Column) -> int:
+    """It ties the bytes to their meaning, so that they fail under another key, dtype or shape."""
+    kept = vars(column)  # A column is frozen, so its seed can be kept on it.
+    if "_seed" not in kept:
+        field = column.field
+        text = json.dumps([field.key, field.dtype, field.shape], separators=(",", ":"))
+        kept["_seed"] = xxhash.xxh3_64_intdigest(text.encode())
+    return int(kept["_seed"])
+
+
+def summands(
+    columns: Iterable[Column],
+    stored: Callable[[Column], np.ndarray],
+    shards_of: Callable[[int], ShardTable],
+) -> tuple[Summand, ...]:
+    """For `kernel.checksum_rows`, given the stored rows of a column and the shards of a kind."""
+    return tuple(
+        Summand(stored(each), seed_of(each), None if each.kind is None else shards_of(each.kind))
+        for each in columns
+        if each.row_bytes
+    )
+
+
+def numbers_in_ring_order(length: int, first_row: int, rows_written: int) -> np.ndarray:
+    """Write numbers for rows that have none, of which `first_row` is the oldest."""
+    return np.roll(np.arange(length) + max(rows_written - length, 0) + 1, first_row)
+
+
+def lead_in_latest_rows(
+    numbers: np.ndarray, rows_written: int, others: np.ndarray, capacity: int
+) -> int:
+    """How many more of a store's `numbers` than of `others` a ring with no loss would hold."""
+    too_old = max(rows_written, int(others.max(initial=0)), capacity) - capacity
+    return int(np.count_nonzero(numbers > too_old)) - int(np.count_nonzero(others > too_old))

@@ -1,0 +1,25 @@
+/* The checksums of rows. docs/format.md defines them, and ../checksums.py has the arguments. */
+#ifndef RBSTORAGE_CHECKSUMS_H
+#define RBSTORAGE_CHECKSUMS_H
+
+#include "shard.h"
+
+/* Rows end to end. With `shards`, they hold ids, and each counts as its plane's digest. */
+typedef struct {
+    const uint8_t *data;
+    size_t row_bytes;
+    uint64_t seed;
+    const Shards *shards;
+} Summand;
+
+typedef struct {
+    uint64_t number, checksum;
+} RowRecord;
+
+/* Once, before `checksum_rows`. */
+void fill_checksum_keys(void);
+
+void checksum_rows(const Loops *loops, const Summand *columns, size_t column_count,
+                   const int64_t *rows, size_t count, uint64_t first_number, RowRecord *records);
+
+#endif
