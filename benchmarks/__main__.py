@@ -9,7 +9,18 @@ from pathlib import Path
 from benchmarks import docs, machine, results
 from benchmarks.recordings import CACHE_DIR
 from benchmarks.scale import FULL, QUICK
-from benchmarks.suites import memory, planner, readers, save, size, speed, stalls, wide
+from benchmarks.suites import (
+    durability,
+    memory,
+    planner,
+    readers,
+    restart,
+    save,
+    size,
+    speed,
+    stalls,
+    wide,
+)
 
 SUITES = {
     "speed": speed,
@@ -18,6 +29,8 @@ SUITES = {
     "readers": readers,
     "stalls": stalls,
     "wide": wide,
+    "durability": durability,
+    "restart": restart,
     "save": save,
     "planner": planner,
 }
@@ -27,7 +40,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
-        epilog="\n".join(f"{name:8} {suite.__doc__}" for name, suite in SUITES.items()),
+        epilog="\n".join(f"{name:10} {suite.__doc__}" for name, suite in SUITES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("suites", nargs="*", metavar="SUITE", help="default: all of them")

@@ -28,6 +28,9 @@ class Scale:
     rounds: int
     env_count: int
     ring_steps: int  # of `env_count` rows each
+    spell_seconds: float  # of writing; every other spell begins with a sync
+    restart_scene: str
+    restart_rows: int
 
     def lengths(self, names: Iterable[str]) -> dict[str, int]:
         return {name: self.steps[name] for name in names if name in self.steps}
@@ -49,6 +52,9 @@ FULL = Scale(
     rounds=25,
     env_count=8_192,
     ring_steps=8,
+    spell_seconds=10,
+    restart_scene="cartpole",
+    restart_rows=1_000_000,
 )
 QUICK = Scale(
     steps={"pong": 3_000, "cartpole": 1_000, "walker": 1_000, FLOAT_PONG: 1_000, VIDEO: 500}
@@ -66,4 +72,7 @@ QUICK = Scale(
     rounds=3,
     env_count=512,
     ring_steps=4,
+    spell_seconds=0.3,
+    restart_scene="cartpole",
+    restart_rows=20_000,
 )

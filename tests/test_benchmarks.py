@@ -43,6 +43,9 @@ TINY = Scale(
     rounds=1,
     env_count=16,
     ring_steps=2,
+    spell_seconds=0.02,
+    restart_scene="pong",
+    restart_rows=1_000,
 )
 
 

@@ -23,7 +23,7 @@ _OURS = "default"
 _FILLING, _TURNING = "`extend`", "`extend`, ring turning"
 _SMALL_SAMPLE, _LARGE_SAMPLE = "`sample(256)`", "`sample(4096)`"
 _STATE_FLOATS, _ACTION_FLOATS = 48, 12
-_STATE_RING_FACTOR = 16
+STATE_RING_FACTOR = 16
 _CHECK_STRIDE = 7
 
 Measures = dict[str, dict[str, Timing]]
@@ -35,8 +35,8 @@ def run(scale: Scale, directory: Path) -> Report:
     pixels, disk_bytes = _measure(
         _pixel_steps(pong, envs), scale.ring_steps, scale.rounds, directory
     )
-    state_steps = _STATE_RING_FACTOR * scale.ring_steps
-    state, _ = _measure(_state_steps(envs), state_steps, 10 * scale.rounds, directory)
+    long_ring = STATE_RING_FACTOR * scale.ring_steps
+    state, _ = _measure(state_steps(envs), long_ring, 10 * scale.rounds, directory)
 
     least_speeds = {
         "pixels": (pixels, {_FILLING: 1, _TURNING: 1}),
@@ -58,7 +58,7 @@ def run(scale: Scale, directory: Path) -> Report:
     ]
     tables = [
         _table(f"Pixels, {envs:,} environments by {scale.ring_steps} steps", pixels),
-        _table(f"State only, {envs:,} environments by {state_steps} steps", state),
+        _table(f"State only, {envs:,} environments by {long_ring} steps", state),
     ]
     frames = disk_bytes / pong[0].nbytes / (envs * scale.ring_steps)
     ideal = (scale.ring_steps + STACK) / scale.ring_steps
@@ -94,7 +94,7 @@ def _pixel_steps(frames: np.ndarray, env_count: int) -> Iterator[TensorDict]:
         yield _transition("pixels", before, after)
 
 
-def _state_steps(env_count: int) -> Iterator[TensorDict]:
+def state_steps(env_count: int) -> Iterator[TensorDict]:
     while True:
         yield _transition("observation", *torch.randn(2, env_count, _STATE_FLOATS))
 

@@ -9,11 +9,16 @@ from rbstorage.kernel.coding import ShardTable
 
 
 class Summand(NamedTuple):
-    """The contiguous rows of one column. With `shards` they hold ids, which count as digests."""
+    """The contiguous rows of one column. With `shards` they hold ids, which count as digests.
+
+    With a `source`, which is contiguous too, the rows that are asked for are first copied from it.
+    That takes hardly longer than the copy alone. It is not for ids.
+    """
 
     rows: np.ndarray
     seed: int
     shards: ShardTable | None
+    source: np.ndarray | None = None
 
 
 def checksum_rows(

@@ -7,7 +7,7 @@ import numpy as np
 
 from rbstorage import kernel
 from rbstorage.errors import CorruptStoreError
-from rbstorage.format.durability.checksums import NUMBER, numbers_in_ring_order, summands
+from rbstorage.format.durability.checksums import NUMBER, numbers_in_ring_order, seed_of
 from rbstorage.format.ids import first_id
 from rbstorage.format.manifest import Column
 from rbstorage.snapshot.snapshot import Snapshot
@@ -40,19 +40,22 @@ def true_records(
 ) -> np.ndarray:
     """The `stored` records, with the checksums that the rows have now, over some `columns`."""
     columns = snapshot.manifest.columns if columns is None else columns
-    tables = {kind: _digest_table(snapshot, kind) for kind in range(len(snapshot.manifest.kinds))}
+    tables = {kind: _digest_table(snapshot, kind) for kind in {c.kind for c in columns} - {None}}
     records, row_bytes = stored.copy(), sum(column.row_bytes for column in columns)
     step = max(_PIECE_BYTES * len(columns) // max(row_bytes, 1), 1)
     for start in range(0, len(records), step):
         stop = min(start + step, len(records))
-        pieces = {column: snapshot.stored_range(column, start, stop) for column in columns}
-        parts = summands(columns, pieces.__getitem__, tables.__getitem__)
+        parts = tuple(
+            kernel.Summand(snapshot.stored_range(c, start, stop), seed_of(c), tables.get(c.kind))
+            for c in columns
+            if c.row_bytes
+        )
         kernel.checksum_rows(parts, np.arange(stop - start), records[start:stop])
         progress((stop - start) * row_bytes)
     return records
 
 
-def _digest_table(snapshot: Snapshot, kind: int) -> kernel.ShardTable:
+def _digest_table(snapshot: Snapshot, kind: int | None) -> kernel.ShardTable:
     """A shard that cannot be read is left out, so that the rows which use it fail."""
     sources = []
     for record in sorted(snapshot.manifest.shards, key=lambda record: record.serial):

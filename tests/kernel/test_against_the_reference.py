@@ -343,6 +343,24 @@ def test_checksums_of_rows(row_bytes):
         assert all(np.array_equal(first, other) for other in others)
 
 
+@pytest.mark.parametrize("row_bytes", [1, 3, 4, 8, 16, 23, 48, 192, 4100])
+def test_rows_are_copied_on_the_way_to_their_checksums(row_bytes):
+    rng = np.random.default_rng(row_bytes)
+    rows = np.r_[400:700, 0:3, 9, 7]
+    source = rng.integers(0, 256, (len(rows), row_bytes), np.uint8)
+    expected = np.full((700, row_bytes), 5, np.uint8)
+    expected[rows] = source
+
+    def copied():
+        values, records = np.full_like(expected, 5), np.zeros((700, 2), np.uint64)
+        kernel.checksum_rows((kernel.Summand(values, 1, None, source),), rows, records, 1)
+        return values, records
+
+    for values, records in with_each(copied):
+        assert np.array_equal(values, expected)
+        assert np.array_equal(records, checksums_of([(expected, 1, None)], rows))
+
+
 def test_a_checksum_tells_every_bit_and_place_apart_and_ignores_zeros():
     bits, one_hot = np.arange(0, 8 * 4200, 7), np.zeros((4800, 4200), np.uint8)
     one_hot[np.arange(len(bits)), bits // 8] = 1 << bits % 8

@@ -8,13 +8,11 @@ zeros counts for nothing, so neither does adding a key.
 """
 
 import json
-from collections.abc import Callable, Iterable
 
 import numpy as np
 import xxhash
 
 from rbstorage.format.manifest import Column
-from rbstorage.kernel import ShardTable, Summand
 
 # The two words of a record.
 NUMBER, CHECKSUM = 0, 1
@@ -28,19 +26,6 @@ def seed_of(column: Column) -> int:
         text = json.dumps([field.key, field.dtype, field.shape], separators=(",", ":"))
         kept["_seed"] = xxhash.xxh3_64_intdigest(text.encode())
     return int(kept["_seed"])
-
-
-def summands(
-    columns: Iterable[Column],
-    stored: Callable[[Column], np.ndarray],
-    shards_of: Callable[[int], ShardTable],
-) -> tuple[Summand, ...]:
-    """For `kernel.checksum_rows`, given the stored rows of a column and the shards of a kind."""
-    return tuple(
-        Summand(stored(each), seed_of(each), None if each.kind is None else shards_of(each.kind))
-        for each in columns
-        if each.row_bytes
-    )
 
 
 def numbers_in_ring_order(length: int, first_row: int, rows_written: int) -> np.ndarray:

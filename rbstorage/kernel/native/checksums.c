@@ -44,12 +44,13 @@ static void add_digests(const Shards *shards, const Blocks *blocks, uint64_t *su
     }
 }
 
-static void add_column(const Loops *loops, const Summand *column, size_t first_row, size_t count,
-                       uint64_t *sums) {
-    const uint8_t *first = column->data + first_row * column->row_bytes;
+static void add_column(const Loops *loops, const Summand *column, size_t first_row, size_t position,
+                       size_t count, uint64_t *sums) {
+    uint8_t *first = column->data + first_row * column->row_bytes;
     Blocks blocks = {.stride = column->row_bytes, .count = count, .keys = keys};
     for (size_t at = 0; at < column->row_bytes; at += sizeof keys) {
         blocks.data = first + at, blocks.size = at_most(column->row_bytes - at, sizeof keys);
+        blocks.source = column->source ? column->source + position * column->row_bytes + at : NULL;
         blocks.zero_sum = zero_sums[divide_up(blocks.size, WORD_BYTES)];
         blocks.factor = mix(column->seed + at / sizeof keys) | 1;
         if (column->shards)
@@ -68,7 +69,7 @@ void checksum_rows(const Loops *loops, const Summand *columns, size_t column_cou
             ;
         memset(sums, 0, run * sizeof *sums);
         for (size_t at = 0; at < column_count; at++)
-            add_column(loops, &columns[at], first, run, sums);
+            add_column(loops, &columns[at], first, done, run, sums);
         for (size_t at = 0; at < run; at++) {
             RowRecord *record = &records[first + at];
             uint64_t number = first_number ? first_number + done + at : record->number;

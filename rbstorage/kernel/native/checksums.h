@@ -4,9 +4,12 @@
 
 #include "shard.h"
 
-/* Rows end to end. With `shards`, they hold ids, and each counts as its plane's digest. */
+/* Rows end to end. With `shards`, they hold ids, and each counts as its plane's digest. With
+ * a `source`, the rows that are asked for are first copied from it, where they lie in that order.
+ */
 typedef struct {
-    const uint8_t *data;
+    uint8_t *data;
+    const uint8_t *source;
     size_t row_bytes;
     uint64_t seed;
     const Shards *shards;

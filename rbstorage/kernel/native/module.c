@@ -225,17 +225,23 @@ static PyObject *py_mark(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return finish(&held, OK, 0);
 }
 
-static bool read_summand(Held *held, PyObject *tuple, Py_ssize_t rows, Summand *summand) {
-    PyObject *values, *shards;
+static bool read_summand(Held *held, PyObject *tuple, Py_ssize_t rows, Py_ssize_t count,
+                         Summand *summand) {
+    PyObject *values, *shards, *source;
     unsigned long long seed;
     Py_ssize_t size;
-    if (!PyArg_ParseTuple(tuple, "OKO", &values, &seed, &shards) ||
-        (size = read_items(held, values, 1, 1, 0, &summand->data)) < 0 ||
+    *summand = (Summand){0};
+    if (!PyArg_ParseTuple(tuple, "OKOO", &values, &seed, &shards, &source) ||
+        (size = read_items(held, values, 1, 1, source == Py_None ? 0 : PyBUF_WRITABLE,
+                           &summand->data)) < 0 ||
         !require(size % rows == 0))
         return false;
-    summand->row_bytes = (size_t)(size / rows), summand->seed = seed, summand->shards = NULL;
-    return shards == Py_None || (require(summand->row_bytes % sizeof(int64_t) == 0) &&
-                                 as_shards(shards, &summand->shards));
+    summand->row_bytes = (size_t)(size / rows), summand->seed = seed;
+    if (shards != Py_None)
+        return require(source == Py_None && summand->row_bytes % sizeof(int64_t) == 0) &&
+               as_shards(shards, &summand->shards);
+    return source == Py_None ||
+           require(read_items(held, source, summand->row_bytes, 1, 0, &summand->source) == count);
 }
 
 static PyObject *py_checksum_rows(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -249,13 +255,13 @@ static PyObject *py_checksum_rows(PyObject *Py_UNUSED(module), PyObject *argumen
     RowRecord *records;
     Py_ssize_t column_count = PyTuple_Size(columns), count, record_count, read = 0;
     Summand *summands = PyMem_Malloc((size_t)column_count * sizeof *summands);
-    if (hold(&held, column_count, 0) && summands &&
+    if (hold(&held, 2 * column_count, 0) && summands &&
         (count = read_integers(&held, rows_object, 0, &rows)) > 0 &&
         (record_count = read_items(&held, records_object, sizeof *records, sizeof(uint64_t),
                                    PyBUF_WRITABLE, &records)) >= 0 &&
         require(are_below(rows, count, record_count))) {
-        while (read < column_count &&
-               read_summand(&held, PyTuple_GetItem(columns, read), record_count, &summands[read]))
+        while (read < column_count && read_summand(&held, PyTuple_GetItem(columns, read),
+                                                   record_count, count, &summands[read]))
             read++;
         if (read == column_count) {
             PyThreadState *thread = PyEval_SaveThread();

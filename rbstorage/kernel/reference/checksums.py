@@ -43,13 +43,15 @@ def _as_digests(ids: np.ndarray, shards: ShardTable) -> np.ndarray:
 
 
 def checksum_rows(
-    columns: Sequence[tuple[np.ndarray, int, ShardTable | None]],
+    columns: Sequence[tuple[np.ndarray, int, ShardTable | None, np.ndarray | None]],
     rows: np.ndarray,
     records: np.ndarray,
     first_number: int,
 ) -> None:
     sums = np.zeros(len(rows), _WORD)
-    for values, seed, shards in columns if len(rows) else ():
+    for values, seed, shards, source in columns if len(rows) else ():
+        if source is not None:
+            values[rows] = source
         words = _as_words(values[rows])
         words = words if shards is None else _as_digests(words, shards)
         starts = np.arange(0, words.shape[1], _BLOCK_WORDS)

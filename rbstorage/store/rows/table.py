@@ -28,7 +28,14 @@ from rbstorage.store.capacity.budget import Budget
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.control import Header
 from rbstorage.store.rows.allocation import ColumnAllocator
-from rbstorage.store.rows.assigning import assigner, make_sure_of, set_rows, unwritable, zero_rows
+from rbstorage.store.rows.assigning import (
+    assign_singly,
+    assigner,
+    make_sure_of,
+    set_rows,
+    unwritable,
+    zero_rows,
+)
 from rbstorage.store.rows.checksums import Checksums
 from rbstorage.store.rows.hidden import BY_PATCH, BY_WRITER, PARTLY, HiddenRows
 from rbstorage.store.rows.journal import NOWHERE, Journal
@@ -191,8 +198,7 @@ class Table:
         try:
             if self.overwrites(write):
                 # The input may be a view of these very rows, or change between its two uses.
-                values = {number: array.copy() for number, array in values.items()}
-                values[CHECKSUMS] = self._checksums.records_for(write.where, values, first_number)
+                values = self._checksums.copied_with_records(write.where, values, first_number)
                 # Made only now, because it must name the manifest as it is on disk.
                 self._journal.record(Change(catalog.state(after), write.rows, values, written))
             else:
@@ -287,10 +293,14 @@ class Table:
     ) -> None:
         """`where` is `rows`, or the same as a slice. `values` may bring the rows' checksums."""
         arrays, assign = self.arrays, assigner(self._budget)
+        needs_checksums = CHECKSUMS not in values
+        may_copy = needs_checksums and assign is not assign_singly
+        sources = self._checksums.to_copy_on_the_way(values, len(rows)) if may_copy else {}
         for number, array in values.items():
-            assign(arrays[number], where, array)
-        if CHECKSUMS not in values:
-            self._checksums.number_in_place(rows, first_number)
+            if number not in sources:
+                assign(arrays[number], where, array)
+        if needs_checksums:
+            self._checksums.number_in_place(rows, first_number, sources)
         if written and after.high > after.length:
             self._hidden.mark(rows[rows >= after.length], written)
         self._own.tally = after
@@ -331,12 +341,15 @@ class Table:
         """Rows that only an assignment or a view has filled count as written now."""
         rows = start + np.flatnonzero(self.arrays[CHECKSUMS][start:stop, NUMBER] == 0)
         self.make_writable(rows, [CHECKSUMS])
-        self._checksums.number_in_place(rows, self.tally.rows_written + 1)
+        self._checksums.number_in_place(rows, self.tally.rows_written + 1, {})
         return len(rows)
 
     def renew(self, rows: slice | np.ndarray) -> None:
         """Bring checksums up to date with edits in place. Rows that have none stay untouched."""
-        records, true = self.arrays[CHECKSUMS], self._checksums.records_for(rows, {})
+        records, true = (
+            self.arrays[CHECKSUMS],
+            self._checksums.copied_with_records(rows, {})[CHECKSUMS],
+        )
         changed = np.flatnonzero((true != records[rows]).any(axis=1))
         if len(changed):
             where = changed + rows.start if isinstance(rows, slice) else rows[changed]
@@ -402,7 +415,7 @@ class Table:
         """Give the loaded rows these write numbers, and their checksums. Raises NoRoom."""
         length, records = len(numbers), np.column_stack([numbers, numbers]).astype(np.uint64)
         self.load_rows(CHECKSUMS, 0, records)
-        self._checksums.number_in_place(np.arange(length), 0)
+        self._checksums.number_in_place(np.arange(length), 0, {})
         rows_written, commits = max(rows_written, int(numbers.max(initial=0))), self.tally.commits
         columns = len(self.schema.columns)
         self._own.tally = Tally(columns, length, length, last_step, rows_written, commits + 1)
@@ -419,7 +432,7 @@ class Table:
 
     def replace_durably(self, rows: np.ndarray, values: dict[int, np.ndarray]) -> None:
         """Change some columns of `rows`, all or none even in a power cut. Raises NoRoom."""
-        values[CHECKSUMS] = self._checksums.records_for(rows, values)
+        values = self._checksums.copied_with_records(rows, values)
         for number in values:
             make_sure_of(self.arrays[number], rows, self._budget)
         after = Tally.from_buffer_copy(self.tally)

@@ -323,7 +323,7 @@ def wide_states(start, stop):
 
 @pytest.mark.parametrize(
     ("source", "size", "has_room_for_two"),
-    [(noise, 19 * MB, True), (noise, 16 * MB, False), (wide_states, 5 * MB, False)],
+    [(noise, 20 * MB, True), (noise, 16 * MB, False), (wide_states, 5 * MB, False)],
 )
 @pytest.mark.parametrize("options", [{}, {"preallocate": True}])
 def test_a_checkpoint_on_a_tight_volume_can_always_be_replaced(

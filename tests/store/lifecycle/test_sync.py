@@ -16,8 +16,8 @@ from rbstorage.format.shards import salvage
 from rbstorage.store.capacity import maintenance
 from tests.buffers import assert_holds, buffer, killed_after, ring, rows_of, write
 from tests.injection import failure
-from tests.oracle import assert_same_rows
-from tests.runs import episodes
+from tests.oracle import assert_same_rows, reference
+from tests.runs import noise
 from tests.store.lifecycle.histories import between
 
 pytestmark = pytest.mark.usefixtures("cleaned_up")
@@ -85,7 +85,14 @@ def test_the_background_syncs_an_idle_store_and_ends_with_it(tmp_path, synced):
 
 def test_a_slow_sync_holds_up_no_write_and_no_sample(tmp_path, monkeypatch):
     """Nor do the barriers of a round, for as long as it is not overdue."""
-    rb = write(buffer(6000, scratch_dir=tmp_path, sync_every=None), 0, 9000, episodes, 500)
+
+    def overwrite_a_row():
+        index, first = torch.randint(6000, (1,)), int(torch.randint(10**6, ()))
+        rb.storage[index] = expected.storage[index] = noise(first, first + 1).set("index", index)
+        rb.sample()
+
+    rb = write(buffer(6000, scratch_dir=tmp_path, sync_every=None), 0, 6000, noise, 500)
+    expected = write(reference(6000), 0, 6000, noise, 500)
     rb.storage.sync()
     threads, may_end, fsync = [], threading.Event(), os.fsync
 
@@ -98,16 +105,15 @@ def test_a_slow_sync_holds_up_no_write_and_no_sample(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", slow)
     (syncing := threading.Thread(target=rb.storage.sync)).start()
     try:
-        written = 9000
         while not any(thread.name == "rbstorage-job" for thread in threads):
-            write(rb, written, written := written + 5, episodes).sample()
-            assert written < 14_000
-        write(rb, written, written := written + 5, episodes).sample()
+            overwrite_a_row()
+            assert threading.main_thread() not in threads
+        overwrite_a_row()
         assert syncing.is_alive() and threading.main_thread() not in threads
     finally:
         may_end.set()
         syncing.join()
-    assert_holds(rb, ring(written, 6000), episodes)
+    assert_same_rows(rb, expected)
 
 
 def test_compaction_needs_no_sync_once_the_synced_rows_are_gone(tmp_path, synced, monkeypatch):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rbstorage.store.capacity.budget import Budget
-from rbstorage.store.rows import table
+from rbstorage.store.rows import assigning
 from rbstorage.store.rows.assigning import assign_singly
 from tests.buffers import assert_holds, buffer, ring, write
 
@@ -22,7 +22,9 @@ def test_it_is_the_same_as_assigning(row_shape, where):
 
 def test_writes_use_it_only_while_the_disk_is_full(monkeypatch):
     rb, calls = buffer(), []
-    monkeypatch.setattr(table, "assign_singly", lambda *given: calls.append(assign_singly(*given)))
+    monkeypatch.setattr(
+        assigning, "assign_singly", lambda *given: calls.append(assign_singly(*given))
+    )
     with rb.storage:
         monkeypatch.setattr(Budget, "is_full_and_copies_on_write", lambda self: False)
         write(rb, 0, 50)

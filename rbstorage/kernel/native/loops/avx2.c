@@ -199,6 +199,52 @@ LOOP void stream(uint8_t *out, const uint8_t *plane, size_t size) {
 
 LOOP void finish_streaming(void) { _mm_sfence(); }
 
+LOOP __m256i widened(__m128i low) {
+    return _mm256_inserti128_si256(_mm256_setzero_si256(), low, 0);
+}
+
+LOOP __m256i keyed_terms(__m256i words, __m256i keys) {
+    __m256i keyed = _mm256_xor_si256(words, keys);
+    return _mm256_add_epi64(_mm256_mul_epu32(keyed, _mm256_srli_epi64(keyed, 32)), words);
+}
+
+/* A copy waits for memory, so the sums take almost no time beside it. */
+LOOP void add_long_rows(Blocks blocks, bool copies, uint64_t *restrict sums) {
+    size_t whole = blocks.size / 32 * 32, end = blocks.size / 16 * 16;
+    for (size_t row = 0; row < blocks.count; row++) {
+        uint8_t *data = blocks.data + row * blocks.stride;
+        const uint8_t *from = copies ? blocks.source + row * blocks.stride : data;
+        __m256i sum = _mm256_setzero_si256();
+        for (size_t at = 0; at < whole; at += 32) {
+            __m256i words = _mm256_loadu_si256((const void *)(from + at));
+            if (copies)
+                _mm256_storeu_si256((void *)(data + at), words);
+            __m256i keys = _mm256_loadu_si256((const void *)(blocks.keys + at / 8));
+            sum = _mm256_add_epi64(sum, keyed_terms(words, keys));
+        }
+        if (whole < end) {
+            __m128i words = _mm_loadu_si128((const void *)(from + whole));
+            if (copies)
+                _mm_storeu_si128((void *)(data + whole), words);
+            __m128i keys = _mm_loadu_si128((const void *)(blocks.keys + whole / 8));
+            sum = _mm256_add_epi64(sum, keyed_terms(widened(words), widened(keys)));
+        }
+        __m128i pair = _mm_add_epi64(_mm256_castsi256_si128(sum), _mm256_extracti128_si256(sum, 1));
+        uint64_t total = (uint64_t)_mm_cvtsi128_si64(pair) + (uint64_t)_mm_extract_epi64(pair, 1);
+        total += end < blocks.size ? sum_from(&blocks, row, end) : 0;
+        sums[row] += (total - blocks.zero_sum) * blocks.factor;
+    }
+}
+
+LOOP void add_blocks(const Blocks *blocks, uint64_t *restrict sums) {
+    if (add_if_short(blocks, sums))
+        return;
+    if (blocks->source)
+        add_long_rows(*blocks, true, sums);
+    else
+        add_long_rows(*blocks, false, sums);
+}
+
 const Loops *avx2_loops(void) {
     static const Loops loops = {
         .name = "avx2",

@@ -123,7 +123,6 @@ const Loops *avx512_loops(void) {
         loops.encode_sparse = encode_sparse, loops.decode_sparse = decode_sparse;
         loops.encode_packed = encode_packed, loops.decode_packed = decode_packed;
         loops.add_rows = add_rows, loops.fingerprint = fingerprint, loops.interleave = interleave;
-        loops.add_blocks = add_blocks;
     }
     return loops.name ? &loops : NULL;
 }

@@ -18,9 +18,11 @@ typedef struct {
     const uint8_t *at, *end;
 } Input;
 
-/* The same `size` bytes of `count` rows that lie `stride` apart, and how checksums weigh them. */
+/* The same `size` bytes of `count` rows that lie `stride` apart, and how checksums weigh them.
+ * If there is a `source`, with the same stride, they are copied from it on the way. */
 typedef struct {
-    const uint8_t *data;
+    uint8_t *data;
+    const uint8_t *source;
     size_t size, stride, count;
     const uint64_t *keys;
     uint64_t zero_sum, factor;

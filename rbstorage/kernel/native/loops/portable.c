@@ -44,6 +44,13 @@ static void stream(uint8_t *out, const uint8_t *plane, size_t size) { memcpy(out
 
 static void finish_streaming(void) {}
 
+static void add_blocks(const Blocks *given, uint64_t *restrict sums) {
+    const Blocks blocks = *given;
+    if (!add_if_short(&blocks, sums))
+        for (size_t row = 0; row < blocks.count; row++)
+            sums[row] += (sum_from(&blocks, row, 0) - blocks.zero_sum) * blocks.factor;
+}
+
 const Loops *portable_loops(void) {
     static const Loops loops = {
         .name = "portable",

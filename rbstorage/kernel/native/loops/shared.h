@@ -167,30 +167,39 @@ LOOP uint64_t fingerprint(const uint8_t *plane, size_t size) {
 
 /* Constant sizes let the compiler take several rows at a time. */
 LOOP void add_short_rows(Blocks blocks, size_t size, uint64_t *restrict sums) {
-    uint64_t key = blocks.keys[0];
+    if (blocks.source)
+        memcpy(blocks.data, blocks.source, blocks.count * size);
     for (size_t row = 0; row < blocks.count; row++) {
-        uint32_t word = blocks.data[row * size];
-        memcpy(&word, blocks.data + row * size, size == sizeof word ? size : 0);
-        sums[row] += (keyed_term(word, key) - blocks.zero_sum) * blocks.factor;
+        const uint8_t *data = blocks.data + row * size;
+        uint32_t half = *data;
+        memcpy(&half, data, size == sizeof half ? size : 0);
+        uint64_t term = keyed_term(size == 8 ? load_word(data) : half, blocks.keys[0]);
+        sums[row] += (term - blocks.zero_sum) * blocks.factor;
     }
 }
 
-LOOP void add_blocks(const Blocks *given, uint64_t *restrict sums) {
-    const Blocks blocks = *given;
-    if (blocks.stride == 1)
-        add_short_rows(blocks, 1, sums);
-    else if (blocks.stride == 4)
-        add_short_rows(blocks, 4, sums);
+/* False unless the rows are of a size that it has a loop for. */
+LOOP bool add_if_short(const Blocks *blocks, uint64_t *restrict sums) {
+    if (blocks->stride == 1)
+        add_short_rows(*blocks, 1, sums);
+    else if (blocks->stride == 4)
+        add_short_rows(*blocks, 4, sums);
+    else if (blocks->stride == 8)
+        add_short_rows(*blocks, 8, sums);
     else
-        for (size_t row = 0, words = blocks.size / 8; row < blocks.count; row++) {
-            const uint8_t *data = blocks.data + row * blocks.stride;
-            uint64_t sum = 0, last = 0;
-            for (size_t at = 0; at < words; at++)
-                sum += keyed_term(load_word(data + 8 * at), blocks.keys[at]);
-            for (size_t at = 8 * words; at < blocks.size; at++)
-                last |= (uint64_t)data[at] << at % 8 * 8;
-            if (blocks.size % 8)
-                sum += keyed_term(last, blocks.keys[words]);
-            sums[row] += (sum - blocks.zero_sum) * blocks.factor;
-        }
+        return false;
+    return true;
+}
+
+/* The terms of one block, from its byte `at` on, which starts a word. */
+LOOP uint64_t sum_from(const Blocks *blocks, size_t row, size_t at) {
+    uint8_t *data = blocks->data + row * blocks->stride;
+    uint64_t sum = 0, last = 0;
+    if (blocks->source)
+        memcpy(data + at, blocks->source + row * blocks->stride + at, blocks->size - at);
+    for (; at + 8 <= blocks->size; at += 8)
+        sum += keyed_term(load_word(data + at), blocks->keys[at / 8]);
+    for (size_t byte = at; byte < blocks->size; byte++)
+        last |= (uint64_t)data[byte] << byte % 8 * 8;
+    return at < blocks->size ? sum + keyed_term(last, blocks->keys[at / 8]) : sum;
 }
