@@ -28,7 +28,7 @@ class Scale:
     rounds: int
     env_count: int
     ring_steps: int  # of `env_count` rows each
-    spell_seconds: float  # of writing; every other spell begins with a sync
+    syncs: int
     restart_scene: str
     restart_rows: int
 
@@ -52,7 +52,7 @@ FULL = Scale(
     rounds=25,
     env_count=8_192,
     ring_steps=8,
-    spell_seconds=10,
+    syncs=3,
     restart_scene="cartpole",
     restart_rows=1_000_000,
 )
@@ -72,7 +72,7 @@ QUICK = Scale(
     rounds=3,
     env_count=512,
     ring_steps=4,
-    spell_seconds=0.3,
+    syncs=1,
     restart_scene="cartpole",
     restart_rows=20_000,
 )

@@ -4,6 +4,8 @@ python examples/dqn.py runs/pong --steps 100000
 """
 
 import argparse
+import signal
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -89,17 +91,6 @@ class Agent:
             part.load_state_dict(state[name])
 
 
-def restore(buffer: TensorDictReplayBuffer, checkpoint: Path) -> None:
-    """scratch_dir has every finished write, unless it is gone or the machine has crashed."""
-    try:
-        rows = rbstorage.resume(buffer)
-    except rbstorage.CorruptStoreError as error:
-        print(error)
-        rows = 0
-    if not rows and checkpoint.exists():
-        buffer.loads(checkpoint)
-
-
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run_dir", type=Path)
@@ -119,20 +110,26 @@ def main(argv: list[str] | None = None) -> None:
     if weights.exists():
         agent.load(weights)
 
-    # existsok lets the checkpoint replace a store that cannot be resumed.
-    storage = rbstorage.SafeMemmapStorage(args.max_size, scratch_dir=scratch_dir, existsok=True)
-    with storage:
+    # A scheduler sends SIGTERM before it kills a job. The loop then saves, between two writes.
+    is_stopping = threading.Event()
+    handler = signal.signal(signal.SIGTERM, lambda *_: is_stopping.set())
+
+    with rbstorage.SafeMemmapStorage(args.max_size, scratch_dir=scratch_dir) as storage:
         buffer = TensorDictReplayBuffer(storage=storage)
-        restore(buffer, checkpoint)
-        print(f"Starting at step {agent.steps:,} with {len(buffer):,} rows")
+        rbstorage.resume(buffer, checkpoint, truncate=True)
+        print(f"Starting at step {agent.steps:,} with {len(buffer):,} rows", flush=True)
 
         saved_at = agent.steps
         for loss in agent.train(buffer, args.steps):
-            if agent.steps >= min(saved_at + args.save_every, args.steps):
+            must_stop = is_stopping.is_set()
+            if must_stop or agent.steps >= min(saved_at + args.save_every, args.steps):
                 rbstorage.save(buffer, checkpoint)
                 agent.save(weights)
                 saved_at = agent.steps
                 print(f"step {agent.steps:,}  loss {loss:.5f}  {storage.stats().as_dict()}")
+            if must_stop:
+                break
+    signal.signal(signal.SIGTERM, handler)
 
 
 if __name__ == "__main__":

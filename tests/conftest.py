@@ -1,10 +1,12 @@
 import contextlib
+import json
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from rbstorage import SafeMemmapStorage, kernel
+from rbstorage.cli.main import main
 from rbstorage.store import Store
 from tests import runs
 from tests.oracle import CONFIGS
@@ -65,3 +67,15 @@ def cleaned_up(monkeypatch):
     for store in stores:
         if not store.is_closed:
             store.close(remove=True)
+
+
+@pytest.fixture
+def cli_json(capfd):
+    """Runs a command with --json, checks its exit status, and gives what it printed."""
+
+    def run(*arguments, status=0):
+        capfd.readouterr()
+        assert main([*map(str, arguments), "--json"]) == status
+        return json.loads(capfd.readouterr().out)
+
+    return run

@@ -43,7 +43,7 @@ TINY = Scale(
     rounds=1,
     env_count=16,
     ring_steps=2,
-    spell_seconds=0.02,
+    syncs=1,
     restart_scene="pong",
     restart_rows=1_000,
 )

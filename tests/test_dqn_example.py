@@ -1,4 +1,5 @@
 import shutil
+import signal
 
 import pytest
 import torch
@@ -50,3 +51,20 @@ def test_the_same_command_carries_on_from_the_buffer_or_the_checkpoint(tmp_path,
     assert "'rows': 24" in last
     min((tmp_path / "buffer").rglob("*.shard")).unlink()
     assert "Starting at step 24 with 24 rows" in run_to(28)
+
+
+def test_sigterm_saves_and_stops(tmp_path, capsys, monkeypatch):
+    train = dqn.Agent.train
+
+    def train_until_told(agent, buffer, total_steps):
+        for loss in train(agent, buffer, total_steps):
+            if agent.steps == 8:
+                signal.raise_signal(signal.SIGTERM)
+            yield loss
+
+    monkeypatch.setattr(dqn.Agent, "train", train_until_told)
+    monkeypatch.setattr(rbstorage, "plan", lambda *_, **__: "")
+    dqn.main([str(tmp_path), "--steps", "100", "--max-size", str(CAPACITY)])
+    shutil.rmtree(tmp_path / "buffer")
+    dqn.main([str(tmp_path), "--steps", "8", "--max-size", str(CAPACITY)])
+    assert "Starting at step 8 with 8 rows" in capsys.readouterr().out

@@ -7,7 +7,6 @@ timed with and without each.
 from __future__ import annotations
 
 import contextlib
-import itertools
 import threading
 import time
 from collections.abc import Iterator
@@ -28,15 +27,14 @@ from benchmarks.suites.wide import STATE_RING_FACTOR, state_steps
 
 # Seconds. The suite starts each sync itself.
 _NOT_BY_ITSELF = 10**6
-_SYNCS = 2
+_DEFAULT_SYNC_EVERY = 60
 _HEADER = [
     "Scene",
     "Checksums, filling, %",
     "Checksums, turning, %",
-    "Syncs, %",
-    "Median write, ms",
-    "Worst beside a sync",
-    "Worst otherwise",
+    "Seconds lost to a sync",
+    "Worst write beside it, ms",
+    "Worst otherwise, ms",
 ]
 
 
@@ -56,15 +54,16 @@ def run(scale: Scale, directory: Path) -> Report:
                 lap = capacity // len(first)
                 filling = _cost_of_checksums(ours, batches, lap - 1)
                 turning = _cost_of_checksums(ours, batches, 2 * lap)
-                beside, quiet = _spells(ours, batches, scale.spell_seconds)
-        syncs = 100 * (np.append(beside, quiet).mean() / quiet.mean() - 1)
-        times = (1000 * each for each in (np.median(quiet), beside.max(), quiet.max()))
-        rows.append([scene, *map(number, (filling, turning, syncs, *times))])
-        total = float(max(filling, turning) + max(syncs, 0))
+                syncs = [_cost_of_a_sync(ours, batches, lap) for _ in range(scale.syncs)]
+        lost, beside, otherwise = np.median(syncs, axis=0).tolist()
+        rows.append(
+            [scene, *map(number, (filling, turning, lost, 1000 * beside, 1000 * otherwise))]
+        )
+        total = max(filling, turning) + 100 * max(lost, 0) / _DEFAULT_SYNC_EVERY
         targets.append(
             Target("checksums and syncs: % more time a write", total, "at most", 10, scene)
         )
-    title = f"Time added to writes, with a sync every {2 * scale.spell_seconds:g} s"
+    title = "Time added to writes"
     return Report([Table(title, _HEADER, rows)], targets)
 
 
@@ -102,16 +101,19 @@ def _cost_of_checksums(ours: Safe, batches: Iterator[TensorDict], writes: int) -
     return 100 * (float(np.median(ratios)) - 1)
 
 
-def _spells(
-    ours: Safe, batches: Iterator[TensorDict], spell_seconds: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """The seconds of each write in spells that begin with a sync, and in those between them."""
-    seconds: dict[bool, list[float]] = {False: [], True: []}
-    for has_sync in itertools.islice(itertools.cycle([False, True]), 2 * _SYNCS):
-        deadline = time.perf_counter() + spell_seconds
-        syncing = threading.Thread(target=ours.storage._store._syncer.sync_in_background)
-        if has_sync:
-            syncing.start()
-        while time.perf_counter() < deadline or syncing.is_alive():
-            seconds[has_sync].append(_seconds(ours, batches))
-    return np.array(seconds[True]), np.array(seconds[False])
+def _cost_of_a_sync(
+    ours: Safe, batches: Iterator[TensorDict], lap: int
+) -> tuple[float, float, float]:
+    """The seconds that writes lose to it, and the worst write beside it and otherwise.
+
+    It goes on costing for a lap, as each page that it has cleaned is first written again.
+    """
+    quiet = [_seconds(ours, batches) for _ in range(lap)]
+    syncing = threading.Thread(target=ours.storage._store._syncer.sync_in_background)
+    syncing.start()
+    beside = []
+    while syncing.is_alive():
+        beside.append(_seconds(ours, batches))
+    beside += [_seconds(ours, batches) for _ in range(lap)]
+    quiet += [_seconds(ours, batches) for _ in range(lap)]
+    return sum(beside) - len(beside) * float(np.mean(quiet)), max(beside), max(quiet)

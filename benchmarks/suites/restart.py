@@ -37,6 +37,7 @@ def _further_rows(capacity: int) -> int:
 
 
 def _write_and_die(recording: Recording, capacity: int, directory: Path) -> None:
+    multiprocessing.set_start_method("fork", force=True)  # Its semaphores have no names to leak.
     ours, replay = Safe(capacity, directory), Replay(recording)
     rbstorage.resume(ours.buffer)
     replay.skip_to(ours.buffer.write_count)

@@ -8,8 +8,7 @@ import numpy as np
 from rbstorage.adapter.compat import buffers
 from rbstorage.errors import warn
 from rbstorage.format.manifest import Column
-from rbstorage.format.schema import Leaf
-from rbstorage.store import Store, Write
+from rbstorage.store import Store
 
 _END_FLAGS = ("truncated", "done")
 TRAJECTORY_IDS = ("collector", "traj_ids")
@@ -42,7 +41,7 @@ def end_cut_episodes(rb: Any, store: Store, truncate: bool | None) -> None:
             )
         return
     if flags:
-        _patch(store, rows, {c: np.ones((len(rows), *c.row_shape), c.dtype) for c in flags})
+        store.patch_durably(rows, {c: np.ones((len(rows), *c.row_shape), c.dtype) for c in flags})
     else:
         warn('truncate=True has nothing to mark: the rows have no "done" or "truncated" key.')
     ids = schema.by_key.get(TRAJECTORY_IDS)
@@ -64,15 +63,5 @@ def _relabel_first_trajectories(store: Store, column: Column, last_step: int) ->
     ids = store.read(newest_first.reshape(-1), [column])[0].reshape(-1, width)
     may_recur = np.logical_and.accumulate(ids == ids[0]) & (ids[0] >= 0) & (ids[0] < width)
     unused = np.broadcast_to(max(ids.max() + 1, width) + np.arange(width), ids.shape)
-    _patch(store, newest_first[may_recur], {column: unused[may_recur]})
-
-
-def _patch(store: Store, rows: np.ndarray, values: dict[Column, np.ndarray]) -> None:
-    if len(rows):
-        batch = {
-            column.field.key: Leaf(column.field, array.reshape(len(rows), *column.row_shape))
-            for column, array in values.items()
-        }
-        write = Write(rows, batch, store.schema.shape[1:], whole=False)
-        write.is_revision = True
-        store.write(write)
+    values = unused[may_recur].reshape(-1, *column.row_shape)
+    store.patch_durably(newest_first[may_recur], {column: values})

@@ -5,7 +5,7 @@ import multiprocessing.context
 import multiprocessing.reduction
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -250,6 +250,19 @@ class Store:
                 raise self._space.full_error({DISK: shortage}, keys) from None
 
         self._lock.change(locked)
+
+    def patch_durably(self, rows: np.ndarray, values: Mapping[Column, np.ndarray]) -> None:
+        """Change dense keys of written rows. Unlike a write, it never puts a synced row at risk."""
+
+        def locked() -> None:
+            try:
+                self._table.replace_durably(rows, {c.number: each for c, each in values.items()})
+            except NoRoom as shortage:
+                keys = show_keys(column.field.key for column in values)
+                raise self._space.full_error({DISK: shortage}, keys) from None
+
+        if len(rows):
+            self._lock.change(locked)
 
     def renew_checksums(self, rows: np.ndarray | None = None) -> None:
         """After an edit in place: of these flat rows, or of all."""

@@ -7,7 +7,7 @@ import pytest
 import rbstorage
 from rbstorage.snapshot import findings, open_live
 from rbstorage.snapshot.damage import find_damage
-from tests import oracle
+from tests import buffers, oracle
 from tests.cli.conftest import contents, die_after, filled, flip
 
 FORMATS = [{"compression": "none"}, {"compression": "zstd"}, {"backend": "zarr"}]
@@ -113,3 +113,27 @@ def test_rows_in_ram_are_unchecked_while_the_run_lives_and_lost_after(cli, tmp_p
     die_after(lambda: spill("dead"))
     (entry,) = damage_in(cli, tmp_path / "dead")
     assert "RAM" in entry["error"] and entry["row_count"] == unchecked_rows
+
+
+@pytest.mark.parametrize("is_live", [True, False], ids=["live", "killed"])
+@pytest.mark.usefixtures("cleaned_up")
+def test_dense_values_are_checked_in_a_store_that_is_not_closed(cli_json, tmp_path, is_live):
+    def script():
+        return buffers.write(buffers.buffer(scratch_dir=tmp_path), 0, 70)
+
+    kept_alive = [script() if is_live else buffers.killed_after(script)]
+    assert cli_json("verify", tmp_path)["ok"]
+    with next(tmp_path.glob("rbstore/*_step.column")).open("r+b") as column:
+        column.seek(8 * 5)
+        column.write(bytes(16))
+    (damage,) = cli_json("verify", tmp_path, status=1)["stores"][0]["damage"]
+    assert damage["row_ranges"] == [[5, 6]]
+    kept_alive.clear()
+
+
+@pytest.mark.usefixtures("cleaned_up")
+def test_the_files_of_the_writer_are_checked(cli_json, tmp_path):
+    rbstorage.save(buffers.write(buffers.buffer(), 0, 10), tmp_path / "saved")
+    (tmp_path / "saved" / "writer" / "metadata.json").write_text('{"cursor": 3}')
+    (damage,) = cli_json("verify", tmp_path / "saved", status=1)["stores"][0]["damage"]
+    assert damage["file"] == "writer/metadata.json"

@@ -13,6 +13,7 @@ import xxhash
 import zstandard
 
 STATE = struct.Struct("<8s5Q6q32Q")
+GOLDEN = 0x9E3779B97F4A7C15
 
 
 def carrier(dtype):
@@ -106,7 +107,7 @@ def read_redo(root, state, columns):
     numbers = np.frombuffer(body, "<i8", column_count + row_count, STATE.size + 24)
     offset, values = STATE.size + 24 + numbers.nbytes, {}
     for number in numbers[:column_count]:
-        dtype, shape = stored_row(columns[number])
+        dtype, shape = stored_row(columns[number]) if number >= 0 else (np.dtype("<u8"), [2])
         values[number] = np.frombuffer(body, dtype, row_count * math.prod(shape), offset)
         offset += values[number].nbytes
     return after, numbers[column_count:], values
@@ -134,6 +135,22 @@ def read_column(root, column, rows):
     return np.fromfile(root / name, dtype, rows * math.prod(shape)).reshape(rows, *shape)
 
 
+def mix(word):
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        word = (word % 2**64 ^ word % 2**64 >> shift) * factor % 2**64
+    return word
+
+
+def value_sum(field, data):
+    name = json.dumps([field["key"], field["dtype"], field["shape"]], separators=(",", ":"))
+    seed, total = xxhash.xxh3_64_intdigest(name.encode()), 0
+    for place, at in enumerate(range(0, len(data), 8)):
+        word, key = int.from_bytes(data[at : at + 8], "little"), mix((place % 512 + 1) * GOLDEN)
+        term = math.prod(divmod(word ^ key, 2**32)) - math.prod(divmod(key, 2**32)) + word
+        total += term * (mix(seed + place // 512) | 1)
+    return total
+
+
 def read_value(plane):
     def parse_array(place, scan):
         text, after_bracket = place
@@ -159,6 +176,7 @@ def read(root):
     state, redone_rows, redone = read_redo(root, state, manifest["columns"])
     width, planes, result = math.prod(manifest["shape"][1:]), {}, {}
     length = state[7] // width * width
+    sums = [0] * length
     for shard in manifest["shards"]:
         found = read_shard(root, shard, manifest["kinds"][shard["kind"]], state[12 + shard["kind"]])
         planes.update(enumerate(found, shard["serial"] << 24))
@@ -172,6 +190,12 @@ def read(root):
             xxhash.xxh3_128_hexdigest(values[: state[7]].tobytes()),
         )
         values = values[:length]
+        for row, stored in enumerate(values):
+            data = stored.tobytes()
+            if column.get("kind") is not None:
+                digests = (xxhash.xxh3_128_digest(planes[id]) if id else bytes(8) for id in stored)
+                data = b"".join(digest[:8] for digest in digests)
+            sums[row] += value_sum(field, data)
         if field["dtype"] == "json":
             values = [read_value(planes[id]) if id else None for id in values.flat]
         elif layout:
@@ -183,4 +207,10 @@ def read(root):
             values = values.reshape(length, *field["shape"])
         if len(field["containers"]) == len(field["key"]):
             result[tuple(field["key"])] = values
+    if manifest.get("checksums") and length:
+        records = np.fromfile(root / "rbstore/checksums", "<u8").reshape(-1, 2)
+        if -1 in redone:
+            records[redone_rows] = redone[-1].reshape(-1, 2)
+        for (number, checksum), total in zip(records[:length].tolist(), sums, strict=True):
+            assert number and checksum == mix(total + number * GOLDEN)
     return result

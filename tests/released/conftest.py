@@ -1,10 +1,8 @@
 import contextlib
-import json
 import shutil
 
 import pytest
 
-from rbstorage.cli.main import main
 from tests.released.rows import FIXTURES
 
 
@@ -24,15 +22,3 @@ def closing():
     """A storage left to the garbage collector would close during some later test."""
     with contextlib.ExitStack() as stack:
         yield stack.enter_context
-
-
-@pytest.fixture
-def cli_json(capfd):
-    """Runs a command with --json, checks its exit status, and gives what it printed."""
-
-    def run(*arguments, status=0):
-        capfd.readouterr()
-        assert main([*map(str, arguments), "--json"]) == status
-        return json.loads(capfd.readouterr().out)
-
-    return run

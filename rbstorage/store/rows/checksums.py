@@ -62,7 +62,8 @@ class Checksums:
         self, rows: np.ndarray | slice, values: Values, first_number: int = 0
     ) -> dict[int, np.ndarray]:
         """Private copies of new `values` for `rows`, and last the records that go with them."""
-        records = values.get(CHECKSUMS, self._arrays[CHECKSUMS][rows]).copy()
+        old = values.get(CHECKSUMS, self._arrays[CHECKSUMS][rows])
+        records = np.empty_like(old) if first_number else old.copy()
         sources = self.to_copy_on_the_way(values, len(records))
         copies = {
             number: np.empty_like(array) if number in sources else array.copy()

@@ -439,10 +439,13 @@ class Table:
         after.commits += 1
         self._catalog.require_persisted()
         self._journal.record(Change(self._catalog.state(after), rows, values, PARTLY))
-        self._journal.sync()
+        manifest = self._catalog.manifest
+        if syncs := manifest.role != "temporary":
+            self._journal.sync()
         self._apply(rows, rows, values, PARTLY, after)
-        columns = (self._catalog.manifest.all_columns[number] for number in values)
-        self._tiers.directory.sync_all(column.name for column in columns if column.size)
+        if syncs:
+            self._tiers.directory.sync_all(manifest.all_columns[number].name for number in values)
+        self._own.revision += 1
         self._journal.clear()
 
     def end_doubt(self, length: int, last_step: int) -> None:

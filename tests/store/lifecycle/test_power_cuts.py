@@ -22,7 +22,7 @@ import numpy as np
 import pytest
 
 import rbstorage
-from rbstorage.pool import Pool
+from rbstorage.store.capacity import maintenance
 from rbstorage.store.lifecycle import resume
 from rbstorage.system import libc, process
 from tests.buffers import ON_DISK, buffer, exit_code, fork
@@ -67,8 +67,7 @@ def run(root, config, log, aim, rng, ready_fd):
         action(*arguments, **options)
         log.seconds[log.phase], log.phase = time.monotonic() - started, outer
 
-    # Compaction ends here, and a cut just after this is the most likely to do harm.
-    Pool.retire = functools.partialmethod(functools.partial(in_phase, "compaction", Pool.retire))
+    maintenance.compact = functools.partial(in_phase, "compaction", maintenance.compact)
     resume._MOST_BATCH_BYTES = 10_000
     rb = buffer(MAX_SIZE, config, scratch_dir=root / "run", sync_every=rng.choice([None, 0.05]))
     in_phase("resume", rbstorage.resume, rb, truncate=True)
