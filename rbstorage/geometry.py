@@ -7,18 +7,29 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
+from rbstorage import trial
 from rbstorage.errors import SchemaError
 from rbstorage.format.backends import BACKENDS
 from rbstorage.format.ids import MAX_SLOTS
 from rbstorage.format.manifest import MAX_KINDS, Column, Manifest, checksums_column
 from rbstorage.format.planes import Layout, PlaneKind
-from rbstorage.format.schema import JSON, Field, Key, check_fields, show_key
-from rbstorage.format.shards.record import MAX_SHARD_BYTES
+from rbstorage.format.schema import JSON, Batch, Field, Key, check_fields, show_key
+from rbstorage.format.shards.codecs import WORTHWHILE_RATIO, trial_ratio
+from rbstorage.format.shards.record import ENTRY, MAX_SHARD_BYTES
 from rbstorage.options import FrameStack, Options
-from rbstorage.space.forecast import SHARDS_PER_BUFFER
+from rbstorage.space.forecast import SHARDS_PER_BUFFER, Rate
 from rbstorage.units import round_up
 
 _SHORTEST_SIDE = 16
+_COLOURS = 3
+# The keys that `frames="all"` shares. It leaves some kinds for images and text.
+SMALLEST_SHARED_BYTES = 256
+_MOST_KINDS_FOR_ALL = MAX_KINDS - 4
+# A key with fewer planes than this, or larger ones, loses little by being cut into them.
+_FEWEST_FEATURES, _LARGEST_FEATURE_BYTES = 32, 2**11
+_FEATURE_MAP_TRIAL_BYTES = 2**20
 _FEWEST_SLOTS = 8
 _FEWEST_JSON_SLOTS = 256
 # Small planes would otherwise make files that are mostly padding.
@@ -39,7 +50,7 @@ def planes_per_row(columns: Iterable[Column], kind: int) -> int:
 def planes_per_frame(layout: Layout | None) -> int:
     """3 where the planes come in threes, as colours do. It is a hint for messages and the codec."""
     outer = layout.arranged[: -layout.plane_ndim] if layout else ()
-    return 3 if outer and outer[-1] % 3 == 0 else 1
+    return _COLOURS if outer and outer[-1] % _COLOURS == 0 else 1
 
 
 def likely_new_planes(row_planes: int) -> float:
@@ -70,13 +81,42 @@ def corrected_slots(kind: PlaneKind, planes: int, filled_share: float) -> int:
 
 
 def _image_axis(shape: list[int]) -> int | None:
-    """The first of two adjacent long axes: an equal pair, else the largest area, else the last."""
-    pairs = [
-        (shape[axis] == shape[axis + 1], shape[axis] * shape[axis + 1], axis)
-        for axis in range(len(shape) - 1)
-        if min(shape[axis : axis + 2]) >= _SHORTEST_SIDE
-    ]
-    return max(pairs)[-1] if pairs else None
+    """The first of the two adjacent long axes that are an image's height and width.
+
+    Where three long axes follow each other, the image is the last two, as in a clip `(T, H, W)`.
+    But the last is taken for channels if it is far shorter than the others, or if it ends the
+    shape and the two before it are equal.
+    """
+    pairs = [at for at in range(len(shape) - 1) if min(shape[at : at + 2]) >= _SHORTEST_SIDE]
+    if not pairs:
+        return None
+    at = pairs[-1]
+    if at - 1 in pairs and shape[at] != shape[at + 1]:
+        first, second, third = shape[at - 1 : at + 2]
+        is_last = at + 2 == len(shape)
+        if 2 * third <= min(first, second) or (is_last and first == second):
+            return at - 1
+    return at
+
+
+def likely_depth(column: Column) -> int:
+    """The frames in a stack: the last axis outside the image, unless it holds only colours."""
+    if column.layout is None:
+        return 1
+    before, last = [1, 1, *column.layout.arranged[: -column.layout.plane_ndim]][-2:]
+    if last in (1, _COLOURS):
+        return before
+    return last // _COLOURS if last % _COLOURS == 0 else last
+
+
+def guessed_rate(manifest: Manifest) -> Rate:
+    """What a row adds, by its shapes alone, with no compression."""
+    rate = Rate()
+    for number, kind in enumerate(manifest.kinds):
+        size = kind.plane_bytes + ENTRY.itemsize
+        planes = likely_new_planes(planes_per_row(manifest.columns, number))
+        rate = rate.plus(Rate(1, size, size).times(planes))
+    return rate
 
 
 def stack_for(key: Key, stacks: Mapping[Key, FrameStack]) -> FrameStack | None:
@@ -105,13 +145,77 @@ def find_layout(field: Field, stack: FrameStack | None, find_images: bool) -> La
     return Layout(tuple(view), (*others, *plane), len(plane))
 
 
-def with_fields(manifest: Manifest, fields: Sequence[Field], options: Options) -> Manifest:
-    """`manifest` with a column for each of the new `fields`, all of them on disk."""
+def _whole_value(field: Field, *, may_split: bool) -> Layout:
+    """One plane for a value, or if it `may_split`, for each large item along its first axis."""
+    shape = field.shape
+    splits = may_split and len(shape) > 1 and field.row_bytes // shape[0] >= SMALLEST_SHARED_BYTES
+    return Layout(shape, tuple(range(len(shape))), len(shape) - splits)
+
+
+def _is_feature_map(field: Field, layout: Layout, rows: trial.Rows) -> bool:
+    """Whether a key has many small planes that do not compress, and repeat only as a whole.
+
+    Each plane would cost an id, an entry and a place in the digest index, to no purpose.
+    """
+    own = field.key[1:] if field.key[:1] == ("next",) else field.key
+    twins = (rows.get(key) for key in (own, ("next", *own)))
+    arrays = [each for each in twins if each is not None and each.shape[1:] == field.shape]
+    if not arrays or not len(arrays[0]):
+        return False
+    values = np.concatenate(
+        [each[: _FEATURE_MAP_TRIAL_BYTES // field.row_bytes + 2] for each in arrays]
+    )
+    planes = np.ascontiguousarray(layout.arrange(values, len(field.shape)))
+    planes = planes.reshape(len(values), layout.planes, -1).view(np.uint8)
+    distinct = list({plane.tobytes(): None for plane in planes.reshape(-1, planes.shape[-1])})
+    distinct_rows = len({row.tobytes() for row in planes})
+    if len(distinct) < WORTHWHILE_RATIO * distinct_rows * layout.planes:
+        return False
+    kind = PlaneKind(field.dtype, layout.plane_shape, len(distinct))
+    return trial_ratio(distinct, kind, "zstd") > WORTHWHILE_RATIO and (
+        trial_ratio(distinct[: 4 * layout.planes], kind, "delta") > WORTHWHILE_RATIO
+    )
+
+
+def _layout_for(field: Field, options: Options, batch: Batch) -> Layout | None:
+    stack = stack_for(field.key, options.stacks)
+    layout = find_layout(field, stack, options.find_images)
+    if layout is None:
+        is_large = options.shares_all and field.row_bytes >= SMALLEST_SHARED_BYTES
+        return _whole_value(field, may_split=True) if is_large else None
+    has_many = layout.planes >= _FEWEST_FEATURES
+    if stack or not has_many or field.row_bytes > layout.planes * _LARGEST_FEATURE_BYTES:
+        return layout
+    own = field.key[1:] if field.key[:1] == ("next",) else field.key
+    twins = {key: batch[key] for key in (own, ("next", *own)) if key in batch}
+    if not _is_feature_map(field, layout, trial.first_rows(twins)):
+        return layout
+    return _whole_value(field, may_split=False) if options.shares_all or len(twins) > 1 else None
+
+
+def with_all_frames(manifest: Manifest, options: Options) -> Manifest:
+    """The manifest that `frames="all"` would have given."""
+    fields = [column.field for column in manifest.columns]
+    blank = replace(manifest, kinds=(), shards=()).with_columns(())
+    return with_fields(blank, fields, replace(options, find_images=True, shares_all=True), {})
+
+
+def with_fields(
+    manifest: Manifest, fields: Sequence[Field], options: Options, batch: Batch
+) -> Manifest:
+    """`manifest` with a column for each of the new `fields`, all of them on disk.
+
+    `batch` has their first rows, if there are any.
+    """
     check_fields([*(column.field for column in manifest.columns), *fields])
     numbers = {(kind.dtype, kind.shape): number for number, kind in enumerate(manifest.kinds)}
     backend, columns = BACKENDS[manifest.backend], list(manifest.columns)
     for field in fields:
-        layout = find_layout(field, stack_for(field.key, options.stacks), options.find_images)
+        layout = _layout_for(field, options, batch)
+        is_new_kind = layout and (field.dtype, layout.plane_shape) not in numbers
+        is_optional = options.shares_all and not find_layout(field, None, find_images=True)
+        if is_new_kind and is_optional and len(numbers) >= _MOST_KINDS_FOR_ALL:
+            layout = None
         kind = None
         if layout is not None or field.dtype == JSON:
             shape = layout.plane_shape if layout else ()

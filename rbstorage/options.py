@@ -72,8 +72,9 @@ class Options:
     limits: Limits
     preflight: str
     preallocate: bool
-    # Released pickles lack it.
+    # Released pickles lack these.
     sync_every: float | None = 60.0
+    shares_all: bool = False
 
     @property
     def is_temporary(self) -> bool:
@@ -138,6 +139,7 @@ def parse_options(
         limits=Limits(**budgets),
         preflight=_choice("preflight", preflight, ("raise", "warn", "off")),
         preallocate=_flag("preallocate", preallocate),
+        shares_all=isinstance(frames, str) and frames == "all",
         sync_every=_seconds("sync_every", sync_every),
     )
 
@@ -175,11 +177,13 @@ def _directory(value: Any) -> Path | None:
 
 
 def _stacks(frames: Any) -> dict[Key, FrameStack]:
-    if frames is None or (isinstance(frames, str) and frames == "auto"):
+    if frames is None or (isinstance(frames, str) and frames in ("auto", "all")):
         return {}
     example = '{"state": FrameStack(n=4, dim=-1)}'
     if not isinstance(frames, Mapping):
-        raise ValueError(f'frames must be "auto", None or a dict like {example}, not {frames!r}.')
+        raise ValueError(
+            f'frames must be "auto", "all", None or a dict like {example}, not {frames!r}.'
+        )
     stacks = {}
     for name, stack in frames.items():
         key = name if isinstance(name, tuple) else (name,)

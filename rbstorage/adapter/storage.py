@@ -37,7 +37,7 @@ from rbstorage.units import format_size
 Size = int | float | str | None
 # Below zero, multiprocessing runs a finalizer at exit only after it has ended the workers.
 _AFTER_WORKERS = -10
-_THIS_PROCESS_ONLY = ("_store", "_reader")
+_THIS_PROCESS_ONLY = ("_store", "_reader", "_has_written")
 _Storage = TypeVar("_Storage", bound="SafeMemmapStorage")
 
 buffer_methods.install()
@@ -55,8 +55,9 @@ class SafeMemmapStorage(StoreBacked):
         backend: "memmap", or "zarr" for a directory that other tools can read.
         compression: how frames are stored, always without loss: "delta", "zstd" or "none". "auto"
             is delta, or zstd for the zarr backend and where the compiled kernel was not built.
-        frames: which keys hold frames. "auto" finds images by their shape, and None stores every
-            tensor in full. A dict such as `{"state": FrameStack(n=4, dim=-1)}` declares more
+        frames: which keys hold frames. "auto" finds images by their shape, "all" adds every
+            other key of 256 bytes or more a row, and None stores every tensor in full.
+            A dict such as `{"state": FrameStack(n=4, dim=-1)}` declares more
             keys than "auto" finds, each together with its `("next", key)`.
         disk_budget: the most disk to use, in bytes or as text such as "200GB".
         ram_budget: the most RAM to fall back on. None is half the memory limit; 0 is no fallback.
@@ -84,6 +85,7 @@ class SafeMemmapStorage(StoreBacked):
     _default_checkpointer = Checkpointer
     # The keys that this process has warned of, for integer images in a float key.
     _warned_images: frozenset[Key] = frozenset()
+    _has_written = False
 
     def __init__(
         self,
@@ -98,7 +100,7 @@ class SafeMemmapStorage(StoreBacked):
         auto_cleanup: bool | None = None,
         backend: Literal["memmap", "zarr"] = "memmap",
         compression: Literal["auto", "none", "zstd", "delta"] = "auto",
-        frames: Literal["auto"] | Mapping[Any, FrameStack] | None = "auto",
+        frames: Literal["auto", "all"] | Mapping[Any, FrameStack] | None = "auto",
         disk_budget: Size = None,
         ram_budget: Size = None,
         min_free: Size = None,
@@ -190,6 +192,8 @@ class SafeMemmapStorage(StoreBacked):
         """
         store, write = self._store, None
         try:
+            if not self._has_written:
+                self._before_first_write()
             # A writer's `write_at` passes `set_cursor=False` too, but it writes whole rows.
             is_whole = set_cursor or calling_writer(self)[1]
             write, cast = prepare_write(store.schema, self._options, cursor, data, is_whole)
@@ -208,6 +212,11 @@ class SafeMemmapStorage(StoreBacked):
             raise
         if set_cursor:
             self._note_cursor(cursor)
+
+    def _before_first_write(self) -> None:
+        self._has_written = True
+        if buffers.has_ranking_writer(self):
+            self._store.expect_ranking_writer()
 
     def _warn_of_integer_images(self, keys: list[Key]) -> None:
         if new := [key for key in dict.fromkeys(keys) if key not in self._warned_images]:
@@ -278,10 +287,13 @@ class SafeMemmapStorage(StoreBacked):
             return f"{name}(closed, max_size={self._options.max_size:_})"
         stats = self.stats()
         in_ram = f", ram={format_size(stats.ram_bytes)}" if stats.ram_bytes else ""
+        stored_bytes = round(stats.logical_bytes / stats.saving)
         return (
             f"{name}(rows={stats.rows:,} of {stats.max_rows:,}, "
-            f"logical={format_size(stats.logical_bytes)}, disk={format_size(stats.disk_bytes)}"
-            f"{in_ram}, saving={stats.saving:.1f}x, scratch_dir={self.scratch_dir!r})"
+            f"logical={format_size(stats.logical_bytes)}, stored={format_size(stored_bytes)}, "
+            f"saving={stats.saving:.1f}x, "
+            f"reserved={format_size(max(stats.disk_bytes + stats.ram_bytes - stored_bytes, 0))}, "
+            f"disk={format_size(stats.disk_bytes)}{in_ram}, scratch_dir={self.scratch_dir!r})"
         )
 
     def sync(self) -> None:

@@ -56,13 +56,20 @@ def commands() -> None:
 @commands.command(
     epilog=_examples(
         "plan --steps 1M --shape 4,3,84,84",
+        "plan --steps 1M --shape rgb=224,224,3 --shape depth=224,224:uint16",
         "plan --steps 1M --env ALE/Pong-v5 --dir /scratch --runs 8",
         "plan --steps 1M --env dm_control:cartpole-swingup --disk 100GB --ram 48GB",
         "plan --steps 500k --env my_module:make_env --json",
     )
 )
 @click.option("--steps", metavar="N", required=True, help="The max_size: 1000000, 1M or 1e6.")
-@click.option("--shape", metavar="SHAPE", help="The shape of one observation, such as 4,3,84,84.")
+@click.option(
+    "--shape",
+    "shapes",
+    metavar="[KEY=]SHAPE[:DTYPE]",
+    multiple=True,
+    help="The shape of one observation, such as 4,3,84,84. Repeat it for more keys.",
+)
 @click.option("--dtype", metavar="TYPE", help="The dtype of --shape (default: uint8).")
 @click.option(
     "--env", metavar="NAME", help="A Gymnasium id, dm_control:DOMAIN-TASK or MODULE:NAME."

@@ -13,8 +13,8 @@ from rbstorage.cli import output, values
 from rbstorage.cli.output import BAD_NEWS, FINE, UsageError
 from rbstorage.format.backends import BACKENDS
 from rbstorage.options import COMPRESSIONS, Options, parse_options
-from rbstorage.planner.machine import find_machine
-from rbstorage.planner.profile import Profile, from_shape
+from rbstorage.planner.machine import find_place
+from rbstorage.planner.profile import Observation, Profile, from_shapes
 from rbstorage.planner.result import show
 from rbstorage.planner.sizing import make_plan
 from rbstorage.system import paths
@@ -28,7 +28,7 @@ class Request:
     """The options, as they were typed."""
 
     steps: str
-    shape: str | None
+    shapes: tuple[str, ...]
     dtype: str | None
     env: str | None
     size: str | None
@@ -49,12 +49,29 @@ class Request:
                 raise UsageError(f"--{name.replace('_', '-')} {reason}.")
 
 
-def _from_shape(shape: str, request: Request, options: Options) -> Profile:
+def _observation(text: str, dtype: str) -> Observation:
+    """From `[KEY=]SHAPE[:DTYPE]`."""
+    name, has_name, rest = text.rpartition("=")
+    shape, has_dtype, own_dtype = rest.partition(":")
+    if has_name and not name.strip():
+        raise UsageError(
+            f'--shape={text!r} has no key before its "=". Give one, as in rgb=84,84,3.'
+        )
+    return Observation(
+        name.strip() if has_name else None,
+        parse_shape(shape, "--shape"),
+        values.dtype(own_dtype, "--shape's dtype") if has_dtype else dtype,
+    )
+
+
+def _from_shapes(request: Request, options: Options) -> Profile:
     request.refuse(("size", "rollout_steps"), "goes with --env, not with --shape")
-    dtype = values.dtype("uint8" if request.dtype is None else request.dtype)
+    dtype = values.dtype("uint8" if request.dtype is None else request.dtype, "--dtype")
     stack = values.optional_count(request.stack, "--stack")
     with values.as_usage_errors():
-        profile = from_shape(parse_shape(shape, "--shape"), dtype, options, stack)
+        profile = from_shapes(
+            [_observation(each, dtype) for each in request.shapes], options, stack
+        )
     if not profile.kinds:
         request.refuse(
             ("stack",), "needs the shape of images, with two adjacent axes of 16 or more"
@@ -130,19 +147,19 @@ def run(request: Request) -> int:
             compression=values.choice(request.compression, "--compression", COMPRESSIONS),
         )
     batch_rows = values.optional_count(request.frames_per_batch, "--frames-per-batch")
-    machine = find_machine(
+    place = find_place(
         options,
         values.optional_count(request.runs, "--runs"),
         values.optional_size(request.disk, "--disk"),
         values.optional_size(request.ram, "--ram"),
     )
-    if request.shape is not None and request.env is None:
-        profile = _from_shape(request.shape, request, options)
-    elif request.env is not None and request.shape is None:
+    if request.shapes and request.env is None:
+        profile = _from_shapes(request, options)
+    elif request.env is not None and not request.shapes:
         profile = _from_env(request.env.strip(), request, options)
     else:
         raise UsageError("Give either --shape, such as 4,3,84,84, or --env, such as ALE/Pong-v5.")
-    plan = make_plan(profile, options, machine, batch_rows)
+    plan = make_plan(profile, options, place, batch_rows)
     if request.as_json:
         output.print_json(plan.as_dict())
     else:

@@ -53,13 +53,13 @@ def choice(text: str, name: str, choices: tuple[str, ...]) -> str:
     return text.strip().lower()
 
 
-def dtype(text: str) -> str:
+def dtype(text: str, option: str) -> str:
     name = re.sub(r"^(torch|np|numpy)\.", "", text.strip().lower())
     if name in ("float", "int"):
-        raise UsageError(f"--dtype={text!r} is ambiguous. Give {name}32 or {name}64.")
+        raise UsageError(f"{option}={text!r} is ambiguous. Give {name}32 or {name}64.")
     name = _DTYPE_ALIASES.get(name, name)
     if name not in CARRIERS:
-        raise UsageError(f"--dtype={text!r} is unknown. Give one such as uint8 or float32.")
+        raise UsageError(f"{option}={text!r} is unknown. Give one such as uint8 or float32.")
     return name
 
 

@@ -5,8 +5,8 @@ import numbers
 from typing import Any
 
 from rbstorage.options import parse_options
-from rbstorage.planner.machine import find_machine
-from rbstorage.planner.profile import from_shape
+from rbstorage.planner.machine import find_place
+from rbstorage.planner.profile import Observation, from_shapes
 from rbstorage.planner.result import Plan
 from rbstorage.planner.sizing import make_plan
 from rbstorage.system.paths import StrPath
@@ -75,7 +75,7 @@ def plan(
     parsed = parse_options(max_size, scratch_dir=scratch_dir, **options)
     rollout_steps = _count("rollout_steps", rollout_steps)
     frames_per_batch = _count("frames_per_batch", frames_per_batch)
-    machine = find_machine(
+    place = find_place(
         parsed,
         _count("runs", runs),
         None if disk is None else parse_size(disk, "disk"),
@@ -83,9 +83,9 @@ def plan(
     )
     is_shape = isinstance(source, tuple | list) and all(map(_is_integer, source))
     if is_shape and policy is None:
-        profile = from_shape(tuple(map(int, source)), "uint8", parsed)
+        profile = from_shapes([Observation(None, tuple(map(int, source)), "uint8")], parsed)
     else:
         from rbstorage.planner.measure import measure  # This is what loads torch.
 
         profile = measure(source, parsed, policy, rollout_steps)
-    return make_plan(profile, parsed, machine, frames_per_batch, **others)
+    return make_plan(profile, parsed, place, frames_per_batch, **others)

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rbstorage.format.schema import Key, show_key
-from rbstorage.space.forecast import Verdict, round_steps
+from rbstorage.space.verdict import Verdict, round_steps
 from rbstorage.terminal import print_trimmed, table
 from rbstorage.units import format_size
 
@@ -70,6 +70,8 @@ class Plan:
     assumed: tuple[str, ...]
     # A constructor call that fits; None if no size does.
     call: str | None
+    # Sentences beside the verdict: other readings of a shape, and what would shrink the buffer.
+    advice: tuple[str, ...] = ()
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -168,6 +170,7 @@ def _parts(plan: Plan, ascii_only: bool) -> Iterator[RenderableType]:
     for part in (_keys(plan), _bars(plan, ascii_only), _notes(plan), _verdict(plan)):
         yield from (" ", part)
     yield Text(_largest(plan))
+    yield from map(Text, plan.advice)
 
 
 def show(plan: Plan, console: Console) -> None:

@@ -1,110 +1,94 @@
-"""From a profile and a machine to a plan, by the arithmetic of the live storage."""
+"""From a profile and a machine to a plan, by the forecaster of the live storage."""
 
-import bisect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from rbstorage.format.manifest import Column
-from rbstorage.format.schema import MAX_ROWS
 from rbstorage.format.shards.record import ENTRY
 from rbstorage.options import Options
-from rbstorage.planner.machine import Machine
-from rbstorage.planner.profile import Profile, trial_codec
+from rbstorage.planner.machine import Place
+from rbstorage.planner.profile import KindProfile, Profile, trial_codec
 from rbstorage.planner.result import KeyPlan, Plan
-from rbstorage.pool import index_bytes
-from rbstorage.space import forecast
-from rbstorage.space.forecast import Need, Verdict, need_for, tiers_for
-from rbstorage.space.room import Room
+from rbstorage.space.forecast import Evidence, Need, Rate, forecast
+from rbstorage.space.sharing import WORTHWHILE_SHARE
+from rbstorage.space.verdict import ADDRESS_LIMIT, Machine, round_steps
 from rbstorage.units import format_size
 
 _USUAL_BATCH_ROWS = 1000
 _FEWEST_BATCHES_PER_LAP = 4
-# Later frames may compress this much worse than the few that were tried.
-_COMPRESSION_MARGIN = 1.25
 # A volume that states no size is probed as larger than any real one.
 _LARGEST_REAL_DISK_BYTES = 10**18
-
-
-@dataclass(frozen=True)
-class _Outcome:
-    need: Need
-    compressed: bool
-    index_bytes: int
-    room: Room
-    verdict: Verdict
-    starts: bool
+_FITS = {"disk": "fits on disk", "ram": "fits only with the RAM fallback", "no": "does not fit"}
 
 
 @dataclass(frozen=True)
 class _Sizer:
     profile: Profile
     options: Options
-    machine: Machine
     frames_per_batch: int | None
 
-    def batch_rows(self, rows: int) -> int:
-        usual = min(_USUAL_BATCH_ROWS, rows // _FEWEST_BATCHES_PER_LAP)
-        return self.frames_per_batch or max(usual, self.profile.width)
+    @property
+    def compresses(self) -> bool:
+        return self.options.compresses and any(k.ratio is not None for k in self.profile.kinds)
 
-    def plane_bytes(self, compressed: bool, margin: float = 1) -> list[float]:
-        return [
-            kind.plane_bytes * (min((kind.ratio or 1) * margin, 1) if compressed else 1)
-            for kind in self.profile.kinds
-        ]
+    def _likeliest_plane(self, kind: KindProfile, compressed: bool) -> Rate:
+        """One plane of the first lap. Where its bytes are still rising, one from the middle."""
+        doublings = math.log2(self.profile.manifest.max_rows / 2 / max(self.profile.rows, 1))
+        return _plane(kind, compressed).compressed_worse(kind.growth ** max(doublings, 0))
 
-    def need(self, steps: int, *, compressed: bool, likeliest: bool = False) -> Need:
-        """A cautious need, or the `likeliest`. `steps` counts along the ring's first axis."""
-        manifest = self.profile.manifest
-        manifest = replace(manifest, shape=(steps, *manifest.shape[1:]))
-        planes = [
-            sum(kind.new_planes.values()) * (kind.distinct_share if likeliest else 1)
-            for kind in self.profile.kinds
-        ]
-        plane_bytes = self.plane_bytes(compressed, 1 if likeliest else _COMPRESSION_MARGIN)
-        return need_for(manifest, planes, plane_bytes, self.batch_rows(manifest.max_rows))
+    def likeliest_bytes(self, *, compressed: bool) -> int:
+        """With the ring just full."""
+        rate = Rate()
+        for kind in self.profile.kinds:
+            planes = sum(kind.new_planes.values()) * kind.distinct_share
+            rate = rate.plus(self._likeliest_plane(kind, compressed).times(planes))
+        return forecast(
+            self.profile.manifest, self._evidence(rate, compressed)
+        ).expected.stored_bytes
 
-    def outcome(self, steps: int) -> _Outcome:
-        kinds, machine = self.profile.kinds, self.machine
-        raw = self.need(steps, compressed=False)
-        index = 0
-        if raw.frame_bytes:
-            planes = raw.steps * sum(sum(kind.new_planes.values()) for kind in kinds)
-            index = index_bytes(math.ceil(planes * (1 + raw.turnover_bytes / raw.frame_bytes)))
-        room, memory = machine.room(index), machine.memory_beside(index)
-        compressed = self.options.compresses and any(kind.ratio is not None for kind in kinds)
-        need = self.need(steps, compressed=True) if compressed else raw
-        starts = need.dense_bytes <= room.disk_bytes or self._columns_fit(need.steps, room)
-        is_possible = starts and memory.available_bytes >= 0
-        verdict = forecast.judge(need, room) if is_possible else "no"
-        return _Outcome(need, compressed, index, room, verdict, starts)
+    def cautious(self, rows: int | None = None) -> Need:
+        """For a ring of `rows`, by default the planned one."""
+        manifest, rate = self.profile.manifest, Rate()
+        if rows is not None:
+            manifest = replace(manifest, shape=(rows // manifest.width, *manifest.shape[1:]))
+        for kind in self.profile.kinds:
+            rate = rate.plus(_plane(kind, self.compresses).times(sum(kind.new_planes.values())))
+        return forecast(manifest, self._evidence(rate, self.compresses, manifest.max_rows)).cautious
 
-    def _columns_fit(self, rows: int, room: Room) -> bool:
-        columns = [replace(column, rows=rows) for column in self.profile.manifest.all_columns]
-        return tiers_for(columns, room, self.machine.disk.block_bytes) is not None
-
-    def largest(self, is_good: Callable[[Verdict], bool]) -> int:
-        width = self.profile.manifest.width
-        sizes = range(1, MAX_ROWS // width + 1)
-        return width * bisect.bisect(
-            sizes, False, key=lambda n: not is_good(self.outcome(n).verdict)
+    def _evidence(self, rate: Rate, compressed: bool, max_rows: int = 0) -> Evidence:
+        profile, max_rows = self.profile, max_rows or self.profile.manifest.max_rows
+        usual = min(_USUAL_BATCH_ROWS, max_rows // _FEWEST_BATCHES_PER_LAP)
+        batch_rows = self.frames_per_batch or max(usual, profile.width)
+        first_bytes = sum(
+            k.first_planes * _plane(k, compressed).stored_bytes for k in profile.kinds
         )
+        frame_bytes = math.ceil(profile.rows * rate.stored_bytes + first_bytes)
+        growth = max((kind.growth for kind in profile.kinds), default=1)
+        return Evidence(rate, rate, batch_rows, profile.rows, frame_bytes, growth=growth)
 
-    def key_plan(self, column: Column, compressed: bool) -> KeyPlan:
+    def max_steps(self, machine: Machine, *, on_disk: bool) -> int:
+        return machine.max_steps(self.cautious, on_disk=on_disk, width=self.profile.manifest.width)
+
+    def key_plan(self, column: Column) -> KeyPlan:
         field, rows = column.field, self.profile.manifest.max_rows
         row_bytes = float(column.row_bytes)
         if column.kind is not None:
             kind = self.profile.kinds[column.kind]
-            plane_bytes = self.plane_bytes(compressed)[column.kind] + ENTRY.itemsize
+            plane_bytes = self._likeliest_plane(kind, self.compresses).stored_bytes
             row_bytes += kind.new_planes[column.number] * kind.distinct_share * plane_bytes
         stored_bytes = round(rows * row_bytes)
         return KeyPlan(field.key, field.dtype, field.shape, rows * field.row_bytes, stored_bytes)
 
 
-def _full_at_step(outcome: _Outcome, room_bytes: int) -> int | None:
-    need = outcome.need
-    if not outcome.starts:
+def _plane(kind: KindProfile, compressed: bool) -> Rate:
+    ratio = kind.ratio if compressed and kind.ratio is not None else 1
+    return Rate(1, kind.plane_bytes + ENTRY.itemsize, ratio * kind.plane_bytes + ENTRY.itemsize)
+
+
+def _full_at_step(need: Need, machine: Machine, room_bytes: int) -> int | None:
+    if not machine.can_start(need):
         return 0
     if need.peak_bytes <= room_bytes:
         return None
@@ -121,7 +105,7 @@ def _source_code(value: Any) -> str:
 def _call(max_size: int, options: Options, others: Mapping[str, Any]) -> str:
     """The constructor call, with the arguments that differ from their defaults."""
     frames: Any = {key if len(key) > 1 else key[0]: stack for key, stack in options.stacks.items()}
-    limits = options.limits
+    limits, rule = options.limits, "all" if options.shares_all else "auto"
     arguments = {
         "scratch_dir": (options.scratch_dir and str(options.scratch_dir), None),
         "ndim": (options.ndim, 1),
@@ -129,7 +113,7 @@ def _call(max_size: int, options: Options, others: Mapping[str, Any]) -> str:
         "auto_cleanup": (options.auto_cleanup, options.scratch_dir is None),
         "backend": (options.backend, "memmap"),
         "compression": (options.compression, "auto"),
-        "frames": ((frames or "auto") if options.find_images else None, "auto"),
+        "frames": ((frames or rule) if options.find_images else None, "auto"),
         "disk_budget": (limits.disk_budget, None),
         "ram_budget": (limits.ram_budget, None),
         "min_free": (limits.min_free, None),
@@ -146,83 +130,96 @@ def _call(max_size: int, options: Options, others: Mapping[str, Any]) -> str:
     return f"SafeMemmapStorage({', '.join([_source_code(max_size), *named])})"
 
 
-def _notes(sizer: _Sizer, outcome: _Outcome) -> tuple[list[str], list[str]]:
-    profile, machine = sizer.profile, sizer.machine
+def _is_compression_unknown(sizer: _Sizer) -> bool:
+    kinds = zip(sizer.profile.kinds, sizer.profile.manifest.kinds, strict=True)
+    is_unknown = any(planes.plane_bytes and kind.ratio is None for kind, planes in kinds)
+    return is_unknown and sizer.options.compression != "none"
+
+
+def _notes(sizer: _Sizer, need: Need, place: Place) -> tuple[list[str], list[str]]:
+    profile, (directory, machine) = sizer.profile, place
     measured, assumed = list(profile.measured), list(profile.assumed)
-    images = [
-        kind
-        for kind, planes in zip(profile.kinds, profile.manifest.kinds, strict=True)
-        if planes.plane_bytes
-    ]
-    ratios = [f"{1 / kind.ratio:.1f}x" for kind in images if kind.ratio is not None]
+    ratios = [f"{1 / kind.ratio:.1f}x" for kind in profile.kinds if kind.ratio is not None]
     if ratios and sizer.options.may_compress:
         measured.append(
             f"{trial_codec(sizer.options)} made their frames {' and '.join(ratios)} smaller"
         )
-    if len(ratios) < len(images) and sizer.options.compression != "none":
+    if _is_compression_unknown(sizer):
         assumed.append("no compression: only an environment or real frames can show it")
-    if images and sizer.frames_per_batch is None:
-        assumed.append(f"each write has at most {outcome.need.batch_steps:,} rows")
+    if sizer.frames_per_batch is None and any(k.plane_bytes for k in profile.manifest.kinds):
+        assumed.append(f"each write has at most {need.batch_steps:,} rows")
     free_bytes, available_bytes = machine.disk.free_bytes, machine.memory.available_bytes
     in_ram = ", which is RAM" if machine.disk_is_ram else ""
-    if machine.directory is None:
+    if directory is None:
         assumed.append(f"a disk with {format_size(free_bytes)} free")
     elif free_bytes > _LARGEST_REAL_DISK_BYTES:
-        assumed.append(f"no limit in {machine.directory}{in_ram}: its volume states no size")
+        assumed.append(f"no limit in {directory}{in_ram}: its volume states no size")
     else:
-        measured.append(f"{format_size(free_bytes)} free in {machine.directory}{in_ram}")
+        measured.append(f"{format_size(free_bytes)} free in {directory}{in_ram}")
     is_given = available_bytes == machine.memory.limit_bytes
     (assumed if is_given else measured).append(f"{format_size(available_bytes)} of RAM available")
+    if machine.spare_addresses is not None:
+        measured.append(f"{ADDRESS_LIMIT} leaves {format_size(machine.spare_addresses)} to map")
     return measured, assumed
+
+
+def _advice(sizer: _Sizer, machine: Machine, stored_bytes: int) -> Iterator[str]:
+    """What is printed beside the verdict."""
+    for condition, profile, is_always_shown in sizer.profile.alternatives:
+        other = replace(sizer, profile=profile)
+        size = other.likeliest_bytes(compressed=other.compresses)
+        if is_always_shown or size <= WORTHWHILE_SHARE * stored_bytes:
+            fits = _FITS[machine.judge(other.cautious())]
+            yield f"{condition}, it takes {format_size(size)} and {fits}."
+    yield from sizer.profile.advice
+    if _is_compression_unknown(sizer):
+        yield (
+            "Compression will shrink the frames, unless they are noise. To measure by how much, "
+            "plan from the environment: --env NAME, or rbstorage.plan(env, ...)."
+        )
 
 
 def make_plan(
     profile: Profile,
     options: Options,
-    machine: Machine,
+    place: Place,
     frames_per_batch: int | None = None,
     **others: Any,
 ) -> Plan:
     """`others` are arguments of the storage that take no space, and only go into the call."""
-    sizer, manifest = _Sizer(profile, options, machine, frames_per_batch), profile.manifest
-    steps = manifest.shape[0]
-    outcome = sizer.outcome(steps)
-    room, fits = outcome.room, outcome.verdict != "no"
-    raw_bytes, compressed_bytes = (
-        sizer.need(steps, compressed=compressed, likeliest=True).stored_bytes
-        for compressed in (False, True)
-    )
-    keys = tuple(
-        sizer.key_plan(column, outcome.compressed)
-        for column in manifest.columns
-        if not column.field.is_empty_container
-    )
-    max_steps = sizer.largest(lambda verdict: verdict != "no")
-    size = options.max_size if fits else forecast.round_steps(max_steps)
-    measured, assumed = _notes(sizer, outcome)
+    sizer, manifest = _Sizer(profile, options, frames_per_batch), profile.manifest
+    (directory, machine), need = place, sizer.cautious()
+    room, verdict = machine.room(need), machine.judge(need)
+    raw_bytes, compressed_bytes = (sizer.likeliest_bytes(compressed=each) for each in (False, True))
+    stored_bytes = compressed_bytes if sizer.compresses else raw_bytes
+    keys = tuple(sizer.key_plan(c) for c in manifest.columns if not c.field.is_empty_container)
+    max_steps = sizer.max_steps(machine, on_disk=False)
+    size = options.max_size if verdict != "no" else round_steps(max_steps)
+    measured, assumed = _notes(sizer, need, place)
     was_tried = any(kind.ratio is not None for kind in profile.kinds)
     return Plan(
         max_size=manifest.max_rows,
         stock_bytes=sum(key.stock_bytes for key in keys),
         deduplicated_bytes=raw_bytes,
         compressed_bytes=compressed_bytes if was_tried and options.may_compress else None,
-        stored_bytes=compressed_bytes if outcome.compressed else raw_bytes,
-        peak_bytes=outcome.need.peak_bytes,
-        compressed=outcome.compressed,
-        index_bytes=outcome.index_bytes,
-        directory=machine.directory,
+        stored_bytes=stored_bytes,
+        peak_bytes=need.peak_bytes,
+        compressed=sizer.compresses,
+        index_bytes=need.index_bytes,
+        directory=directory,
         runs=machine.limits.runs,
         disk_room_bytes=room.disk_bytes,
         ram_room_bytes=room.ram_bytes,
-        fits=fits,
-        verdict=outcome.verdict,
-        disk_full_at_step=_full_at_step(outcome, room.disk_bytes),
-        ram_full_at_step=_full_at_step(outcome, room.total_bytes),
+        fits=verdict != "no",
+        verdict=verdict,
+        disk_full_at_step=_full_at_step(need, machine, room.disk_bytes),
+        ram_full_at_step=_full_at_step(need, machine, room.total_bytes),
         max_steps=max_steps,
-        max_steps_on_disk=sizer.largest(lambda verdict: verdict == "disk"),
-        max_steps_compressed=sizer.outcome(max(max_steps // manifest.width, 1)).compressed,
+        max_steps_on_disk=sizer.max_steps(machine, on_disk=True),
+        max_steps_compressed=sizer.compresses,
         keys=keys,
         measured=tuple(measured),
         assumed=tuple(assumed),
         call=_call(size, options, others) if size else None,
+        advice=tuple(_advice(sizer, machine, stored_bytes)),
     )

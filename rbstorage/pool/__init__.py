@@ -2,7 +2,6 @@
 
 from rbstorage.pool.compaction import Move, Sweep, Usage, compact, finalize, sweep
 from rbstorage.pool.decode import RowDecoder
-from rbstorage.pool.index import index_bytes
 from rbstorage.pool.pool import Placement, Pool
 from rbstorage.pool.reader import PlaneReader
 from rbstorage.pool.tiers import NoRoom, Tiers, no_space_as_no_room, removed_error
@@ -19,7 +18,6 @@ __all__ = [
     "Usage",
     "compact",
     "finalize",
-    "index_bytes",
     "no_space_as_no_room",
     "removed_error",
     "sweep",

@@ -19,32 +19,18 @@ import numpy as np
 
 from rbstorage import kernel
 from rbstorage.kernel import BUCKET, TAG_SHIFT
+from rbstorage.space.footprint import (
+    FEWEST_BUCKETS,
+    INDEX_HEAD_BYTES,
+    buckets_for,
+    index_file_bytes,
+)
 from rbstorage.system import io, mmap
 
-_HEAD_BYTES = 64
 _IN_USE, _WANTED = 0, 1
-_FEWEST_BUCKETS = 1 << TAG_SHIFT
-# Fuller than this, buckets start to drop planes that are still live.
-_MOST_PLANES_PER_BUCKET = 3
 # At this pace a doubling is over before the buckets are 10% fuller.
 _SPLITS_PER_PLANE = 4
 _FEWEST_SPLITS = 256
-
-
-def _buckets_for(planes: int) -> int:
-    buckets = _FEWEST_BUCKETS
-    while buckets * _MOST_PLANES_PER_BUCKET < planes:
-        buckets *= 2
-    return buckets
-
-
-def index_bytes(planes: int) -> int:
-    """The RAM that an index of so many planes takes."""
-    return _file_bytes(_buckets_for(planes))
-
-
-def _file_bytes(buckets: int) -> int:
-    return _HEAD_BYTES + buckets * BUCKET.itemsize
 
 
 @contextlib.contextmanager
@@ -62,7 +48,7 @@ class DigestIndex:
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
-        self._head = memoryview(bytearray(_HEAD_BYTES)).cast("q")
+        self._head = memoryview(bytearray(INDEX_HEAD_BYTES)).cast("q")
         self._bytes = memoryview(bytearray())
         self._ids = self._tags = np.zeros((0, 0), np.int64)
 
@@ -70,13 +56,13 @@ class DigestIndex:
         """Map the index again if any process has raised the size that it grows to."""
         with _unless_no_space():
             if not len(self._ids) and io.size_of(self._fd):
-                self._map(_FEWEST_BUCKETS)
+                self._map(FEWEST_BUCKETS)
             if len(self._ids) < self._head[_WANTED]:
                 self._map(self._head[_WANTED])
 
     def _map(self, count: int) -> None:
-        data = mmap.map_range(self._fd, 0, _file_bytes(count), writable=True)
-        head, body = data[:_HEAD_BYTES].data.cast("q"), data[_HEAD_BYTES:]
+        data = mmap.map_range(self._fd, 0, index_file_bytes(count), writable=True)
+        head, body = data[:INDEX_HEAD_BYTES].data.cast("q"), data[INDEX_HEAD_BYTES:]
         buckets = body.view(BUCKET)
         self._head, self._bytes = head, body.data
         self._tags, self._ids = buckets["tags"], buckets["ids"]
@@ -90,10 +76,10 @@ class DigestIndex:
         """Grow to the size for `planes`, as planes are added. It never shrinks: others map it."""
         with _unless_no_space():
             if not self.buckets:
-                self._allocate(_FEWEST_BUCKETS)
+                self._allocate(FEWEST_BUCKETS)
                 self.refresh()
-                self._head[_IN_USE] = max(self._head[_IN_USE], _FEWEST_BUCKETS)
-            self._head[_WANTED] = max(self._head[_WANTED], _buckets_for(planes))
+                self._head[_IN_USE] = max(self._head[_IN_USE], FEWEST_BUCKETS)
+            self._head[_WANTED] = max(self._head[_WANTED], buckets_for(planes))
         self.refresh()
 
     def reset(self, planes: int) -> None:
@@ -107,8 +93,8 @@ class DigestIndex:
                 self._head[_IN_USE] = max(self._head[_IN_USE], count)
 
     def _allocate(self, buckets: int) -> None:
-        if io.size_of(self._fd) < _file_bytes(buckets):
-            io.reserve(self._fd, _file_bytes(buckets))
+        if io.size_of(self._fd) < index_file_bytes(buckets):
+            io.reserve(self._fd, index_file_bytes(buckets))
 
     def _grow(self, splits: int) -> None:
         stop = min(self.buckets + splits, len(self._ids))

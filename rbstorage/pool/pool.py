@@ -26,7 +26,7 @@ from rbstorage.pool.index import DigestIndex
 from rbstorage.pool.protocols import ShardCatalog, SpaceBudget
 from rbstorage.pool.reader import PlaneReader
 from rbstorage.pool.tiers import NoRoom, Tiers, no_space_as_no_room
-from rbstorage.system import mmap
+from rbstorage.system import io, mmap
 from rbstorage.system.directory import Directory
 from rbstorage.system.io import OpenFile
 
@@ -100,9 +100,10 @@ class Pool:
         index, shards = self._index.of_kind(kind), self.reader.of_kind(kind).table
         return kernel.look_up(index, shards, first_id(catalog.leaving), end_id, digests)
 
-    def append(self, kind: int, new: NewPlanes, placement: Placement) -> Iterator[int]:
-        """Store planes that nobody else can change, yielding the count of each piece once it is in.
+    def append(self, kind: int, new: NewPlanes, placement: Placement) -> Iterator[tuple[int, int]]:
+        """Store planes that nobody else can change, a piece at a time.
 
+        It yields the planes and the data bytes of each piece once it is in.
         After an exception, some of the ids that they were given mean nothing.
         """
         left = new.positions
@@ -110,27 +111,27 @@ class Pool:
             opened = self._open_shards().get(kind)
             if opened is None:
                 self._open(kind, new.planes, left, placement)
-            elif count := self._append_some(opened, new, left, placement):
-                left = left[count:]
-                yield count
+            elif added := self._append_some(opened, new, left, placement):
+                left = left[added[0] :]
+                yield added
             else:
                 self.seal(opened.shard.record)
 
     def _append_some(
         self, opened: _OpenShard, new: NewPlanes, left: np.ndarray, placement: Placement
-    ) -> int:
-        """Returns how many fit: none if the shard is full, or does not suit `placement`."""
+    ) -> tuple[int, int] | None:
+        """The planes and bytes that fit. None if the shard is full, or unsuited to `placement`."""
         shard, (tier, codec, use_reserve) = opened.shard, placement
         record = shard.record
         if record.tier is not tier or (record.codec != codec and shard.kind.plane_bytes):
-            return 0
+            return None
         count, data_bytes = fill = self.catalog.fill(record.kind)
         most = min(record.slots - count, opened.piece)
         if left is not new.positions or len(left) > most:
             new = new._replace(positions=left[:most])
         pieces, added, added_bytes = writing.addition(shard, fill, new, opened.frame_planes)
         if not added:
-            return 0
+            return None
         size = added_bytes + added * ENTRY.itemsize
         self.budget.claim(tier, size, use_reserve=use_reserve)
         with no_space_as_no_room(tier, size):
@@ -139,7 +140,11 @@ class Pool:
         self.catalog.set_fill(record.kind, count + added, data_bytes + added_bytes)
         _, (entries,) = pieces[-1]
         self._index.add(entries, record.kind, shard.first_id + count)
-        return added
+        return added, added_bytes
+
+    @property
+    def index_bytes(self) -> int:
+        return io.size_of(self._index_fd)
 
     def expect_rows(self, count: int) -> None:
         """Say how many rows the stored planes serve, counting those of the write under way."""

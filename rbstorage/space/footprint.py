@@ -1,10 +1,11 @@
-"""Upper bounds on the space that the files of a manifest take."""
+"""Upper bounds on the space that the files of a manifest take, and the digest index."""
 
 from rbstorage.format.backends import BACKENDS
 from rbstorage.format.durability.sync_files import pack_schema
 from rbstorage.format.manifest import Manifest
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.versions import dump_manifest
+from rbstorage.kernel import BUCKET, TAG_SHIFT
 from rbstorage.system.mmap import PAGE_BYTES
 from rbstorage.units import round_up
 
@@ -13,6 +14,11 @@ LISTED_BYTES_PER_KIND = 24_000
 # An ext4 inode lists this many extents itself.
 _BLOCKS_WITHOUT_EXTENT_BLOCK = 4
 _BLOCKS_OF_SMALL_FILES = 7
+
+INDEX_HEAD_BYTES = 64
+FEWEST_BUCKETS = 1 << TAG_SHIFT
+# Fuller than this, the buckets of the digest index start to drop planes that are still live.
+_MOST_PLANES_PER_BUCKET = 3
 
 
 def manifest_file_bytes(manifest: Manifest) -> int:
@@ -27,6 +33,22 @@ def bookkeeping_bytes(manifest: Manifest, block_bytes: int) -> int:
     blocks = _BLOCKS_OF_SMALL_FILES + BACKENDS[manifest.backend].metadata_blocks(manifest)
     schema_bytes = round_up(len(pack_schema(manifest)), block_bytes)
     return 2 * (manifest_file_bytes(manifest) + schema_bytes) + blocks * block_bytes
+
+
+def buckets_for(planes: int) -> int:
+    buckets = FEWEST_BUCKETS
+    while buckets * _MOST_PLANES_PER_BUCKET < planes:
+        buckets *= 2
+    return buckets
+
+
+def index_bytes(planes: int) -> int:
+    """The RAM that an index of so many planes takes."""
+    return index_file_bytes(buckets_for(planes))
+
+
+def index_file_bytes(buckets: int) -> int:
+    return INDEX_HEAD_BYTES + buckets * BUCKET.itemsize
 
 
 def _sealed_bytes(record: ShardRecord, block_bytes: int) -> int:

@@ -1,17 +1,17 @@
-"""What a buffer needs and whether it fits: the arithmetic of the planner and of preflight."""
+"""What a full ring will need, as a pure function of what was measured.
+
+The live store and the planner both call `forecast`. A guess may stand in for a measurement that is
+missing, but never overrides one.
+"""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import NamedTuple
 
-from rbstorage.format.manifest import CHECKSUMS, Column, Manifest
-from rbstorage.format.placement import DISK, RAM, Tier
-from rbstorage.format.shards.record import ENTRY
-from rbstorage.space.footprint import bookkeeping_bytes
-from rbstorage.space.room import Room
+from rbstorage.format.manifest import Manifest
+from rbstorage.format.shards.record import MAX_SHARD_BYTES
+from rbstorage.space.footprint import bookkeeping_bytes, index_bytes
 from rbstorage.system.mmap import PAGE_BYTES
-from rbstorage.units import format_size, round_up
 
 SHARDS_PER_BUFFER = 64
 # A sweep follows each such share of growth, and compacts until this share is garbage.
@@ -19,27 +19,54 @@ SWEEP_GROWTH = 0.05
 GARBAGE_SHARE = 0.08
 # Garbage, growth until the next sweep, the open shard and the one being compacted.
 _TURNOVER_SHARE = (1 + SWEEP_GROWTH) / (1 - GARBAGE_SHARE) - 1 + 3 / SHARDS_PER_BUFFER
+# Later frames may compress this much worse than those that were measured.
+_COMPRESSION_MARGIN = 1.25
+# Where bytes a row are still rising, they are taken to go on doing so for this many laps.
+_LAPS_OF_GROWTH = 4
 
-Verdict = Literal["disk", "ram", "no"]
+
+class Rate(NamedTuple):
+    """What one row adds to the shards: planes, and their bytes with their entries."""
+
+    planes: float = 0.0
+    raw_bytes: float = 0.0
+    stored_bytes: float = 0.0
+
+    def times(self, factor: float) -> "Rate":
+        return Rate(*(each * factor for each in self))
+
+    def plus(self, other: "Rate") -> "Rate":
+        return Rate(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+
+    def compressed_worse(self, factor: float) -> "Rate":
+        """No frame is stored in more bytes than it has raw."""
+        most_bytes = max(self.raw_bytes, self.stored_bytes)
+        return self._replace(stored_bytes=min(self.stored_bytes * factor, most_bytes))
 
 
 @dataclass(frozen=True)
 class Need:
-    """The bytes that a ring of `steps` takes."""
+    """The bytes that a ring of `steps` rows takes."""
 
     steps: int
-    dense_bytes_per_step: float
-    frame_bytes_per_step: float = 0.0
+    # Of one row, in each of the columns.
+    column_bytes: tuple[int, ...]
+    rate: Rate
+    # Frames beyond those of `rate`, such as the first stack of each environment.
+    extra_frame_bytes: int = 0
     fixed_bytes: int = 0
     batch_steps: int = 1
 
     @property
     def dense_bytes(self) -> int:
-        return math.ceil(self.steps * self.dense_bytes_per_step) + self.fixed_bytes
+        """It includes the redo record, which holds one batch."""
+        row_bytes = sum(self.column_bytes)
+        redo_bytes = min(self.batch_steps, self.steps // 8) * (row_bytes + 8)
+        return self.steps * row_bytes + redo_bytes + self.fixed_bytes
 
     @property
     def frame_bytes(self) -> int:
-        return math.ceil(self.steps * self.frame_bytes_per_step)
+        return math.ceil(self.steps * self.rate.stored_bytes) + self.extra_frame_bytes
 
     @property
     def stored_bytes(self) -> int:
@@ -49,7 +76,7 @@ class Need:
     @property
     def turnover_bytes(self) -> int:
         """A batch is stored before the rows that it replaces are freed."""
-        batch_bytes = min(self.batch_steps, self.steps) * self.frame_bytes_per_step
+        batch_bytes = min(self.batch_steps, self.steps) * self.rate.stored_bytes
         return math.ceil(self.frame_bytes * _TURNOVER_SHARE + batch_bytes)
 
     @property
@@ -57,102 +84,90 @@ class Need:
         """While the ring turns."""
         return self.stored_bytes + self.turnover_bytes
 
-    def with_frames_times(self, factor: float) -> "Need":
-        return replace(self, frame_bytes_per_step=self.frame_bytes_per_step * factor)
+    @property
+    def index_bytes(self) -> int:
+        """The RAM for the digest index."""
+        rows = self.steps * (1 + _TURNOVER_SHARE) + min(self.batch_steps, self.steps)
+        return index_bytes(math.ceil(rows * self.rate.planes)) if self.rate.planes else 0
 
-    def max_steps(self, room_bytes: int) -> int:
-        """The largest ring that can turn in `room_bytes`."""
-        low, high = 0, 2**48
-        while low < high:
-            middle = (low + high + 1) // 2
-            if replace(self, steps=middle).peak_bytes <= room_bytes:
-                low = middle
-            else:
-                high = middle - 1
-        return low
+    @property
+    def unfilled_bytes(self) -> int:
+        """Addresses beyond the peak: an open shard is mapped as if its planes were all raw."""
+        return min(int(self.steps * self.rate.raw_bytes / SHARDS_PER_BUFFER), MAX_SHARD_BYTES)
+
+    def resized(self, steps: int) -> "Need":
+        return replace(self, steps=steps)
+
+    def with_frames_times(self, factor: float) -> "Need":
+        extra_bytes = int(self.extra_frame_bytes * factor)
+        return replace(self, rate=self.rate.times(factor), extra_frame_bytes=extra_bytes)
 
     def full_at_step(self, room_bytes: int) -> int | None:
         """The step at which `room_bytes` are used up, or None if the ring fills first."""
         if self.stored_bytes <= room_bytes:
             return None
-        if self.dense_bytes >= room_bytes:
-            return 0  # Dense columns are allocated whole, at the first write.
-        return int((room_bytes - self.dense_bytes) / self.frame_bytes_per_step)
+        spare_bytes = room_bytes - self.dense_bytes - self.extra_frame_bytes
+        # Dense columns are allocated whole, at the first write.
+        return int(spare_bytes / self.rate.stored_bytes) if spare_bytes > 0 else 0
 
 
-def need_for(
-    manifest: Manifest,
-    new_planes: Sequence[float],
-    plane_bytes: Sequence[float],
-    batch_rows: int = 1,
-) -> Need:
-    """The need of a ring whose rows each add `new_planes[kind]`, of `plane_bytes[kind]` stored."""
-    row_bytes = manifest.stored_row_bytes
-    pairs = zip(new_planes, plane_bytes, strict=True)
-    frame_bytes = sum(planes * (size + ENTRY.itemsize) for planes, size in pairs)
-    # Each file wastes half a block, and the redo record holds one batch.
-    files = len(manifest.all_columns) + SHARDS_PER_BUFFER * sum(map(bool, new_planes))
-    fixed_bytes = bookkeeping_bytes(manifest, PAGE_BYTES) + files * PAGE_BYTES // 2
-    fixed_bytes += min(batch_rows, manifest.max_rows // 8) * (row_bytes + 8)
-    return Need(manifest.max_rows, row_bytes, frame_bytes, fixed_bytes, batch_rows)
+class Evidence(NamedTuple):
+    """What is known of the rows so far."""
+
+    # Over the last few writes, and over the very last of those.
+    recent: Rate
+    latest: Rate
+    batch_rows: int
+    # The rows that the rates were taken from or that the ring holds, and their frames' bytes.
+    rows: int = 0
+    frame_bytes: int = 0
+    # The raw bytes that a row would add at least, in the best order, and at most, by itself.
+    fewest_raw_bytes: float | None = None
+    most_raw_bytes: float | None = None
+    # Whether the rows that are kept will lie scattered in time, and so share few frames.
+    scatters: bool = False
+    # By how much the stored bytes of a row have grown each time that `rows` doubled.
+    growth: float = 1.0
 
 
-def tiers_for(columns: Sequence[Column], spare: Room, block_bytes: int) -> list[Tier] | None:
-    """Where each column goes, the largest on disk first; None if some column fits nowhere.
-
-    The checksums come last: without them on disk, a killed run can still be resumed in place.
-    """
-    left, tiers = [spare.disk_bytes, spare.ram_bytes], {}
-    for column in sorted(columns, key=lambda column: (column.number == CHECKSUMS, -column.size)):
-        size = round_up(column.size, max(block_bytes, PAGE_BYTES))
-        tier = tiers[column.number] = RAM if size > max(left[DISK], 0) else DISK
-        left[tier] -= size
-    return [tiers[column.number] for column in columns] if left[RAM] >= 0 else None
+class Forecast(NamedTuple):
+    # If the data goes on as it has lately.
+    expected: Need
+    # If its rows came in the order that shares the most.
+    least: Need
+    # What advice and a plan's verdict go by.
+    cautious: Need
 
 
-def judge(need: Need, room: Room) -> Verdict:
-    if need.peak_bytes <= room.disk_bytes:
-        return "disk"
-    return "ram" if need.peak_bytes <= room.total_bytes else "no"
+def forecast(manifest: Manifest, evidence: Evidence) -> Forecast:
+    """`manifest` gives the columns and the capacity."""
+    recent, rows = evidence.recent, evidence.rows
 
-
-def round_steps(steps: int) -> int:
-    """Round down to two significant digits."""
-    unit = 10 ** max(len(str(steps)) - 2, 0)
-    return steps // unit * unit
-
-
-def describe(need: Need, room: Room, directory: str, frame_keys: str) -> str:
-    """One sentence with the need, the room and the consequence."""
-    parts = format_size(need.dense_bytes)
-    if need.frame_bytes:
-        parts = (
-            f"{frame_keys}: {format_size(need.frame_bytes)}, other keys: {parts}, "
-            f"room to turn over: {format_size(need.turnover_bytes)}"
+    def need(rate: Rate) -> Need:
+        # Each file wastes half a block.
+        files = len(manifest.all_columns) + SHARDS_PER_BUFFER * len(manifest.kinds)
+        return Need(
+            manifest.max_rows,
+            tuple(column.row_bytes for column in manifest.all_columns),
+            rate,
+            max(evidence.frame_bytes - math.ceil(rows * rate.stored_bytes), 0),
+            bookkeeping_bytes(manifest, PAGE_BYTES) + files * PAGE_BYTES // 2,
+            evidence.batch_rows,
         )
-    else:
-        parts = f"dense keys alone: {parts}"
-    fits = judge(need, room) != "no"
-    step = need.full_at_step(room.disk_bytes if fits else room.total_bytes)
-    if step is None:
-        when = "when it starts to overwrite its oldest rows"
-    else:
-        when = f"at about step {round_steps(step):,}" if step else "at the first write"
-    outcome = "the buffer will move to RAM" if fits else "the buffer would be full"
-    return (
-        f"{need.steps:,} steps need about {format_size(need.peak_bytes)} ({parts}), "
-        f"but {directory} has {format_size(room.disk_bytes)} to spare and the RAM fallback "
-        f"{format_size(room.ram_bytes)}: {outcome} {when}."
+
+    def sharing(rate: Rate, raw_bytes: float | None) -> float:
+        return 1 if raw_bytes is None or not rate.raw_bytes else raw_bytes / rate.raw_bytes
+
+    def unshared(rate: Rate) -> Rate:
+        factor = max(sharing(rate, evidence.most_raw_bytes), 1)
+        return rate.times(factor) if evidence.scatters else rate
+
+    expected = need(unshared(recent))
+    least = need(recent).with_frames_times(min(sharing(recent, evidence.fewest_raw_bytes), 1))
+    worst = max(recent, evidence.latest, key=lambda rate: rate.stored_bytes)
+    doublings = max(math.log2(_LAPS_OF_GROWTH * manifest.max_rows / max(rows, 1)), 0)
+    cautious = need(
+        unshared(worst).compressed_worse(_COMPRESSION_MARGIN * evidence.growth**doublings)
     )
-
-
-def remedies(need: Need, room_bytes: int, *, could_compress: bool, budgeted: bool) -> str:
-    """What the user can change so that the ring turns in `room_bytes`."""
-    choices = ['compression="zstd"'] if could_compress and need.frame_bytes else []
-    choices.append("another scratch_dir")
-    if budgeted:
-        choices.append("larger budgets (disk_budget, ram_budget)")
-    if steps := round_steps(need.max_steps(room_bytes)):
-        choices.append(f"max_size={steps:_}")
-    *others, last = choices
-    return f"Use {', '.join(others)} or {last}" if others else f"Use {last}"
+    extra_bytes = 0 if evidence.scatters else need(worst).extra_frame_bytes
+    return Forecast(expected, least, replace(cautious, extra_frame_bytes=extra_bytes))

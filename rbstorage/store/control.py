@@ -9,7 +9,6 @@ import ctypes
 from ctypes import Structure, c_bool, c_double, c_int64, c_uint64
 from typing import Any, NamedTuple
 
-from rbstorage.format.manifest import MAX_KINDS
 from rbstorage.format.schema import MAX_KEYS
 from rbstorage.format.state import Fills, Tally
 from rbstorage.system import io, mmap
@@ -134,6 +133,8 @@ class MaintenancePart(Structure):
         ("grown_bytes", c_int64),
         ("sweep_after_bytes", c_int64),
         ("rows_until_due", c_int64),
+        # The stored bytes of the planes that the last sweep found in use.
+        ("live_bytes", c_int64),
         # Names the latest work on the round under way, or is 0 if there is no round.
         ("round_stamp", c_uint64),
         # `grown_bytes` at that work, and the amount by which the round must be over.
@@ -154,22 +155,43 @@ class BarriersPart(Structure):
     )
 
 
+class Totals(Structure):
+    """What all the writes so far have added. The bytes include the planes' entries."""
+
+    _fields_ = tuple((name, c_int64) for name in ("rows", "planes", "raw_bytes", "stored_bytes"))
+
+
+MARKS = 4
+
+
+class GrowthPart(Structure):
+    """Owned by `Growth`."""
+
+    _fields_ = (
+        ("now", Totals),
+        ("marks", Totals * MARKS),
+        ("mark_count", c_int64),
+        # The totals at which the next mark is due.
+        ("due_rows", c_int64),
+        ("due_bytes", c_int64),
+        ("room_bytes", c_int64),
+        ("largest_batch", c_int64),
+    )
+
+
 class PreflightPart(Structure):
     """Owned by `Preflight`."""
 
     _fields_ = (
-        # Rows written and new planes by kind. The first write is kept apart: it has whole stacks.
-        ("first_rows", c_int64),
-        ("first_planes", c_int64 * MAX_KINDS),
-        ("rows", c_int64),
-        ("planes", c_int64 * MAX_KINDS),
-        ("largest_batch", c_int64),
-        ("next_check", c_int64),
+        # The largest size of the full ring's frames that has been looked at.
+        ("largest_bytes", c_int64),
+        # The last look found a shortfall, which was too doubtful to tell.
+        ("is_in_doubt", c_bool),
         # The ring was let through once, so later verdicts are warnings at most.
         ("passed", c_bool),
         ("warned_of_ram", c_bool),
         ("warned_of_no_fit", c_bool),
-        ("warned_of_sharing", c_bool),
+        ("has_checked_sharing", c_bool),
     )
 
 
@@ -185,6 +207,7 @@ class Header(Structure):
         ("reservation", ReservationPart),
         ("maintenance", MaintenancePart),
         ("barriers", BarriersPart),
+        ("growth", GrowthPart),
         ("preflight", PreflightPart),
     )
 

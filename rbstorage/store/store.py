@@ -292,6 +292,10 @@ class Store:
 
         self._lock.change(locked)
 
+    def expect_ranking_writer(self) -> None:
+        """This process's writer keeps the best rows, which will not be neighbours in time."""
+        self._space.outlook.has_ranking_writer = True
+
     def set_last_step(self, step: int) -> None:
         self._lock.hold(lambda: self._table.set_position(step, self.rows_written))
 

@@ -74,12 +74,12 @@ class Writer:
         fields = [leaf.field for key, leaf in write.batch.items() if key not in known]
         if not known:
             manifest = replace(manifest, shape=ring_shape(options.max_size, write.step_shape))
-        wanted = with_fields(manifest, fields, options)
+        wanted = with_fields(manifest, fields, options, write.batch)
         if not known:
             keys = [field.key for field in fields]
             if absent := [key for key in options.stacks if not {key, ("next", *key)} & {*keys}]:
                 warn(f"frames= names {show_keys(absent)}, but the data has {show_keys(keys, 12)}.")
-        self.add_columns(wanted)
+        self.add_columns(wanted, write)
         late = [field.key for field in fields if not field.is_empty_container]
         if late and (length := self._table.tally.length):
             warn(
@@ -87,12 +87,13 @@ class Writer:
                 "on, and reads as zero in the earlier rows."
             )
 
-    def add_columns(self, wanted: Manifest) -> None:
+    def add_columns(self, wanted: Manifest, write: Write | None = None) -> None:
         """Create the columns that `wanted` adds to the current manifest."""
         try:
             self._table.add_columns(wanted)
         except NoRoom as shortage:
-            raise self._space.no_room_for_columns(wanted, shortage) from None
+            batch, rows = (write.batch, len(write.rows)) if write else ({}, 1)
+            raise self._space.no_room_for_columns(wanted, shortage, batch, rows) from None
 
     def empty(self) -> None:
         """Drop the rows and their frames, and keep the schema."""

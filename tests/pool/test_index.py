@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from rbstorage import kernel
-from rbstorage.pool.index import DigestIndex, index_bytes
+from rbstorage.pool.index import DigestIndex
+from rbstorage.space.footprint import index_bytes
 from rbstorage.system import io
 
 PLANES = 12_000

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torchrl.data import RoundRobinWriter, SliceSampler
+from torchrl.data import RoundRobinWriter, SliceSampler, TensorDictMaxValueWriter
 
 # Room for the small files of a sampler and a writer.
 _FIXED_BYTES = 2**16
@@ -42,6 +42,10 @@ def is_resumable(storage: Any) -> bool:
     """Whether its writers need no state beyond what the store has."""
     attached = buffers_of(storage)
     return bool(attached) and all(isinstance(rb._writer, RoundRobinWriter) for rb in attached)
+
+
+def has_ranking_writer(storage: Any) -> bool:
+    return any(isinstance(rb._writer, TensorDictMaxValueWriter) for rb in buffers_of(storage))
 
 
 def reads_trajectories(rb: Any) -> bool:

@@ -32,6 +32,7 @@ from rbstorage.space.room import (
     room_for,
     spare_memory,
 )
+from rbstorage.space.verdict import ADDRESS_LIMIT, KEPT_ADDRESS_BYTES, Machine
 from rbstorage.store.capacity.reservation import Reservation
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.control import Header
@@ -40,14 +41,11 @@ from rbstorage.system.held_directory import HeldDirectory
 from rbstorage.system.mmap import PAGE_BYTES
 from rbstorage.units import format_size
 
-ADDRESS_LIMIT = "ulimit -v"
-
 _MOST_CREDIT_BYTES = 2**25
 _CREDIT_SECONDS = 0.1
 # More than others can fill while a credit lasts.
 _AMPLE_BYTES = 2**32
 _SHARDS_PER_ROOM = 32
-_KEPT_ADDRESS_BYTES = 2**26
 
 
 class Budget:
@@ -104,6 +102,19 @@ class Budget:
         self._probed = (time.monotonic(), room)
         return room
 
+    def machine(self, index_bytes: int) -> Machine:
+        """For a forecast. `index_bytes` is the present size of the digest index."""
+        return Machine(
+            self.limits,
+            self.directory.probe(),
+            memory.probe_memory(),
+            self._file_system.in_ram,
+            self.held(),
+            index_bytes,
+            self.reservation.planned_bytes,
+            mmap.spare_addresses(),
+        )
+
     def reserve_bytes(self, tier: Tier) -> int:
         """What compacting any one shard of a tier may take."""
         shards = (record for record in self._open_shards() if record.tier is tier)
@@ -136,7 +147,7 @@ class Budget:
     def claim_addresses(self, tier: Tier, size: int, *, use_reserve: bool = False) -> None:
         """Under `ulimit -v` every mapping counts, and sampling needs some addresses to go on."""
         spare = mmap.spare_addresses()
-        kept = _KEPT_ADDRESS_BYTES // 2 if use_reserve else _KEPT_ADDRESS_BYTES
+        kept = KEPT_ADDRESS_BYTES // 2 if use_reserve else KEPT_ADDRESS_BYTES
         if spare is not None and size > spare - kept:
             raise NoRoom(tier, size, f"{ADDRESS_LIMIT} leaves {format_size(spare)} to map")
 

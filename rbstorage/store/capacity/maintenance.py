@@ -29,7 +29,7 @@ from rbstorage.pool import NoRoom, Placement, Pool, Usage, compact, finalize, sw
 from rbstorage.space.forecast import GARBAGE_SHARE, SWEEP_GROWTH
 from rbstorage.store.capacity.barriers import Barriers
 from rbstorage.store.capacity.budget import Budget
-from rbstorage.store.capacity.rounds import Round, worth_compacting
+from rbstorage.store.capacity.rounds import Round, live_bytes_of, worth_compacting
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.control import MaintenancePart, clear
 
@@ -91,6 +91,11 @@ class Maintenance:
     @property
     def may_have_garbage(self) -> bool:
         return bool(self._own.may_have_garbage)
+
+    @property
+    def live_bytes(self) -> int:
+        """The stored bytes of the planes that rows used at the last sweep; 0 before the first."""
+        return int(self._own.live_bytes)
 
     def expect_garbage(self) -> None:
         self._own.may_have_garbage = True
@@ -166,6 +171,7 @@ class Maintenance:
         except NoRoom:
             self.reclaim(GARBAGE_SHARE)
             return
+        own.live_bytes = current.live_bytes or own.live_bytes
         if current.is_over:
             own.sweep_after_bytes, own.round_stamp = own.deadline_bytes, 0
         else:
@@ -186,6 +192,7 @@ class Maintenance:
         self._drop_round()
         pool, shards = self._pool, self._catalog.manifest.shards
         usages = sweep(pool, self._rows.id_columns())
+        self._own.live_bytes = live_bytes_of(usages)
         still_open = {record.serial: record for record in shards if not record.sealed}
         for usage in usages:
             is_open = usage.record.serial in still_open

@@ -5,19 +5,23 @@ from typing import Protocol
 
 import numpy as np
 
+from rbstorage import trial
 from rbstorage.errors import StorageFullError, warn
 from rbstorage.format.manifest import Manifest
 from rbstorage.format.placement import DISK, RAM, Tier
-from rbstorage.format.schema import show_keys
+from rbstorage.format.schema import Batch, show_keys
 from rbstorage.format.shards.record import ENTRY
 from rbstorage.kernel import Distinct, NewPlanes
 from rbstorage.options import Options
 from rbstorage.pool import NoRoom, Placement, Pool
-from rbstorage.space.forecast import Need, need_for, round_steps
+from rbstorage.space.verdict import ADDRESS_LIMIT
 from rbstorage.store.capacity.barriers import Barriers, NumberedRows
-from rbstorage.store.capacity.budget import ADDRESS_LIMIT, Budget
+from rbstorage.store.capacity.budget import Budget
+from rbstorage.store.capacity.growth import Growth
 from rbstorage.store.capacity.maintenance import IdColumns, Maintenance
-from rbstorage.store.capacity.preflight import Preflight, WrittenRows, frame_keys
+from rbstorage.store.capacity.measurement import WrittenRows, totals_of
+from rbstorage.store.capacity.outlook import Outlook, frame_keys
+from rbstorage.store.capacity.preflight import Preflight
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.control import Header
 from rbstorage.system import io
@@ -28,6 +32,8 @@ _GARBAGE_SHARE_WHEN_SHORT = 0.03
 Shortages = dict[Tier, NoRoom]
 # By kind.
 Wanted = Mapping[int, Distinct]
+# By kind, the planes of a write that `Growth` has yet to count, and all its new planes.
+Uncounted = dict[int, tuple[int, int]]
 
 
 class StoredRows(IdColumns, NumberedRows, WrittenRows, Protocol):
@@ -51,7 +57,11 @@ class SpaceManager:
         self._maintenance = Maintenance(
             header.maintenance, catalog, budget, pool, rows, self.barriers, options
         )
-        self._preflight = Preflight(header.preflight, catalog, budget, pool, rows, options)
+        self._growth = growth = Growth(header.growth)
+        self.outlook = Outlook(growth, budget, pool, rows, self._maintenance, options)
+        self._preflight = Preflight(
+            header.preflight, growth, self.outlook, budget, pool, rows, options
+        )
 
     def maintain(self, row_count: int) -> None:
         """Before a write, do whatever work has come due."""
@@ -74,18 +84,15 @@ class SpaceManager:
 
     def count_rows(self, row_count: int) -> None:
         """After a write has landed."""
-        self._preflight.count_rows(row_count)
+        self._growth.count_rows(row_count, self._catalog.manifest.max_rows)
 
     def expect_garbage(self) -> None:
         """Some planes may no longer be in any row."""
         self._maintenance.expect_garbage()
 
-    def need(self) -> Need:
-        """What a full ring will take, going by the writes so far."""
-        return self._preflight.need(0)
-
     def reset(self, *, drop_frames: bool = False) -> None:
         """Forget what was learned from rows that are now gone."""
+        self._growth.reset()
         self._preflight.reset()
         self.barriers.reset()
         self._maintenance.reset()  # First, so that no round goes on over shards that are gone.
@@ -100,7 +107,12 @@ class SpaceManager:
         """Go on with shards that an earlier store wrote."""
         self._pool.rebuild_index()
         self._maintenance.take_up_shards()
-        self._preflight.take_up_shards()
+        self._preflight.never_refuse()
+        # Their rows count as the first write.
+        self._growth.count_planes(*map(int, totals_of(self._pool)))
+        self._growth.note_room(self.budget.room().total_bytes)
+        length, max_rows = self._rows.tally.length, self._catalog.manifest.max_rows
+        self._growth.count_rows(length, max_rows, is_one_write=False)
 
     def drop_garbage(self, spared: Container[int]) -> None:
         """All of it, but for that in the shards whose serials are `spared`."""
@@ -119,7 +131,7 @@ class SpaceManager:
     def _place(
         self, wanted: Wanted, row_count: int, overwrites: bool, shortages: Shortages
     ) -> dict[int, np.ndarray]:
-        uncounted: dict[int, int] = {}
+        uncounted: Uncounted = {}
         for placement in self._attempts(overwrites, shortages):
             # Reclaiming moves planes and frees this batch's own, so each attempt starts afresh.
             try:
@@ -133,21 +145,29 @@ class SpaceManager:
             if placement.tier is RAM and DISK in shortages and self._maintenance.is_first_spill():
                 self._warn_of_spill(shortages[DISK], row_count)
             return ids
-        raise self.full_error(shortages, frame_keys(self._catalog.manifest))
+        raise self.full_error(
+            shortages, frame_keys(self._catalog.manifest), _placed_rows(uncounted, row_count)
+        )
 
     def _store(
-        self, kind: int, distinct: Distinct, placement: Placement, uncounted: dict[int, int]
+        self, kind: int, distinct: Distinct, placement: Placement, uncounted: Uncounted
     ) -> np.ndarray:
         ids, missing = self._pool.find(kind, distinct.digests)
         if len(missing):
-            size = self._catalog.manifest.kinds[kind].plane_bytes + ENTRY.itemsize
+            plane_bytes = self._catalog.manifest.kinds[kind].plane_bytes
             new = NewPlanes(distinct.planes, distinct.digests, distinct.likes, missing, ids)
-            for count in self._pool.append(kind, new, placement):
-                self._maintenance.count_growth(count * size)
-                # However many attempts it takes, a plane counts once.
-                left = uncounted.setdefault(kind, len(missing))
-                self._preflight.count_planes(kind, min(count, left))
-                uncounted[kind] = max(left - count, 0)
+            # However many attempts it takes, a plane counts once.
+            left, _ = uncounted.setdefault(kind, (len(missing), len(missing)))
+            for count, data_bytes in self._pool.append(kind, new, placement):
+                self._maintenance.count_growth(count * (plane_bytes + ENTRY.itemsize))
+                counted = min(count, left)
+                stored_bytes = data_bytes * counted // count + counted * ENTRY.itemsize
+                raw_bytes = (
+                    counted * (plane_bytes + ENTRY.itemsize) if plane_bytes else stored_bytes
+                )
+                self._growth.count_planes(counted, raw_bytes, stored_bytes)
+                left -= counted
+                uncounted[kind] = (left, uncounted[kind][1])
         # The all-zero plane's position is -1, and `find` ends the ids with its id for that.
         return ids.take(distinct.which)
 
@@ -174,19 +194,16 @@ class SpaceManager:
         return write_failed and self.budget.reservation.make_more_room(shortage.needed_bytes)
 
     def _warn_of_spill(self, shortage: NoRoom, row_count: int) -> None:
-        need = self._preflight.need(row_count)
-        spare, reason = self.budget.spare(RAM), self.budget.explain(shortage)
-        steps = round_steps(int(spare / max(need.frame_bytes_per_step, 1)))
-        lasts = f"about {steps:,} more steps"
-        if need.peak_bytes <= self.budget.room().total_bytes:
-            lasts += ", which is enough for the full buffer"
         warn(
-            f"{self.budget.directory.path} has no room for more frames ({reason}), so they go to "
-            f"RAM, where {format_size(spare)} will last {lasts}. Free some disk and they move "
-            "back; until then, the rows in RAM would not survive a kill."
+            f"{self.budget.directory.path} has no room for more frames "
+            f"({self.budget.explain(shortage)}), so they go to RAM, where "
+            f"{self.outlook.how_long_ram_lasts(row_count)}. Free some disk and they move back; "
+            "until then, the rows in RAM would not survive a kill."
         )
 
-    def full_error(self, shortages: Mapping[Tier, NoRoom], keys: str) -> StorageFullError:
+    def full_error(
+        self, shortages: Mapping[Tier, NoRoom], keys: str, pending_rows: int = 0
+    ) -> StorageFullError:
         budget, held = self.budget, self.budget.held()
         disk_reason, ram_reason = (
             budget.explain(shortages[tier]) if tier in shortages else budget.reason(tier)
@@ -207,15 +224,23 @@ class SpaceManager:
             f"There is no room for {format_size(size)} more of {keys}: {budget.directory.path} "
             f"holds {format_size(held.disk_bytes)} ({disk_reason}) and the RAM fallback "
             f"{format_size(held.ram_bytes)} ({ram_reason}). Nothing was written. {remedy}."
-            + self._preflight.outlook()
+            + self.outlook.when_full(pending_rows)
         )
 
-    def no_room_for_columns(self, wanted: Manifest, shortage: NoRoom) -> StorageFullError:
+    def no_room_for_columns(
+        self, wanted: Manifest, shortage: NoRoom, batch: Batch, row_count: int
+    ) -> StorageFullError:
         """The error for the columns that `wanted` adds. The first get a forecast, if that helps."""
-        known, none = len(self._catalog.manifest.columns), [0] * len(wanted.kinds)
-        need, room = need_for(wanted, none, none), self.budget.room()
-        if known or need.peak_bytes <= room.total_bytes:
-            keys = show_keys(column.field.key for column in wanted.columns[known:])
-            return self.full_error({shortage.tier: shortage}, keys)
-        message = self._preflight.explain(wanted, need, room)
-        return StorageFullError(f"{message} {self._preflight.remedy(need, room.total_bytes)}.")
+        known = len(self._catalog.manifest.columns)
+        if not known and (
+            message := self.outlook.no_room_for_columns(wanted, trial.first_rows(batch), row_count)
+        ):
+            return StorageFullError(message)
+        keys = show_keys(column.field.key for column in wanted.columns[known:])
+        return self.full_error({shortage.tier: shortage}, keys)
+
+
+def _placed_rows(uncounted: Uncounted, row_count: int) -> int:
+    """The share of a failed write's rows that the planes which did find room stand for."""
+    left, new = (sum(each[at] for each in uncounted.values()) for at in (0, 1))
+    return row_count * (new - left) // max(new, 1)

@@ -37,6 +37,10 @@ def worth_compacting(
     return chosen
 
 
+def live_bytes_of(usages: Sequence[Usage]) -> int:
+    return int(sum(usage.stored_bytes * (1 - usage.dead_share) for usage in usages))
+
+
 class Round:
     """Callers hold the lock. After an exception it must not be continued."""
 
@@ -56,6 +60,8 @@ class Round:
         self._move: Move | None = None
         self._total_work = self._finished_work = 0
         self._progress = 0.0
+        # 0 until the sweep is over.
+        self.live_bytes = 0
 
     @property
     def is_over(self) -> bool:
@@ -90,7 +96,7 @@ class Round:
             id_count + int(np.count_nonzero(usage.live)) * self._plane_work(usage)
             for usage in self._chosen
         )
-        self._sweep = None
+        self._sweep, self.live_bytes = None, live_bytes_of(usages)
 
     def _plane_work(self, usage: Usage) -> int:
         return _WORK_PER_PLANE + self._pool.catalog.manifest.kinds[usage.record.kind].plane_bytes

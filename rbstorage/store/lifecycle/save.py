@@ -201,7 +201,7 @@ class Saver:
         linked_bytes = sum(record.occupied_bytes(0) for record in sealed)
         if not linked_bytes:
             return
-        growth = self._space.need().peak_bytes - self._space.budget.held().disk_bytes
+        growth = self._space.outlook.need().peak_bytes - self._space.budget.held().disk_bytes
         size, volume = linked_bytes + max(growth, 0), self._directory.probe()
         spare = volume.free_bytes - min_free_of(self._options.limits, volume)
         if size > spare:

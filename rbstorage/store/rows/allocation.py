@@ -11,13 +11,24 @@ import numpy as np
 
 from rbstorage.format.manifest import CHECKSUMS, Column, Manifest, as_bytes, column_digest
 from rbstorage.format.paths import RESERVATION_FILE
-from rbstorage.format.placement import DISK, RAM
+from rbstorage.format.placement import DISK, RAM, Tier
 from rbstorage.pool import NoRoom, Tiers, no_space_as_no_room
 from rbstorage.space.footprint import bookkeeping_bytes
-from rbstorage.space.forecast import tiers_for
 from rbstorage.space.room import Room
+from rbstorage.space.verdict import tiers_for
 from rbstorage.store.capacity.budget import Budget
 from rbstorage.units import round_up
+
+
+def _tiers_for(new: Sequence[Column], spare: Room, block_bytes: int) -> list[Tier] | None:
+    """The checksums give way to the keys: without them, a killed run can be resumed in place."""
+    sizes = [column.size for column in new]
+    if new and new[-1].number == CHECKSUMS:
+        tiers = tiers_for(sizes, spare, block_bytes)
+        keys = tiers_for(sizes[:-1], spare, block_bytes)
+        is_better = tiers and RAM in tiers[:-1] and keys and RAM not in keys
+        return [*keys, RAM] if keys and is_better and sizes[-1] <= spare.ram_bytes else tiers
+    return tiers_for(sizes, spare, block_bytes)
 
 
 class ColumnAllocator:
@@ -44,7 +55,7 @@ class ColumnAllocator:
         overhead -= bookkeeping_bytes(self._manifest, budget.block_bytes)
         budget.claim_addresses(DISK, sum(column.size for column in new), use_reserve=True)
         spare = Room(budget.spare(DISK, self._unlisted_bytes[DISK]) - overhead, budget.spare(RAM))
-        tiers = tiers_for(new, spare, budget.block_bytes)
+        tiers = _tiers_for(new, spare, budget.block_bytes)
         if tiers is None:
             size = sum(column.size for column in new)
             raise NoRoom(RAM, size, "one key's rows cannot be split between the disk and RAM")

@@ -21,7 +21,7 @@ from rbstorage.errors import warn
 from rbstorage.format.durability.checksums import NUMBER
 from rbstorage.format.durability.redo import Change
 from rbstorage.format.manifest import CHECKSUMS, Column, Manifest
-from rbstorage.format.schema import Key, show_keys
+from rbstorage.format.schema import show_keys
 from rbstorage.format.state import Tally
 from rbstorage.pool import NoRoom, Pool
 from rbstorage.store.capacity.budget import Budget
@@ -150,11 +150,6 @@ class Table:
         """Flat views of the plane ids of every row that was ever touched."""
         columns = (column for column in self.schema.columns if column.kind is not None)
         return [self.arrays[each.number][: self.tally.high].reshape(-1) for each in columns]
-
-    def ids_by_key(self, kind: int) -> dict[Key, np.ndarray]:
-        """The plane ids of the written rows."""
-        columns = (column for column in self.schema.columns if column.kind == kind)
-        return {each.field.key: self.arrays[each.number][: self.tally.length] for each in columns}
 
     def add_columns(self, wanted: Manifest) -> None:
         """They count only once a commit follows. Raises NoRoom."""
