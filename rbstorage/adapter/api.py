@@ -8,7 +8,7 @@ from torchrl.data import RoundRobinWriter
 from rbstorage.adapter.checkpointer import CURRENT_SAVE, BufferSave, note_checkpoint
 from rbstorage.adapter.compat import buffers
 from rbstorage.adapter.episodes import end_cut_episodes
-from rbstorage.adapter.restart import Restart
+from rbstorage.adapter.restart import Restart, is_checkpoint
 from rbstorage.adapter.storage import SafeMemmapStorage
 from rbstorage.format.paths import BUFFER_DIGESTS_FILE, BUFFER_METADATA, TORCHRL_ENTRIES
 from rbstorage.system import atomic_dir, paths
@@ -21,10 +21,12 @@ def _storages(rb: Any, function: str) -> list[SafeMemmapStorage]:
     members = buffers.member_storages(storage)
     ours = [member for member in members if isinstance(member, SafeMemmapStorage)]
     if not ours:
-        given = type(rb if storage is None else storage).__name__
+        given = f"a {type(rb).__name__}"
+        if storage is not None:
+            given = f"one on a {type(storage).__name__}"
         raise TypeError(
             f"rbstorage.{function} takes a replay buffer of this process whose storage is a "
-            f"SafeMemmapStorage, not a {given}."
+            f"SafeMemmapStorage, not {given}."
         )
     return ours
 
@@ -33,7 +35,8 @@ def save(rb: Any, path: paths.StrPath) -> None:
     """Save the storage, sampler and writer as one checkpoint, which `rb.loads(path)` reads.
 
     Workers may be writing meanwhile. The checkpoint is written aside and swapped in, so a kill or
-    a full disk leaves the one that was there before. Other files in `path` are kept.
+    a full disk leaves the one that was there before. Other files in `path` are kept. Only on a
+    volume that cannot hold both may the old rows go first, if `resume` would prefer the store.
 
     Args:
         rb: a replay buffer of this process on a `SafeMemmapStorage`, or an ensemble with one.
@@ -151,7 +154,10 @@ def resume(
         if checkpoint is None:
             restart.from_store()
         else:
-            restart.from_store_or(paths.resolved(paths.expanded(checkpoint)))
+            path = paths.resolved(paths.expanded(checkpoint))
+            if not is_checkpoint(path):
+                _check_target(path, [storage])  # Now, and not at the first save.
+            restart.from_store_or(path)
     finally:
         storage._store.let_others_in()
     if len(storage):

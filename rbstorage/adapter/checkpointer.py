@@ -1,7 +1,8 @@
 """What `storage.dumps` and `storage.loads` do. Pickled storages name this module.
 
 A checkpoint is one subdirectory of the path, which is written aside and swapped in, so a kill or a
-full disk leaves the earlier one. Under `rbstorage.save` the whole path is swapped instead.
+full disk leaves the earlier one, unless `RoomMaker` has had to give that up. Under `rbstorage.save`
+the whole path is swapped instead.
 """
 
 import contextvars

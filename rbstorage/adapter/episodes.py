@@ -1,5 +1,6 @@
 """The keys by which torchrl's samplers find episodes, and ending those that a restart cut off."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,16 +13,21 @@ from rbstorage.store import Store
 
 _END_FLAGS = ("truncated", "done")
 TRAJECTORY_IDS = ("collector", "traj_ids")
+# Any worker may write first, so the next id can be any that a collector reaches.
+_FIRST_UNUSED_ID = 2**30
 
 
 def end_flags(columns: Sequence[Column]) -> list[Column]:
-    """The columns that say that a trajectory ends at a row."""
+    """The columns that say that a trajectory ends at a row. None do if a row has several steps."""
     flags = [
         column
         for column in columns
         if column.kind is None and "".join(column.field.key[-1:]) in _END_FLAGS
     ]
-    return [column for column in flags if column.field.key[0] == "next"] or flags
+    flags = [column for column in flags if column.field.key[0] == "next"] or flags
+    # A flag with many values in a nested key is one for each agent, and not for each step.
+    outermost = (each for each in flags if each.field.key[:-1] in ((), ("next",)))
+    return [] if any(math.prod(each.row_shape) > 1 for each in outermost) else flags
 
 
 def end_cut_episodes(rb: Any, store: Store, truncate: bool | None) -> None:
@@ -43,10 +49,10 @@ def end_cut_episodes(rb: Any, store: Store, truncate: bool | None) -> None:
     if flags:
         store.patch_durably(rows, {c: np.ones((len(rows), *c.row_shape), c.dtype) for c in flags})
     else:
-        warn('truncate=True has nothing to mark: the rows have no "done" or "truncated" key.')
+        warn('truncate=True has nothing to mark: no "done" or "truncated" has one value a row.')
     ids = schema.by_key.get(TRAJECTORY_IDS)
     if reads_trajectories and ids and ids.field.dtype == "int64" and ids.row_bytes == 8:
-        _relabel_first_trajectories(store, ids, last_step)
+        _relabel_last_trajectories(store, ids, last_step)
 
 
 def _unfinished(store: Store, rows: np.ndarray, flags: list[Column]) -> np.ndarray:
@@ -55,13 +61,15 @@ def _unfinished(store: Store, rows: np.ndarray, flags: list[Column]) -> np.ndarr
     return rows[~np.all(are_set, axis=0)] if done else rows
 
 
-def _relabel_first_trajectories(store: Store, column: Column, last_step: int) -> None:
+def _relabel_last_trajectories(store: Store, column: Column, last_step: int) -> None:
     """A new collector counts its trajectories from 0 again, and equal ids make one trajectory."""
     width = store.schema.width
     rows = np.arange(store.length // width * width).reshape(-1, width)
     newest_first = np.roll(rows, -last_step - 1, axis=0)[::-1]
     ids = store.read(newest_first.reshape(-1), [column])[0].reshape(-1, width)
-    may_recur = np.logical_and.accumulate(ids == ids[0]) & (ids[0] >= 0) & (ids[0] < width)
-    unused = np.broadcast_to(max(ids.max() + 1, width) + np.arange(width), ids.shape)
+    may_recur = (
+        np.logical_and.accumulate(ids == ids[0]) & (ids[0] >= 0) & (ids[0] < _FIRST_UNUSED_ID)
+    )
+    unused = np.broadcast_to(max(ids.max() + 1, _FIRST_UNUSED_ID) + np.arange(width), ids.shape)
     values = unused[may_recur].reshape(-1, *column.row_shape)
     store.patch_durably(newest_first[may_recur], {column: values})

@@ -1,5 +1,6 @@
 """What `rbstorage.resume` does: choose between the store and a checkpoint, and go on from it."""
 
+import contextlib
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from rbstorage.adapter.storage import SafeMemmapStorage
 from rbstorage.adapter.tree import check_containers
 from rbstorage.errors import CorruptStoreError, warn
 from rbstorage.format.durability.checksums import CHECKSUM, NUMBER, lead_in_latest_rows
+from rbstorage.format.durability.history import History
 from rbstorage.format.paths import BUFFER_METADATA, PRIVATE_DIR, SNAPSHOT_DIR, STOCK_METADATA
 from rbstorage.snapshot import (
     LostStoreError,
@@ -42,15 +44,15 @@ class Restart:
         self._take_up(found)
 
     def from_store_or(self, checkpoint: Path) -> None:
-        is_saved, found, why_not = _is_checkpoint(checkpoint), None, ""
+        is_saved, found, why_not = is_checkpoint(checkpoint), None, ""
         try:
-            found = self._survivors_if_usable()
+            found = self._survivors_if_usable(is_saved)
         except CorruptStoreError as error:
             if not is_saved and not isinstance(error, LostStoreError):
                 raise _refusal(error) from None
-            why_not = f" The store was of no use: {_reason(error)}"
+            why_not = f" The store was of no use, and is replaced: {_reason(error)}"
         kept = found.kept_rows if found else 0
-        if is_saved and not (found and kept and self._store_is_ahead(found, checkpoint)):
+        if is_saved and not (found and _store_is_ahead(found, checkpoint)):
             try:
                 self._load(checkpoint)
             except CorruptStoreError as error:
@@ -59,7 +61,7 @@ class Restart:
                 warn(f"The checkpoint cannot be loaded: {_reason(error)}")
             else:
                 if found and kept:
-                    why_not = f" {self._store.root} had {_count(kept, found.rows_written)}."
+                    why_not = f" It replaces {_describe(found, checkpoint)} in {self._store.root}."
                 _say(f"loaded {self._rows()} from the checkpoint {checkpoint}.{why_not}")
                 return
             is_saved = False
@@ -67,42 +69,39 @@ class Restart:
             restored = self._take_up(found, checkpoint if is_saved else None)
         if kept:
             _say(f"resumed {self._rows()} from {self._store.root}{restored}.")
+        elif is_saved:
+            _say(f"starts empty: the buffer was emptied after {checkpoint} was saved.")
         else:
             _say(f"found no rows, and no checkpoint at {checkpoint}, so it starts empty.{why_not}")
 
     def _rows(self) -> str:
         return _count(len(self._storage), self._store.rows_written)
 
-    def _survivors_if_usable(self) -> Survivors | None:
-        found = self._survivors()
-        if found and not isinstance(self._rb.writer, RoundRobinWriter):
-            raise LostStoreError(
-                f"It does not hold the state of a {type(self._rb.writer).__name__}."
+    def _survivors_if_usable(self, is_saved: bool) -> Survivors | None:
+        # The sound rows of a damaged store may well be more than an old checkpoint has.
+        found = self._survivors(salvage=is_saved)
+        if found is None or isinstance(self._rb.writer, RoundRobinWriter):
+            return found
+        reason = f"does not hold the state of a {type(self._rb.writer).__name__}."
+        if not is_saved and found.kept_rows and found.snapshot.is_clean:
+            # A run that ends in good order has saved, so the path is probably mistyped.
+            raise RuntimeError(
+                f"There is no checkpoint at that path, and {self._store.root} {reason} Nothing was "
+                "changed. Correct the path, or remove that directory to start afresh."
             )
-        return found
+        raise LostStoreError(f"It {reason}")
 
-    def _survivors(self) -> Survivors | None:
-        found, root = self._store.find_survivors(), self._store.root
+    def _survivors(self, *, salvage: bool = False) -> Survivors | None:
+        found, root = self._store.find_survivors(salvage=salvage), self._store.root
         if found is not None:
             check_containers(found.snapshot)
         elif not self._store.has_files and _holds_saved_rows(root):
+            whole = root.parent if paths.is_present(root.parent / BUFFER_METADATA) else root
             raise RuntimeError(
                 f"{root} is a checkpoint, and no run's scratch_dir. Choose another scratch_dir, "
-                f"and call rbstorage.resume(rb, {str(root)!r})."
+                f"and call rbstorage.resume(rb, {str(whole)!r})."
             )
         return found
-
-    def _store_is_ahead(self, found: Survivors, checkpoint: Path) -> bool:
-        """Whether it has at least as many of the rows that a full ring would now hold."""
-        try:
-            if paths.is_present(checkpoint / "storage" / STOCK_METADATA):
-                saved = stock_numbers(checkpoint / "storage", found.width)
-            else:
-                saved = stored_records(_snapshot(checkpoint))[:, NUMBER]
-        except CorruptStoreError:
-            return True
-        capacity = found.snapshot.manifest.max_rows
-        return lead_in_latest_rows(found.numbers, found.rows_written, saved, capacity) >= 0
 
     def _load(self, checkpoint: Path) -> None:
         with self._store.replacing_earlier_store():
@@ -142,12 +141,47 @@ class Restart:
             saved = _snapshot(checkpoint)
             theirs = _identities(saved, stored_records(saved))
         except CorruptStoreError as error:
-            warn(f"Nothing is restored from the checkpoint: {_reason(error)}")
+            warn(f"The priorities and transforms may not be as they were saved: {_reason(error)}")
             return None
         ours = _identities(found.snapshot, found.records)[found.rows]
         _, kept, saved_rows = np.intersect1d(ours, theirs, return_indices=True)
         rows = kept if found.must_move else found.rows[kept]
         return saved_priorities(self._rb.sampler, checkpoint, saved_rows, rows)
+
+
+def _store_is_ahead(found: Survivors, checkpoint: Path) -> bool:
+    """Whether it has at least as many of the rows that a full ring would now hold."""
+    ours, theirs = found.snapshot.manifest.history, _history(checkpoint)
+    if theirs.supersedes(ours):
+        return False
+    if ours.supersedes(theirs) and ours.times_emptied > theirs.times_emptied:
+        return True
+    if not found.kept_rows:
+        return False
+    try:
+        if paths.is_present(checkpoint / "storage" / STOCK_METADATA):
+            saved = stock_numbers(checkpoint / "storage", found.width)
+        else:
+            saved = stored_records(_snapshot(checkpoint))[:, NUMBER]
+    except CorruptStoreError:
+        return True
+    capacity = found.snapshot.manifest.max_rows
+    return lead_in_latest_rows(found.numbers, found.rows_written, saved, capacity) >= 0
+
+
+def _history(checkpoint: Path) -> History:
+    """It is unknown for a stock checkpoint, or a damaged one."""
+    with contextlib.suppress(CorruptStoreError, OSError):
+        return _snapshot(checkpoint).manifest.history
+    return History()
+
+
+def _describe(found: Survivors, checkpoint: Path) -> str:
+    ours, theirs = found.snapshot.manifest.history, _history(checkpoint)
+    rows = _count(found.kept_rows, found.rows_written)
+    if ours.origin and theirs.origin and ours.origin != theirs.origin:
+        return f"an unrelated run's {rows}"
+    return f"an earlier run's {rows}" if theirs.started > ours.started else rows
 
 
 def _identities(snapshot: Snapshot, records: np.ndarray) -> np.ndarray:
@@ -167,14 +201,14 @@ def _holds_saved_rows(path: Path) -> bool:
     return any(paths.is_present(folder / name) for folder in folders for name in names)
 
 
-def _is_checkpoint(path: Path) -> bool:
+def is_checkpoint(path: Path) -> bool:
     """False where nothing has been saved yet. Raises if `path` is something else."""
     atomic_dir.put_back(path)
     if paths.is_present(path) and not paths.is_directory(path):
         raise NotADirectoryError(f"{path} is a file, but a checkpoint is a directory.")
     if paths.is_present(path / BUFFER_METADATA) or _holds_saved_rows(path / "storage"):
         return True
-    if _holds_saved_rows(path):
+    if _holds_saved_rows(path) or path.name == SNAPSHOT_DIR:
         raise ValueError(
             f"{path} holds a saved storage, but no sampler or writer. Give rbstorage.resume a "
             "path that rbstorage.save wrote, or load the rows with rb.storage.loads."
@@ -207,9 +241,10 @@ def _loss(found: Survivors, root: Path) -> str:
     if not found.rows_in_ram:
         cause = "were not wholly on the disk, or fail their checksums"
     order = " and renumbered, oldest first" if found.must_move else ""
+    others = f" The other {found.kept_rows:,} are kept{order}." if found.kept_rows else ""
     return (
         f"{found.dropped_rows:,} of the {found.snapshot.length:,} rows in {root} {cause}, and are "
-        f"dropped. The other {found.kept_rows:,} are kept{order}."
+        f"dropped.{others}"
     )
 
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 import xxhash
 
 from rbstorage.format import paths
+from rbstorage.format.durability.history import History
 from rbstorage.format.ids import ID
 from rbstorage.format.placement import DISK, RAM, Tier
 from rbstorage.format.planes import Layout, PlaneKind
@@ -113,6 +114,7 @@ class Manifest:
     checksums: Column | None = None
     # Of the files that the run itself wrote, which tells them from a copy.
     fingerprint: str = ""
+    history: History = field(default_factory=History)
 
     @cached_property
     def all_columns(self) -> tuple[Column, ...]:

@@ -81,5 +81,6 @@ def check_buffer_files(root: Path) -> None:
     for _, error in damaged_buffer_files(root):
         raise CorruptStoreError(
             f"{error} Nothing was changed. To load the rows alone, call "
-            f"rb.storage.loads({str(root / _STORAGE)!r})."
+            f"rb.storage.loads({str(root / _STORAGE)!r}). If you replaced that file yourself, "
+            f"delete {BUFFER_DIGESTS_FILE}."
         )

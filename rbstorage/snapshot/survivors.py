@@ -132,15 +132,26 @@ class Left:
         """Whether no write ever landed."""
         return not self.schema.columns or self.schema.role == "loading"
 
-    def survivors(self) -> Survivors:
+    def survivors(self, *, salvage: bool = False) -> Survivors:
+        """With `salvage`, damage costs only rows in a believed store too."""
         self._refuse_if_lost()
-        source = self._source
         if self._is_believed:
-            snapshot = Snapshot(source)
-            row_bytes = snapshot.length * self.schema.stored_row_bytes
-            with progress_bar("Checking", bytes_to_check(snapshot) + row_bytes) as advance:
-                check_all(snapshot, advance)
-                return _check_rows(snapshot, advance, is_rebuilt=False)
+            try:
+                return self._as_believed()
+            except CorruptStoreError:
+                if not salvage or not _can_check(self.schema):
+                    raise
+        return self._rebuilt()
+
+    def _as_believed(self) -> Survivors:
+        snapshot = Snapshot(self._source)
+        row_bytes = snapshot.length * self.schema.stored_row_bytes
+        with progress_bar("Checking", bytes_to_check(snapshot) + row_bytes) as advance:
+            check_all(snapshot, advance)
+            return _check_rows(snapshot, advance, is_rebuilt=False)
+
+    def _rebuilt(self) -> Survivors:
+        source = self._source
         size = bytes_to_rebuild(source) + sum(column.size for column in self.schema.columns)
         with progress_bar("Checking", size) as advance:
             snapshot = rebuild(source, self.schema, self._state, advance)
@@ -150,7 +161,7 @@ class Left:
         schema = self.schema
         if in_ram := [column.field.key for column in schema.columns if column.in_ram]:
             reason = f"the run kept {show_keys(in_ram)} in RAM"
-        elif self._is_believed or (schema.checksums and not schema.checksums.in_ram):
+        elif self._is_believed or _can_check(schema):
             return
         elif self._state is not None and self._state.in_doubt:
             reason = (
@@ -172,15 +183,18 @@ def is_blank(directory: Directory) -> bool:
     return not files.has_data(directory)
 
 
+def _can_check(manifest: Manifest) -> bool:
+    return manifest.checksums is not None and not manifest.checksums.in_ram
+
+
 def _is_believable(state: State, manifest: Manifest, directory: Directory) -> bool:
     if state.in_doubt:
         return False
     if state.clean:
         return True
     # Without checksums, a copy on the same boot is trusted: nothing better can be done with it.
-    can_check = manifest.checksums is not None and not manifest.checksums.in_ram
     is_original = manifest.fingerprint == fingerprint_of(directory)
-    return manifest.boot_id == process.boot_id() and (is_original or not can_check)
+    return manifest.boot_id == process.boot_id() and (is_original or not _can_check(manifest))
 
 
 def _check_rows(snapshot: Snapshot, progress: Progress, *, is_rebuilt: bool) -> Survivors:

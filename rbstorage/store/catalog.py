@@ -20,6 +20,7 @@ import uuid
 from collections.abc import Iterable
 from dataclasses import replace
 
+from rbstorage.format.durability.history import History
 from rbstorage.format.durability.sync_files import fingerprint_of, pack_schema, schema_of
 from rbstorage.format.manifest import Manifest
 from rbstorage.format.paths import (
@@ -65,7 +66,8 @@ class Catalog:
         """A manifest with no columns, and a new identity."""
         options = self._options
         role = "temporary" if options.is_temporary else "store"
-        return Manifest(uuid.uuid4().hex, options.backend, role, process.boot_id())
+        identity, history = uuid.uuid4().hex, History().continued()
+        return Manifest(identity, options.backend, role, process.boot_id(), history=history)
 
     @property
     def manifest(self) -> Manifest:

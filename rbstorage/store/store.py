@@ -84,7 +84,7 @@ class Store:
         self._lock, self._scratch, self._catalog = lock, scratch, catalog
         self._table, self._pool, self._space, self._writer = table, pool, space, writer
         self._syncer = Syncer(lock, directory, catalog, table, space.barriers, options)
-        room_maker = RoomMaker(lock, catalog, table, space, self._syncer)
+        room_maker = RoomMaker(lock, catalog, table, space, self._syncer, options)
         self._saver = Saver(catalog, table, pool, space, room_maker, options)
         self._loader = Loader(scratch, catalog, table, pool, space, writer, recovery, options)
         self._resumer = Resumer(scratch, catalog, table, pool, space, lock.mark_closed, options)
@@ -340,9 +340,9 @@ class Store:
         """As `load`, for rows that another storage saved as plain arrays."""
         return self._lock.change(lambda: self._loader.load_dense(rows, keep_order))
 
-    def find_survivors(self) -> Survivors | None:
+    def find_survivors(self, *, salvage: bool) -> Survivors | None:
         """What can be kept of the store that an earlier run left, if any. It changes nothing."""
-        return self._lock.change(self._resumer.find)
+        return self._lock.change(lambda: self._resumer.find(salvage=salvage))
 
     def take_up(self, found: Survivors, marks: RowMarks) -> None:
         """Go on with what `find_survivors` found."""

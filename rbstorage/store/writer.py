@@ -100,6 +100,8 @@ class Writer:
         if self._table.tally.columns:
             self._space.reset(drop_frames=self._table.empty())
             if not self._options.is_temporary:
+                manifest = self._catalog.manifest
+                self._catalog.publish(replace(manifest, history=manifest.history.emptied()))
                 # Or a power cut could bring old rows back among the new ones.
                 with contextlib.suppress(OSError):
                     self._scratch.directory.sync_all([CHECKSUMS_FILE, STATE_FILE])

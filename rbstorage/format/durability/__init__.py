@@ -1,1 +1,1 @@
-"""The files by which a store outlives a kill or a power cut."""
+"""The records by which a store outlives a kill or a power cut."""

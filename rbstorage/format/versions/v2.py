@@ -2,8 +2,9 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from rbstorage.format.durability.history import History
 from rbstorage.format.manifest import Manifest, checksums_column
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.versions import v1
@@ -19,8 +20,15 @@ class _Checksums(Struct):
     digest: str | None = None
 
 
+class _History(Struct, frozen=True):
+    origin: str = ""
+    started: v1.Number = 0
+    times_emptied: v1.Number = 0
+
+
 class _Added(Struct):
     fingerprint: str = ""
+    history: _History = _History()
     checksums: _Checksums | None = None
 
 
@@ -32,13 +40,17 @@ def load(document: Any) -> Manifest:
     read, added = v1.convert(document, _Document), v1.convert(document, _Added)
     shards, each = [v1.load_shard(shard, shard.codec) for shard in read.shards], added.checksums
     checksums = checksums_column(each.rows, each.ram_offset, each.digest) if each else None
-    return v1.manifest_of(read, shards, checksums=checksums, fingerprint=added.fingerprint)
+    history = History(*structs.astuple(added.history))
+    return v1.manifest_of(
+        read, shards, checksums=checksums, fingerprint=added.fingerprint, history=history
+    )
 
 
 def dump(manifest: Manifest) -> bytes:
     each = manifest.checksums
     checksums = _Checksums(each.rows, each.ram_offset, each.digest) if each else None
-    return v1.dump_with(manifest, _dump_shard, _Added(manifest.fingerprint, checksums))
+    added = _Added(manifest.fingerprint, _History(**vars(manifest.history)), checksums)
+    return v1.dump_with(manifest, _dump_shard, added)
 
 
 def _dump_shard(record: ShardRecord) -> _Shard:

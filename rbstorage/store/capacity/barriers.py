@@ -47,7 +47,7 @@ class Barriers:
     def reset(self) -> None:
         self._own.promised_rows = 0
 
-    def _has_promised_rows(self) -> bool:
+    def has_promised_rows(self) -> bool:
         promised, tally = self._own.promised_rows, self._rows.tally
         if not promised or not tally.length:
             return False
@@ -57,7 +57,7 @@ class Barriers:
         return False
 
     def _barrier(self, names: list[str]) -> Job | None:
-        if not names or not self._has_promised_rows():
+        if not names or not self.has_promised_rows():
             return None
         return Job(functools.partial(self._directory.duplicate().sync_all, names))
 

@@ -145,6 +145,10 @@ class Maintenance:
         own.deadline_bytes = span_bytes
         self._work_on(Round(self._pool, self._barriers, 0, span_bytes))
 
+    def _would_leave_the_disk(self) -> bool:
+        """Whether a round, which copies to the tier of new planes, could put synced ones in RAM."""
+        return self.tier is RAM and self._barriers.has_promised_rows()
+
     def _continue_round(self) -> None:
         own = self._own
         if self._round is not None and self._stamp == own.round_stamp:
@@ -162,6 +166,9 @@ class Maintenance:
             self._work_on(Round(self._pool, self._barriers, own.grown_bytes, own.deadline_bytes))
 
     def _work_on(self, current: Round) -> None:
+        if self._would_leave_the_disk():
+            self.reclaim(GARBAGE_SHARE)
+            return
         own, self._round = self._own, None
         own.round_stamp = self._stamp = secrets.randbits(63) + 1
         own.worked_at_bytes = own.grown_bytes
@@ -187,7 +194,8 @@ class Maintenance:
     ) -> bool:
         """Free dead shards and compact the deadest, down to `garbage_share`. True if any went.
 
-        Shards whose serials are `spared` are not compacted.
+        Shards whose serials are `spared` are not compacted. Only with `seal`, which is the last
+        resort before an error, may the planes of synced rows move from the disk to RAM.
         """
         self._drop_round()
         pool, shards = self._pool, self._catalog.manifest.shards
@@ -202,9 +210,13 @@ class Maintenance:
         freed = self._retire([usage.record for usage in sealed if usage.dead_share == 1])
         unspared = [usage for usage in usages if usage.record.serial not in spared]
         for usage in worth_compacting(unspared, still_open, garbage_share):
-            if not self._compact(usage):
+            is_promised = not usage.record.in_ram and self._barriers.has_promised_rows()
+            if is_promised and not seal:
+                freed |= self._compact(usage, [DISK])
+            elif self._compact(usage, [self.tier, self.tier.other]):
+                freed = True
+            else:
                 break
-            freed = True
         self._own.grown_bytes = 0
         self._own.sweep_after_bytes = int(_ROUND_GROWTH * sum(map(self._live_raw_bytes, usages)))
         return freed
@@ -222,11 +234,11 @@ class Maintenance:
         plane_bytes = self._catalog.manifest.kinds[usage.record.kind].plane_bytes
         return int(np.count_nonzero(usage.live)) * (plane_bytes + ENTRY.itemsize)
 
-    def _compact(self, usage: Usage) -> bool:
-        """Rewrite a shard's live planes, in the other tier if this one has no room for them."""
+    def _compact(self, usage: Usage, tiers: list[Tier]) -> bool:
+        """Rewrite a shard's live planes, in the first of `tiers` that has room for them."""
         self._drop_round()
         size = usage.stored_bytes * (1 - usage.dead_share) + 4 * self._budget.block_bytes
-        for tier in (self.tier, self.tier.other):
+        for tier in tiers:
             if size <= self._budget.spare(tier):
                 with contextlib.suppress(NoRoom):
                     compact(

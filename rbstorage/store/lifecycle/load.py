@@ -17,6 +17,7 @@ from rbstorage.errors import CorruptStoreError, StorageFullError, warn
 from rbstorage.format import files
 from rbstorage.format.backends import BACKENDS
 from rbstorage.format.durability.checksums import NUMBER, numbers_in_ring_order
+from rbstorage.format.durability.history import History
 from rbstorage.format.manifest import Column, Manifest, checksums_column
 from rbstorage.format.placement import DISK
 from rbstorage.format.schema import Batch, Key
@@ -96,7 +97,7 @@ class Loader:
             RowDecoder(saved.columns).check_memory(min(length, 1))
         moved = _new_order(saved.shape, shape, length, -1 if keep_order else tally.last_step)
         order = np.arange(length) if moved is None else moved
-        with self._replacing_rows():
+        with self._replacing_rows(saved.history):
             if adopts:
                 self._adopt(checkpoint, shape, order)
             else:
@@ -114,7 +115,7 @@ class Loader:
         steps = rows.length // width
         order = _new_order(rows.shape, shape, rows.length, -1 if keep_order else rows.last_step)
         rows.batch(slice(0, 1), {})  # Data that cannot be stored is refused before any is dropped.
-        with self._replacing_rows():
+        with self._replacing_rows(History()):
             first = 0 if order is None else int(order[0]) // width
             self._fill(self._in_batches(rows, first, steps), shape[1:])
             last_step = rows.last_step if order is None else steps - 1
@@ -213,7 +214,7 @@ class Loader:
             ) from None
 
     @contextlib.contextmanager
-    def _replacing_rows(self) -> Iterator[None]:
+    def _replacing_rows(self, history: History) -> Iterator[None]:
         catalog = self._catalog
         self._scratch.claim()
         if self._scratch.directory.is_lost():
@@ -225,7 +226,7 @@ class Loader:
             if role == "store":
                 catalog.publish(replace(catalog.manifest, role="loading"))
             yield
-            catalog.publish(replace(catalog.manifest, role=role))
+            catalog.publish(replace(catalog.manifest, role=role, history=history.continued()))
         except BaseException:
             self._recovery.start_afresh()
             raise

@@ -3,7 +3,7 @@
 `find` only reads, so a refusal leaves the files as they were. `take_up` can be cut off anywhere, by
 a kill or a power cut, and the next one keeps the same rows:
 
-1. The columns are mended: the last write is finished, and dropped rows are cleared.
+1. The columns are mended: the last write is finished, and dropped rows lose their checksums.
 2. The new manifest is synced. If there is more to do, its state says that the rows are in doubt,
    so that a later `resume` would go by their checksums alone.
 3. The kept rows are moved together, and the last row before each gap is marked.
@@ -67,7 +67,7 @@ class Resumer:
         self._table, self._pool, self._space = table, pool, space
         self._abandon, self._options = abandon, options
 
-    def find(self) -> Survivors | None:
+    def find(self, *, salvage: bool) -> Survivors | None:
         """None if no run left any keys. Unless it raises, the directory stays locked."""
         scratch = self._scratch
         if scratch.is_claimed:
@@ -80,7 +80,7 @@ class Resumer:
                 return None
             left = Left(self._directory)
             self._check_options(left.schema)
-            return left.survivors()
+            return left.survivors(salvage=salvage)
 
     def _check_options(self, left: Manifest) -> None:
         options = self._options
@@ -143,11 +143,14 @@ class Resumer:
         changed = np.flatnonzero((records[:length] != found.records).any(axis=1))
         set_rows(records, changed, found.records[changed], budget)
         zero_rows(records, length, manifest.max_rows, budget)
-        # Dropped and hidden rows may refer to frames that are gone, or were never recorded.
-        dropped = np.flatnonzero(~found.records.any(axis=1))
+        # Hidden rows may refer to frames that were never recorded. Dropped rows keep their ids for
+        # now: in a store that had no checksums, only those show that they are to be dropped.
         for ids in (arrays[each.number] for each in manifest.columns if each.kind is not None):
-            set_rows(ids, dropped, 0, budget)
             zero_rows(ids, length, manifest.max_rows, budget)
+        if left.redo:  # The next state skips past the record.
+            self._directory.sync_all(
+                c.name for c in manifest.all_columns if c.size and not c.in_ram
+            )
         return manifest
 
     def _take_over(self, found: Survivors, mended: Manifest) -> None:
@@ -158,6 +161,7 @@ class Resumer:
             identity=uuid.uuid4().hex,
             role=catalog.manifest.role,
             boot_id=process.boot_id(),
+            history=mended.history.continued(),
             shards=tuple(record for record in mended.shards if not record.in_ram),
         )
         files.remove_backend_metadata(self._directory)

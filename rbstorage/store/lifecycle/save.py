@@ -205,11 +205,13 @@ class Saver:
         size, volume = linked_bytes + max(growth, 0), self._directory.probe()
         spare = volume.free_bytes - min_free_of(self._options.limits, volume)
         if size > spare:
+            has_ram = self._space.budget.room().ram_bytes >= size - spare
+            outcome = "move to RAM" if has_ram else "raise StorageFullError"
             warn(
                 f"The checkpoint keeps {format_size(linked_bytes)} of frames on disk after the "
                 f"buffer overwrites them, so the buffer will need {format_size(size)} more, but "
                 f"{self._directory.path} has {format_size(max(spare, 0))} to spare. It will "
-                "move to RAM. Save more often to the same path, or to another disk."
+                f"{outcome}. Save more often to the same path, or to another disk."
             )
 
 

@@ -18,6 +18,7 @@ from rbstorage.format import files
 from rbstorage.format.durability.checksums import NUMBER, lead_in_latest_rows
 from rbstorage.format.ids import serial_of
 from rbstorage.format.manifest import CHECKSUMS
+from rbstorage.options import Options
 from rbstorage.pool import NoRoom
 from rbstorage.snapshot import Snapshot, stored_records
 from rbstorage.store.capacity.manager import SpaceManager
@@ -32,11 +33,17 @@ class RoomMaker:
     """Callers hold the lock."""
 
     def __init__(
-        self, lock: StoreLock, catalog: Catalog, table: Table, space: SpaceManager, syncer: Syncer
+        self,
+        lock: StoreLock,
+        catalog: Catalog,
+        table: Table,
+        space: SpaceManager,
+        syncer: Syncer,
+        options: Options,
     ) -> None:
         self._lock, self._catalog, self._table = lock, catalog, table
         self._space, self._syncer, self._directory = space, syncer, space.budget.directory
-        self._has_warned = False
+        self._outlives_run, self._has_warned = not options.auto_cleanup, False
 
     def shrink_ring(self) -> None:
         """Compacting a shard that a checkpoint holds would only store its planes twice."""
@@ -69,7 +76,8 @@ class RoomMaker:
 
     def _is_ahead(self, previous: Path) -> bool:
         manifest, length = self._catalog.manifest, self._table.tally.length
-        if manifest.role != "store" or any(column.in_ram for column in manifest.all_columns):
+        is_kept = self._outlives_run and not self._directory.is_lost()
+        if not is_kept or any(column.in_ram for column in manifest.all_columns):
             return False
         try:
             saved = stored_records(Snapshot.open(previous))[:, NUMBER]

@@ -340,11 +340,9 @@ class Table:
         return len(rows)
 
     def renew(self, rows: slice | np.ndarray) -> None:
-        """Bring checksums up to date with edits in place. Rows that have none stay untouched."""
-        records, true = (
-            self.arrays[CHECKSUMS],
-            self._checksums.copied_with_records(rows, {})[CHECKSUMS],
-        )
+        """Bring checksums up to date with edits in place. Only those that differ are written."""
+        records = self.arrays[CHECKSUMS]
+        true = self._checksums.copied_with_records(rows, {})[CHECKSUMS]
         changed = np.flatnonzero((true != records[rows]).any(axis=1))
         if len(changed):
             where = changed + rows.start if isinstance(rows, slice) else rows[changed]

@@ -1,10 +1,12 @@
 """`resume(rb, checkpoint)` and `truncate`: the whole of a restart in one call."""
 
+import os
 import shutil
 import warnings
 
 import pytest
 import torch
+from tensordict import TensorDict
 from torchrl.data import (
     LazyMemmapStorage,
     PrioritizedSampler,
@@ -88,7 +90,7 @@ def test_an_old_store_on_this_node_loses_to_a_later_checkpoint(run, saved, capsy
     rbstorage.save(write(buffer(), 0, 500), saved)
     rb = buffer(scratch_dir=run)
     assert rbstorage.resume(rb, saved) == 64
-    assert f"from the checkpoint {saved}. {run} had 64 rows (70 written" in one_line(capsys)
+    assert f"{saved}. It replaces an unrelated run's 64 rows (70 written" in one_line(capsys)
     assert_holds(write(rb, 500, 510), ring(510))
 
 
@@ -283,3 +285,77 @@ def test_an_episode_that_has_ended_is_not_truncated(run):
     rb.storage.close()
     rbstorage.resume(rb := buffer(scratch_dir=run), truncate=True)
     assert not rb[:]["next", "truncated"].any()
+
+
+def test_a_cut_episode_gets_an_id_that_no_worker_will_use(run):
+    def episode(start, number):
+        return steps(start, start + 10).set(("collector", "traj_ids"), torch.full((10,), number))
+
+    (rb := buffer(scratch_dir=run)).extend(episode(0, 3))
+    rb.storage.close()
+    rb = buffer(scratch_dir=run, sampler=SliceSampler(slice_len=4))
+    rbstorage.resume(rb, truncate=True)
+    rb.extend(episode(500, 3))
+    assert (rb.sample(4 * 200)["step"].view(-1, 4).diff() == 1).all()
+
+
+def test_rows_that_are_whole_episodes_keep_their_flags(run):
+    done = (torch.arange(6) == 5).expand(4, 6)[..., None]
+    (rb := buffer(scratch_dir=run)).extend(TensorDict(next={"done": done}, batch_size=[4]))
+    rb.storage.close()
+    with pytest.warns(StorageWarning, match="nothing to mark"):
+        rbstorage.resume(rb := buffer(scratch_dir=run), truncate=True)
+    assert torch.equal(rb[:]["next", "done"], done)
+
+
+def test_a_store_left_on_one_node_loses_to_the_run_that_went_on_elsewhere(run, saved, capsys):
+    killed_run(run, saved, 20, 60)
+    rbstorage.resume(elsewhere := buffer(), saved)
+    rbstorage.save(write(elsewhere, 500, 510), saved)
+    rbstorage.resume(rb := buffer(scratch_dir=run), saved)
+    assert "replaces an earlier run's 60 rows" in capsys.readouterr().err
+    assert_holds(rb, [*range(20), *range(500, 510)])
+
+
+@pytest.mark.parametrize("written", [0, 10])
+def test_rows_that_were_emptied_do_not_come_back(written, run, saved):
+    def script():
+        rbstorage.save(rb := write(buffer(scratch_dir=run), 0, 50), saved)
+        rb.empty()
+        return write(rb, 500, 500 + written)
+
+    killed_after(script)
+    for _ in range(2):
+        rb = buffer(scratch_dir=run)
+        assert rbstorage.resume(rb, saved) == written
+        rb.storage.close()
+
+
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_the_sound_rows_of_a_damaged_store_beat_an_old_checkpoint(is_closed, run, saved):
+    killed_run(run, saved, 10, 60)
+    if is_closed:
+        rbstorage.resume(rb := buffer(scratch_dir=run))
+        rb.storage.close()
+        spoil_rows(run, [59])
+    else:
+        shard = max(run.rglob("*.shard"))
+        os.truncate(shard, shard.stat().st_size - 100)
+    with pytest.warns(StorageWarning, match="are dropped"):
+        kept = rbstorage.resume(rb := buffer(scratch_dir=run), saved)
+    assert 10 < kept < 60
+    assert rb[:]["step"].tolist() == list(range(kept))
+    assert torch.equal(rb[:]["pixels"], steps(0, kept)["pixels"])
+
+
+def test_a_mistyped_path_does_not_cost_a_closed_store(run, saved):
+    write(buffer(scratch_dir=run, writer=TensorDictMaxValueWriter("step")), 0, 20).storage.close()
+    before = contents(run)
+    with pytest.raises(RuntimeError, match="no checkpoint at that path"):
+        rbstorage.resume(buffer(scratch_dir=run, writer=TensorDictMaxValueWriter("step")), saved)
+    assert contents(run) == before
+
+
+def test_a_path_that_save_would_refuse_is_refused_at_the_start(run):
+    with pytest.raises(ValueError, match="replaces its whole directory"):
+        rbstorage.resume(buffer(scratch_dir=run), run.parent)

@@ -7,6 +7,8 @@ import re
 import shutil
 import signal
 import subprocess
+from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -214,6 +216,26 @@ def test_rows_with_frames_in_ram_are_dropped_and_the_cuts_marked(ndim, config, m
         rb = buffer(200 * width, scratch_dir=root, sampler=SliceSampler(slice_len=8), **options)
         assert rbstorage.resume(rb) == count + 10 * width
         assert (rb.sample(800)["step"].view(-1, 8).diff() == 1).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*RAM")
+def test_an_interrupted_resume_still_drops_rows_that_have_no_checksums(tmp_path, monkeypatch):
+    def script():
+        # As in a store of version 1, there are no checksums on disk.
+        options = {"config": "raw", "disk_budget": 800_000, "preflight": "off"}
+        rb = write(buffer(200, scratch_dir=tmp_path, **options), 0, 200, steps, 10, **NOISE)
+        store = rb.storage._store
+        store._catalog.publish(replace(store._catalog.manifest, checksums=None))
+        return rb
+
+    killed_after(script)
+    with monkeypatch.context() as patch:
+        patch.setattr(resume.Resumer, "_take_over", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            rbstorage.resume(buffer(200, scratch_dir=tmp_path, config="raw"))
+    kept = rbstorage.resume(rb := buffer(200, scratch_dir=tmp_path, config="raw"))
+    assert 0 < kept < 200
+    assert_same(rows_of(rb)["pixels"], steps(0, kept, **NOISE)["pixels"])
 
 
 def test_a_run_whose_disk_filled_up_resumes_on_that_disk():

@@ -340,13 +340,14 @@ def test_a_checkpoint_on_a_tight_volume_can_always_be_replaced(
         assert len(told) == (not has_room_for_two)
 
 
-@pytest.mark.parametrize("case", ["frames in RAM", "max-value writer"])
+@pytest.mark.parametrize("case", ["frames in RAM", "max-value writer", "auto_cleanup"])
 def test_a_checkpoint_is_never_given_up_for_a_store_that_is_no_better(case):
     writer = TensorDictMaxValueWriter("step") if case == "max-value writer" else None
     with volume(size=14 * MB) as root:
-        rb = write(buffer(2000, scratch_dir=root / "run", writer=writer), 0, 2000, noise, 100)
+        options = {"writer": writer, "auto_cleanup": case == "auto_cleanup"}
+        rb = write(buffer(2000, scratch_dir=root / "run", **options), 0, 2000, noise, 100)
         rbstorage.save(rb, root / "saved")
-        if not writer:
+        if case == "frames in RAM":
             fill(root)
         write(rb, 2000, 3800, noise, 100)
         with pytest.raises(StorageFullError):

@@ -9,6 +9,7 @@ import time
 
 import pytest
 import torch
+from tensordict import TensorDict
 
 import rbstorage
 from rbstorage import SafeMemmapStorage, StorageWarning
@@ -215,3 +216,25 @@ def test_shards_that_a_sync_has_seen_are_not_decoded_again(tmp_path, monkeypatch
     monkeypatch.setattr(salvage, "_sound_planes", lambda each: decoded.append(each) or decode(each))
     assert_same_rows(copy_of(tmp_path / "run", max_size=600), rb)
     assert len(decoded) <= 1 < rb.storage.stats().shards
+
+
+@pytest.mark.filterwarnings("ignore:.*RAM")
+def test_compaction_keeps_the_frames_of_synced_rows_out_of_ram(tmp_path):
+    frames = torch.randint(
+        1, 255, (3600, 1, 42, 84), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
+    )
+    frames[:2000, :, 21:] = 0  # The first lap fits on the disk, and the second does not.
+    frames[1000:2000:25] = frames[:1000:25]  # These keep a little of each old shard alive.
+    rows = TensorDict(pixels=frames, step=torch.arange(3600), batch_size=[3600])
+    rb = buffer(
+        2000, config="delta", scratch_dir=tmp_path / "run", disk_budget="5MB", preflight="off"
+    )
+    for number, batch in enumerate(rows.split(20)):
+        rb.extend(batch)
+        if number == 99:
+            assert not rb.storage.stats().ram_bytes
+            rb.storage.sync()
+    assert rb.storage.stats().ram_bytes
+    shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    rbstorage.resume(copy := buffer(2000, scratch_dir=tmp_path / "copy"))
+    assert set(range(1600, 2000)) <= set(copy[:]["step"].tolist())
