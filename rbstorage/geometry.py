@@ -85,7 +85,8 @@ def _image_axis(shape: list[int]) -> int | None:
 
     Where three long axes follow each other, the image is the last two, as in a clip `(T, H, W)`.
     But the last is taken for channels if it is far shorter than the others, or if it ends the
-    shape and the two before it are equal.
+    shape and the two before it are equal. Where colours follow, it must be shorter still, so that
+    a long clip `(T, H, W, 3)` from an upright camera is cut into its frames.
     """
     pairs = [at for at in range(len(shape) - 1) if min(shape[at : at + 2]) >= _SHORTEST_SIDE]
     if not pairs:
@@ -94,7 +95,8 @@ def _image_axis(shape: list[int]) -> int | None:
     if at - 1 in pairs and shape[at] != shape[at + 1]:
         first, second, third = shape[at - 1 : at + 2]
         is_last = at + 2 == len(shape)
-        if 2 * third <= min(first, second) or (is_last and first == second):
+        is_far_shorter = (2 if is_last else 4) * third <= min(first, second)
+        if is_far_shorter or (is_last and first == second):
             return at - 1
     return at
 

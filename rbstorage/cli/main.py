@@ -89,6 +89,12 @@ def commands() -> None:
 @click.option(
     "--compression", metavar="NAME", default="auto", help="auto (the default), delta, zstd or none."
 )
+@click.option(
+    "--frames",
+    metavar="WHICH",
+    default="auto",
+    help="The keys to share: auto (the default) or all.",
+)
 @click.option("--runs", metavar="N", help="Runs or ranks that share the machine (default: 1).")
 @click.option("--disk", metavar="SIZE", help="Free disk of another machine, such as 100GB.")
 @click.option("--ram", metavar="SIZE", help="Memory of another machine, such as 48GB.")

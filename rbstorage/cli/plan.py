@@ -38,6 +38,7 @@ class Request:
     directory: str | None
     backend: str
     compression: str
+    frames: str
     runs: str | None
     disk: str | None
     ram: str | None
@@ -145,6 +146,7 @@ def run(request: Request) -> int:
             scratch_dir=request.directory,
             backend=values.choice(request.backend, "--backend", tuple(BACKENDS)),
             compression=values.choice(request.compression, "--compression", COMPRESSIONS),
+            frames=values.choice(request.frames, "--frames", ("auto", "all")),
         )
     batch_rows = values.optional_count(request.frames_per_batch, "--frames-per-batch")
     place = find_place(

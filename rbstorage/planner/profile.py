@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from rbstorage.format.manifest import Column, Manifest
 from rbstorage.format.schema import Batch, Field, Key, show_key, show_keys
-from rbstorage.geometry import likely_depth, ring_shape, stack_for, with_fields
+from rbstorage.geometry import find_layout, likely_depth, ring_shape, stack_for, with_fields
 from rbstorage.options import Options
 
 _USUAL_DEPTH, _LONGEST_STACKED_SIDE = 4, 128
@@ -78,10 +78,13 @@ def columns_of(manifest: Manifest, kind: int) -> list[Column]:
 def _is_surely_a_stack(column: Column) -> bool:
     """Four small frames, as in (4, 84, 84), (4, 3, 84, 84) and (84, 84, 12).
 
-    Other depths may be cameras or a clip, and four channels that come last may be RGB-D.
+    Other depths may be cameras or a clip, and four channels that come last may be RGB-D. What
+    only `frames="all"` shares, such as (4, 13, 13), may be the views of four agents.
     """
     layout = column.layout
     if layout is None or likely_depth(column) != _USUAL_DEPTH:
+        return False
+    if find_layout(column.field, None, find_images=True) is None:
         return False
     may_be_rgbd = layout.planes == _USUAL_DEPTH and layout.view[-1] == _USUAL_DEPTH
     return max(layout.plane_shape) <= _LONGEST_STACKED_SIDE and not may_be_rgbd

@@ -18,6 +18,9 @@ from rbstorage.units import format_size
 
 _USUAL_BATCH_ROWS = 1000
 _FEWEST_BATCHES_PER_LAP = 4
+# A live store measures slightly more than the planes' own bytes. Without this allowance, it would
+# warn of a `max_steps` whose frames do not compress.
+_LIVE_EXCESS = 1.005
 # A volume that states no size is probed as larger than any real one.
 _LARGEST_REAL_DISK_BYTES = 10**18
 _FITS = {"disk": "fits on disk", "ram": "fits only with the RAM fallback", "no": "does not fit"}
@@ -55,7 +58,8 @@ class _Sizer:
             manifest = replace(manifest, shape=(rows // manifest.width, *manifest.shape[1:]))
         for kind in self.profile.kinds:
             rate = rate.plus(_plane(kind, self.compresses).times(sum(kind.new_planes.values())))
-        return forecast(manifest, self._evidence(rate, self.compresses, manifest.max_rows)).cautious
+        evidence = self._evidence(rate.times(_LIVE_EXCESS), self.compresses, manifest.max_rows)
+        return forecast(manifest, evidence).cautious
 
     def _evidence(self, rate: Rate, compressed: bool, max_rows: int = 0) -> Evidence:
         profile, max_rows = self.profile, max_rows or self.profile.manifest.max_rows

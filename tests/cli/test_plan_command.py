@@ -7,10 +7,17 @@ import sys
 import pytest
 
 import rbstorage
+from rbstorage.units import format_size
 
 MACHINE = ("--disk", "100GB", "--ram", "48GB")
 CARTPOLE = ("--shape", "4,3,84,84")
-MILLION = ("plan", "--steps", "1M", *CARTPOLE, *MACHINE)
+NO_SHAPE = ("plan", "--steps", "1M", *MACHINE)
+MILLION = (*NO_SHAPE, *CARTPOLE)
+
+
+def million_with(*arguments):
+    """A second --shape would add a key, so one in `arguments` stands in for the usual."""
+    return (*(NO_SHAPE if "--shape" in arguments else MILLION), *arguments)
 
 
 @pytest.fixture(scope="module")
@@ -29,10 +36,12 @@ def expected():
         *(("--disk", text) for text in ("100 gb", "0.1TB", "100G", "1e11")),
         ("--backend", "MEMMAP"),
         ("--stack", "4"),
+        ("--shape", "pixels=4,3,84,84:uint8"),
+        ("--frames", "auto"),
     ],
 )
 def test_spellings_agree_with_the_api(cli, expected, option, text):
-    run = cli(*MILLION, "--json", option, text)
+    run = cli(*million_with("--json", option, text))
     assert (run.status, run.json, run.err) == (0, expected, "")
 
 
@@ -49,11 +58,44 @@ def test_options_reach_the_plan(cli, expected):
     assert 'scratch_dir="/run a", backend="zarr", compression="none"' in planned["call"]
 
 
+def test_each_shape_adds_a_key(cli):
+    shapes = ("--shape", "rgb=224,224,3", "--shape", "depth=224,224:uint16", "--shape", "17")
+    run = cli(*NO_SHAPE, *shapes, "--json")
+    keys = {tuple(key["key"]): (key["dtype"], key["shape"]) for key in run.json["keys"]}
+    assert keys["rgb",] == keys["next", "rgb"] == ("uint8", [224, 224, 3])
+    assert keys["depth",] == keys["next", "depth"] == ("uint16", [224, 224])
+    assert keys["observation",] == ("uint8", [17])
+    assert run.json["stored_bytes"] == pytest.approx(1e6 * 224 * 224 * 5, rel=0.01)
+    assert run.status == 1
+
+
+def test_shapes_without_names_do_not_replace_each_other(cli, expected):
+    twice = cli(*MILLION, *CARTPOLE, "--json").json
+    assert twice["stored_bytes"] == pytest.approx(2 * expected["stored_bytes"], rel=0.01)
+
+
+@pytest.mark.parametrize(("shape", "depth"), [("224,224,4", "4"), ("2,3,224,224", "2")])
+def test_the_other_reading_of_a_shape_is_what_stack_gives(cli, shape, depth):
+    command = (*NO_SHAPE, "--shape", shape, "--disk", "190GB", "--ram", "8GB")
+    cautious, stacked = cli(*command), cli(*command, "--stack", depth, "--json")
+    size, text = format_size(stacked.json["stored_bytes"]), " ".join(cautious.out.split())
+    assert (cautious.status, stacked.status) == (1, 0)
+    assert f"--stack {depth}" in text and f"it takes {size} and fits on disk" in text
+
+
+def test_frames_all_gives_the_size_that_was_named(cli):
+    command = (*NO_SHAPE, "--shape", "state=2048:float32", "--json")
+    usual, shared = cli(*command).json, cli(*command, "--frames", "all").json
+    assert shared["stored_bytes"] == pytest.approx(usual["stored_bytes"] / 2, rel=0.02)
+    assert f'frames="all", it takes {format_size(shared["stored_bytes"])}' in usual["advice"][0]
+    assert shared["call"] == 'SafeMemmapStorage(1_000_000, frames="all")'
+
+
 def test_what_does_not_fit_says_when_and_what_would(cli):
     run = cli(*MILLION, "--steps", "9M")
     text = " ".join(run.out.split())
     assert run.status == 1
-    assert "Does not fit. The disk runs out at about step 4,500,000, and RAM at about" in text
+    assert "Does not fit. The disk runs out at about step 4,400,000, and RAM at about" in text
     size = text.rpartition("SafeMemmapStorage(")[2].partition(")")[0]
     assert cli(*MILLION, "--steps", size).status == 0
 
@@ -91,6 +133,11 @@ def test_size_and_stack_shape_a_named_env(cli):
         (("--shape", "4,-3"), "'-3'"),
         (("--shape", "4", "3", "84", "84"), "quotes"),
         (("--shape", "100000,100000"), "limit"),
+        (("--shape", "=84,84"), "no key"),
+        (("--shape", "84,84:float"), "float32 or float64"),
+        (("--shape", "a=84,84", "--shape", "a=17"), "two keys named 'a'"),
+        (("--shape", "reward=17"), "two keys named 'reward'"),
+        (("--frames", "some"), "auto, all"),
         (("--dtype", "float"), "float32 or float64"),
         (("--dtype", "pixel"), "--dtype='pixel'"),
         (("--disk", "100"), "Did you mean 100GB?"),
@@ -105,7 +152,7 @@ def test_size_and_stack_shape_a_named_env(cli):
     ],
 )
 def test_wrong_usage_is_one_line(cli, arguments, cause):
-    cli(*MILLION, *arguments).assert_refused(cause)
+    cli(*million_with(*arguments)).assert_refused(cause)
 
 
 @pytest.mark.parametrize(

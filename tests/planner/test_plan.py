@@ -10,6 +10,7 @@ from torchrl.envs import StepCounter, TransformedEnv
 
 import rbstorage
 from rbstorage import FrameStack, plan
+from rbstorage.units import format_size
 from tests import oracle
 from tests.planner import envs
 
@@ -28,10 +29,7 @@ def frames_per_step(planned, plane_bytes=PLANE_BYTES):
         ((4, 3, 84, 84), 3),
         ((4, 84, 84), 1),
         ((12, 84, 84), 3),
-        ((9, 84, 84), 3),
-        ((3, 3, 84, 84), 3),
         ((4, 1, 84, 84), 1),
-        ((84, 84, 4), 1),
         ((84, 84, 12), 3),
         ((4, 84, 84, 3), 3),
         ((3, 84, 84), 3),
@@ -47,6 +45,27 @@ def test_a_shape_is_assumed_to_bring_one_raw_frame_a_step(shape, planes):
     assert planned.stored_bytes == planned.deduplicated_bytes
     assert any("no compression" in note for note in planned.assumed)
     assert planned.measured == ()
+    assert not any("--stack" in sentence for sentence in planned.advice)
+
+
+@pytest.mark.parametrize(
+    ("shape", "depth", "dim"),
+    [
+        ((9, 84, 84), 3, -3),
+        ((3, 3, 84, 84), 3, -4),
+        ((84, 84, 4), 4, -1),
+        ((224, 224, 4), 4, -1),
+        ((2, 3, 224, 224), 2, -4),
+    ],
+)
+def test_a_shape_that_may_be_a_stack_is_read_cautiously(shape, depth, dim):
+    planned = plan(shape, 10**6, **MACHINE)
+    stacked = plan(shape, 10**6, frames={"pixels": FrameStack(depth, dim)}, **MACHINE)
+    assert planned.stored_bytes == pytest.approx(1e6 * torch.Size(shape).numel(), rel=0.03)
+    assert stacked.stored_bytes == pytest.approx(planned.stored_bytes / depth, rel=0.03)
+    other = planned.advice[0]
+    assert f"--stack {depth}" in other and f"takes {format_size(stacked.stored_bytes)}" in other
+    assert not any("--stack" in sentence for sentence in stacked.advice)
 
 
 def test_frames_names_a_stack_or_turns_sharing_off():

@@ -12,7 +12,8 @@ ROWS = 400
 @pytest.mark.filterwarnings("ignore:.*shares few frames:rbstorage.StorageWarning")
 @pytest.mark.parametrize("config", ["raw", "zstd"])
 def test_channels_that_share_nothing_do_not_make_thousands_of_shards(config):
-    rb, features = buffer(ROWS, config), torch.randn(2 * ROWS, 64, 16, 16)
+    # They are mostly zeros, as after a ReLU. Channels of noise would not be cut into planes.
+    rb, features = buffer(ROWS, config), (torch.randn(2 * ROWS, 64, 16, 16) - 1).relu()
     with rb.storage:
         for part in features.split(8):
             rb.extend(TensorDict(features=part, batch_size=[8]))
