@@ -76,6 +76,12 @@ class CatalogPart(Structure):
     )
 
 
+class NoticesPart(Structure):
+    """Which warnings have been given."""
+
+    _fields_ = (("gap", c_bool), ("metadata", c_bool), ("missing", c_bool * MAX_KEYS))
+
+
 class TablePart(Structure):
     """Owned by `Table`."""
 
@@ -87,9 +93,7 @@ class TablePart(Structure):
         ("times_emptied", c_int64),
         # Some process has been given a view of the columns.
         ("has_views", c_bool),
-        ("warned_of_gap", c_bool),
-        ("warned_of_metadata", c_bool),
-        ("warned_of_missing", c_bool * MAX_KEYS),
+        ("notices", NoticesPart),
     )
 
 

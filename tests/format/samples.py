@@ -72,7 +72,7 @@ def expected_rows(written=WRITTEN):
 
 def make_fixture(backend):
     with tempfile.TemporaryDirectory() as root:
-        rb = filled(Path(root, "store"), backend=backend, compression="zstd")
+        rb = filled(Path(root, "store"), backend=backend)
         rb.storage.dumps(Path(root, "checkpoint"))
         rb.storage.close()
         target = FIXTURES / f"version-{FORMAT_VERSION}-{backend}"

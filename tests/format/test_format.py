@@ -44,8 +44,9 @@ def test_another_reader_finishes_a_write_that_a_kill_cut_off(config, tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["memmap", "zarr"])
-def test_version_1_still_opens(backend, tmp_path):
-    shutil.unpack_archive(FIXTURES / f"version-1-{backend}.zip", tmp_path)
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_version_still_opens(version, backend, tmp_path):
+    shutil.unpack_archive(FIXTURES / f"version-{version}-{backend}.zip", tmp_path)
     assert plain(plain_reader.read(tmp_path / "store")) == expected_rows()
     rb = sample_buffer(tmp_path / "store", backend=backend)
     assert rbstorage.resume(rb) == MAX_SIZE

@@ -27,10 +27,10 @@ from rbstorage.pool import NoRoom, Pool
 from rbstorage.snapshot import Left, Survivors, has_checksums
 from rbstorage.store.capacity.manager import SpaceManager
 from rbstorage.store.catalog import Catalog
+from rbstorage.store.lifecycle.repacking import batches_of_moves
 from rbstorage.store.rows.allocation import ColumnAllocator
 from rbstorage.store.rows.assigning import set_rows, zero_rows
 from rbstorage.store.rows.mappings import ColumnMappings
-from rbstorage.store.rows.repacking import batches_of_moves
 from rbstorage.store.rows.table import Table
 from rbstorage.store.scratch.directory import ScratchDirectory
 from rbstorage.system import io, process

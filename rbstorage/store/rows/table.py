@@ -17,11 +17,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from rbstorage.errors import warn
 from rbstorage.format.durability.checksums import NUMBER
 from rbstorage.format.durability.redo import Change
 from rbstorage.format.manifest import CHECKSUMS, Column, Manifest
-from rbstorage.format.schema import show_keys
 from rbstorage.format.state import Tally
 from rbstorage.pool import NoRoom, Pool
 from rbstorage.store.capacity.budget import Budget
@@ -40,9 +38,9 @@ from rbstorage.store.rows.checksums import Checksums
 from rbstorage.store.rows.hidden import BY_PATCH, BY_WRITER, PARTLY, HiddenRows
 from rbstorage.store.rows.journal import NOWHERE, Journal
 from rbstorage.store.rows.mappings import ColumnMappings
+from rbstorage.store.rows.notices import Notices, warn_of_ram
 from rbstorage.store.rows.schema import Origin, Schema, StaleViewError, View
 from rbstorage.store.rows.write import Write
-from rbstorage.units import format_size
 
 _UNMAPPED = -1
 # Renewing the checksums of this much takes a fraction of a millisecond.
@@ -64,6 +62,7 @@ class Table:
         self._tiers, self._reader = pool.tiers, pool.reader
         self.tally: Tally = header.table.tally
         self._mappings = ColumnMappings(pool.tiers, hidden_rows_fd)
+        self._notices = Notices(header.table.notices)
         self.unmap()
 
     def unmap(self) -> None:
@@ -159,17 +158,8 @@ class Table:
         self._publish(allocator.manifest)
         in_ram = [c for c in allocator.manifest.all_columns if c.in_ram and c not in known]
         if reason and in_ram:
-            self._warn_of_ram(
-                in_ram, reason, f", which is enough for all {wanted.max_rows:,} steps"
-            )
-
-    def _warn_of_ram(self, columns: Sequence[Column], reason: str, for_how_long: str) -> None:
-        keys, size = show_keys(c.field.key for c in columns), sum(c.size for c in columns)
-        warn(
-            f"{self._tiers.directory.path} has no room for {keys} ({reason}), so "
-            f"{format_size(size)} go to RAM{for_how_long}. Such a buffer cannot be resumed after "
-            "a kill: use rbstorage.save."
-        )
+            how_long = f", which is enough for all {wanted.max_rows:,} steps"
+            warn_of_ram(self._tiers.directory.path, in_ram, reason, how_long)
 
     def overwrites(self, write: Write) -> bool:
         return len(write.rows) > 0 and write.low < self.tally.high
@@ -189,7 +179,7 @@ class Table:
             self._hidden.prepare()
         catalog.require_persisted()
         if not catalog.is_persisted:
-            self._warn_of_metadata()
+            self._notices.metadata(self._tiers.directory.path)
         try:
             if self.overwrites(write):
                 # The input may be a view of these very rows, or change between its two uses.
@@ -210,7 +200,7 @@ class Table:
         missing = [column for column in self.schema.columns if column.number not in values]
         for column in missing:
             values[column.number] = np.zeros((row_count, *column.row_shape), column.dtype)
-        self._warn_of_missing(missing)
+        self._notices.missing(missing)
 
     def _tally_after(self, write: Write) -> Tally:
         now, is_whole = self.tally, write.whole
@@ -232,31 +222,9 @@ class Table:
         if isinstance(write.where, slice) and write.low <= length and write.high == top:
             return write.high
         length = self._hidden.first_gap(length, top, write.rows)
-        if length < write.high and not self._own.warned_of_gap:
-            self._own.warned_of_gap = True
-            warn(
-                f"Row {write.high - 1:,} is being written, but row {length:,} never was. The "
-                f"length stays at {length:,} until the rows between are written."
-            )
+        if length < write.high:
+            self._notices.gap(write.high - 1, length)
         return length
-
-    def _warn_of_missing(self, missing: list[Column]) -> None:
-        warned = self._own.warned_of_missing
-        fresh = [c for c in missing if not warned[c.number] and not c.field.is_empty_container]
-        for column in fresh:
-            warned[column.number] = True
-        if fresh:
-            keys = show_keys(column.field.key for column in fresh)
-            warn(f"{keys} is missing from this write, and reads as zero or None in its rows.")
-
-    def _warn_of_metadata(self) -> None:
-        if not self._own.warned_of_metadata:
-            self._own.warned_of_metadata = True
-            warn(
-                "The metadata that rbstorage.resume needs cannot be written in "
-                f"{self._tiers.directory.path}. The run goes on, but until there is room for it, "
-                "the rows could not be reopened after a kill."
-            )
 
     def make_writable(self, where: slice | np.ndarray, numbers: Collection[int]) -> None:
         """Move to RAM the columns whose file system has no room to rewrite rows. Raises NoRoom."""
@@ -275,7 +243,9 @@ class Table:
         with contextlib.suppress(OSError):
             self._tiers.remove_unlisted()
         moved = [manifest.all_columns[number] for number in stuck]
-        self._warn_of_ram(moved, shortage.reason, " until the storage is closed")
+        warn_of_ram(
+            self._tiers.directory.path, moved, shortage.reason, " until the storage is closed"
+        )
 
     def _apply(
         self,
@@ -375,7 +345,7 @@ class Table:
         self._hidden.forget(tally.high)
         own.times_emptied += 1
         own.tally = Tally(tally.columns, 0, tally.high, -1, 0, tally.commits + 1)
-        own.warned_of_gap = own.warned_of_metadata = False
+        self._notices.forget_rows()
         self._catalog.persist()
         # After a failure, the frames stay until their rows are overwritten.
         with contextlib.suppress(NoRoom, OSError):
@@ -396,8 +366,8 @@ class Table:
         self._journal.discard()
         # A redo record applies if it is one commit ahead, so skip past the one on disk.
         own.tally = Tally(last_step=-1, commits=self.tally.commits + 2)
-        own.has_views = own.warned_of_gap = own.warned_of_metadata = False
-        own.warned_of_missing[:] = [False] * len(own.warned_of_missing)
+        own.has_views = False
+        self._notices.forget_keys()
         self._publish(replace(catalog.blank(), next_serial=catalog.manifest.next_serial))
 
     def load_rows(self, number: int, start: int, stored: np.ndarray) -> None:
