@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable
 
+from benchmarks.dqn_recipe import VECNORM
 from benchmarks.recordings import FLOAT_PONG
 from benchmarks.video import VIDEO
 
@@ -38,7 +39,8 @@ class Scale:
 
 FULL = Scale(
     steps={"pong": 30_000, "cartpole": 12_000, "walker": 9_000, FLOAT_PONG: 20_000, VIDEO: 2_000}
-    | dict.fromkeys(OTHER_GAMES, 20_000),
+    | dict.fromkeys(OTHER_GAMES, 20_000)
+    | {VECNORM: 15_000},
     speed_rows=8_000,
     large_rows=100_000,
     large_video_rows=20_000,
@@ -58,7 +60,8 @@ FULL = Scale(
 )
 QUICK = Scale(
     steps={"pong": 3_000, "cartpole": 1_000, "walker": 1_000, FLOAT_PONG: 1_000, VIDEO: 500}
-    | dict.fromkeys(OTHER_GAMES, 1_000),
+    | dict.fromkeys(OTHER_GAMES, 1_000)
+    | {VECNORM: 1_500},
     speed_rows=1_000,
     large_rows=4_000,
     large_video_rows=1_000,
