@@ -30,12 +30,12 @@ class PlaneCounter:
         self._kind, self._columns, self._codec = kind, columns, codec
         own = [column for column in columns if column.field.key[:1] != ("next",)]
         self._colours = planes_per_frame(columns[0].layout)
-        self._lag = width * max(len(own), 1) * self._colours
+        self._least_lag = width * max(len(own), 1) * self._colours
         self._first: dict[bytes, int] = {}
         self._last: dict[bytes, int] = {}
         self._seen_in: dict[int, set[bytes]] = {column.number: set() for column in columns}
         self._kept: list[bytes] = []
-        self._kept_bytes = 0
+        self._kept_bytes = self._kept_steps = self._steps = self._first_step_planes = 0
         # All the planes are also tried in short runs, each noted by its last step and its ratio.
         self._run: list[bytes] = []
         self._runs: list[tuple[int, float]] = []
@@ -50,6 +50,11 @@ class PlaneCounter:
                 if digest not in self._first:
                     self._first[digest] = step
                     self._keep(bytes(plane))
+        self._steps = step + 1
+        if not step:
+            self._first_step_planes = len(self._first)
+        if self._kept_bytes < _MOST_KEPT_BYTES:
+            self._kept_steps = self._steps
         if step and len(self._run) >= _PLANES_IN_A_RUN:
             self._runs.append((step, self._trial(self._run)))
             self._run = []
@@ -62,7 +67,10 @@ class PlaneCounter:
             self._run.append(plane)
 
     def _trial(self, planes: list[bytes]) -> float:
-        return trial_ratio(planes, self._kind, self._codec, self._lag, self._colours)
+        """The store codes a plane against the one in its place a step earlier."""
+        per_step = (len(self._first) - self._first_step_planes) / max(self._steps - 1, 1)
+        lag = self._least_lag * max(round(per_step / self._least_lag), 1)
+        return trial_ratio(planes, self._kind, self._codec, lag, self._colours)
 
     def _rise(self, steps: int) -> tuple[float, float] | None:
         """If the ratio rose in each of the last doublings: the latest, and the growth in each."""
@@ -124,4 +132,11 @@ class PlaneCounter:
         span = min(kind.slots * (2 if CODECS[self._codec].has_reference else 1), len(planes))
         starts = np.linspace(0, len(planes) - span, min(-(-len(planes) // span), _MOST_TRIALS))
         ratios = [self._trial(planes[at : at + span]) for at in starts.astype(int)]
-        return min(float(np.mean(ratios)), 1)
+        return min(float(np.mean(ratios)) * self._later_over_kept(), 1)
+
+    def _later_over_kept(self) -> float:
+        """How much worse the planes compress that came too late to be kept. At least 1."""
+        ends, ratios = np.array(self._runs).reshape(-1, 2).T
+        kept = ratios[ends <= self._kept_steps]
+        later = ratios[ends > max(self._kept_steps, self._steps // 2)]
+        return max(float(later.mean() / kept.mean()), 1) if len(kept) and len(later) else 1
