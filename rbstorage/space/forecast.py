@@ -23,6 +23,10 @@ _TURNOVER_SHARE = (1 + SWEEP_GROWTH) / (1 - GARBAGE_SHARE) - 1 + 3 / SHARDS_PER_
 _COMPRESSION_MARGIN = 1.25
 # Where bytes a row are still rising, they are taken to go on doing so for this many laps.
 _LAPS_OF_GROWTH = 4
+# Rows that add this much more than they would in the best order may be shuffled.
+_POOR_ORDER = 1.25
+# Rates that differ by less than this are steady.
+_STEADY = 1.15
 
 
 class Rate(NamedTuple):
@@ -128,6 +132,22 @@ class Evidence(NamedTuple):
     scatters: bool = False
     # By how much the stored bytes of a row have grown each time that `rows` doubled.
     growth: float = 1.0
+    # Over all the writes so far.
+    overall: Rate | None = None
+    # The share of their raw bytes that the very last planes take.
+    last_stored_share: float = 0.0
+
+    @property
+    def seems_shuffled(self) -> bool:
+        """Shuffled rows share more the more of them there are, so a smaller ring shares less.
+
+        Short episodes also add more than the fewest planes, but they do so steadily.
+        """
+        if self.overall is None or self.fewest_raw_bytes is None:
+            return False
+        sizes = [rate.raw_bytes for rate in (self.recent, self.latest, self.overall)]
+        is_poor = max(sizes[:2]) > _POOR_ORDER * self.fewest_raw_bytes
+        return is_poor and max(sizes) > _STEADY * min(sizes)
 
 
 class Forecast(NamedTuple):
@@ -159,15 +179,17 @@ def forecast(manifest: Manifest, evidence: Evidence) -> Forecast:
         return 1 if raw_bytes is None or not rate.raw_bytes else raw_bytes / rate.raw_bytes
 
     def unshared(rate: Rate) -> Rate:
-        factor = max(sharing(rate, evidence.most_raw_bytes), 1)
-        return rate.times(factor) if evidence.scatters else rate
+        return rate.times(max(sharing(rate, evidence.most_raw_bytes), 1))
 
-    expected = need(unshared(recent))
+    expected = need(unshared(recent) if evidence.scatters else recent)
     least = need(recent).with_frames_times(min(sharing(recent, evidence.fewest_raw_bytes), 1))
     worst = max(recent, evidence.latest, key=lambda rate: rate.stored_bytes)
+    last_bytes = worst.raw_bytes * min(evidence.last_stored_share, 1)
+    worst = worst._replace(stored_bytes=max(worst.stored_bytes, last_bytes))
     doublings = max(math.log2(_LAPS_OF_GROWTH * manifest.max_rows / max(rows, 1)), 0)
-    cautious = need(
-        unshared(worst).compressed_worse(_COMPRESSION_MARGIN * evidence.growth**doublings)
-    )
-    extra_bytes = 0 if evidence.scatters else need(worst).extra_frame_bytes
+    if evidence.scatters or evidence.seems_shuffled:
+        worst, extra_bytes = unshared(worst), 0
+    else:
+        extra_bytes = need(worst).extra_frame_bytes
+    cautious = need(worst.compressed_worse(_COMPRESSION_MARGIN * evidence.growth**doublings))
     return Forecast(expected, least, replace(cautious, extra_frame_bytes=extra_bytes))

@@ -102,7 +102,7 @@ def test_the_largest_size_turns_in_silence_and_a_far_larger_one_is_refused(tmp_p
         warnings.simplefilter("error", StorageWarning)
         assert fill(tmp_path / "fits", size, 3 * size, **options).rows == size
     assert not plan(example, 4 * size, tmp_path, **options).fits
-    with pytest.raises(StorageFullError):
+    with pytest.warns(StorageWarning, match="first write"), pytest.raises(StorageFullError):
         fill(tmp_path / "too large", 4 * size, 4 * size, **options)
 
 

@@ -63,6 +63,9 @@ class Growth:
         own, now = self._own, self._now
         return bool(now.rows + pending_rows >= own.due_rows or now.stored_bytes > own.due_bytes)
 
+    def overall_rate(self, pending_rows: int) -> Rate:
+        return _rate(Totals(), self._now, pending_rows)
+
     def rates(self, pending_rows: int) -> tuple[Rate, Rate]:
         """Since the oldest mark, and since the latest that is far enough back to tell."""
         own, rows = self._own, self.rows + pending_rows

@@ -18,6 +18,7 @@ from rbstorage.space.sharing import is_spoiled_stack, spoiled_stack_advice
 
 _TRIAL_PLANES, _TRIAL_BYTES = 96, 2**23
 _ROWS_SAMPLED = 32
+_LAST_PLANES = 8
 _FEWEST_TRIAL_ROWS = 256
 
 
@@ -51,6 +52,31 @@ def _latest_planes(pool: Pool, kind: int) -> tuple[list[np.ndarray], int]:
     shard, slots = pool.reader.shards[record.serial], np.arange(record.planes)[-count:]
     sizes = shard.table["size"][slots] & SIZE_MASK
     return list(shard.planes(slots)), int(sizes.sum()) // shard.unit_planes
+
+
+def last_stored_share(pool: Pool) -> float:
+    """The share of their raw bytes that the very last planes take.
+
+    It shows a change of the data within one write. The smallest of them counts, so that a key frame
+    or one noisy camera does not look like such a change.
+    """
+    raw_bytes = stored_bytes = 0
+    records = list(map(pool.catalog.as_sealed, pool.catalog.manifest.shards))
+    for number, kind in enumerate(pool.catalog.manifest.kinds):
+        own = [each for each in records if each.kind == number and each.planes]
+        if not own or not kind.plane_bytes:
+            continue
+        sizes = []
+        # The very latest may be a copy that compaction made.
+        for record in sorted(own, key=lambda record: record.serial)[-2:]:
+            shard = pool.reader.shards[record.serial]
+            last = shard.table["size"][: record.planes][-_LAST_PLANES:] & SIZE_MASK
+            if len(last) == _LAST_PLANES:
+                sizes.append(int(last.min()) // shard.unit_planes)
+        planes = sum(record.planes for record in own)
+        raw_bytes += planes * kind.plane_bytes
+        stored_bytes += planes * max(sizes, default=0)
+    return stored_bytes / raw_bytes if raw_bytes else 0.0
 
 
 def growth_in_final_form(pool: Pool) -> float:

@@ -59,17 +59,34 @@ class Outlook:
         live_bytes = self._maintenance.live_bytes if self.is_full else 0
         return live_bytes or int(measurement.totals_of(self._pool).stored_bytes)
 
+    def _rows_behind_frames(self, pending_rows: int) -> int:
+        """Whose planes `frame_bytes` counts. Until the first sweep, overwritten rows are too."""
+        length = self._rows.tally.length
+        if not self.is_full:
+            return length + pending_rows
+        if self._maintenance.live_bytes:
+            return length
+        return max(self._growth.rows, length) + pending_rows
+
     def evidence(self, pending_rows: int) -> Evidence:
         manifest, frame_bytes = self._catalog.manifest, self.frame_bytes()
         factor = measurement.growth_in_final_form(self._pool)
         recent, latest = (
             each.compressed_worse(factor) for each in self._growth.rates(pending_rows)
         )
-        rows = min(self._rows.tally.length + pending_rows, manifest.max_rows)
+        rows = self._rows_behind_frames(pending_rows)
         batch_rows = max(self._growth.largest_batch, pending_rows)
         fewest, most = measurement.raw_bytes_between(manifest, self._rows) or (None, None)
         return Evidence(
-            recent, latest, batch_rows, rows, frame_bytes, fewest, most, self.has_ranking_writer
+            recent,
+            latest,
+            batch_rows,
+            rows,
+            frame_bytes,
+            fewest,
+            most,
+            self.has_ranking_writer,
+            overall=self._growth.overall_rate(pending_rows),
         )
 
     def forecast(self, evidence: Evidence) -> Forecast:
@@ -82,6 +99,10 @@ class Outlook:
             return found._replace(cautious=cautious)
         return found
 
+    def _forecast_for_advice(self, evidence: Evidence) -> Forecast:
+        share = measurement.last_stored_share(self._pool)
+        return self.forecast(evidence._replace(last_stored_share=share))
+
     def need(self, pending_rows: int = 0) -> Need:
         return self.forecast(self.evidence(pending_rows)).expected
 
@@ -90,8 +111,9 @@ class Outlook:
         rate = rate if rate.planes else guessed_rate(manifest)
         return forecast(manifest, Evidence(rate, rate, batch_rows))
 
-    def shortfall(self, found: Forecast, machine: Machine) -> str:
+    def shortfall(self, evidence: Evidence, machine: Machine) -> str:
         """The need, the room and the remedies, without a full stop."""
+        found = self._forecast_for_advice(evidence)
         manifest, need = self._catalog.manifest, found.expected
         message = self._describe(manifest, need, machine)
         if need.rate.stored_bytes < need.rate.raw_bytes * 0.95:
@@ -146,7 +168,9 @@ class Outlook:
         """Sentences for a ring that ran out of room and cannot fit, or none."""
         if not self._growth.rows + pending_rows or not self._catalog.manifest.kinds:
             return ""
-        machine, found = self.machine(), self.forecast(self.evidence(pending_rows))
+        # The search for room may have freed the failed write's own planes.
+        evidence = self.evidence(pending_rows)._replace(rows=self._rows_behind_frames(0))
+        machine, found = self.machine(), self._forecast_for_advice(evidence)
         steps = verdict.round_steps(machine.max_steps(found.cautious.resized, on_disk=False))
         if machine.judge(found.expected) != "no" or not steps:
             return ""

@@ -7,6 +7,8 @@ only once a good share of the room is used:
   looks like clips, or shuffled rows, until their second steps come.
 - The recent rows may be a noisy spell in data that is mostly quieter.
 
+A first write that takes much of the room is judged alone, since the second may be too late.
+
 Only the first verdict refuses, and only if no order of the rows could make them fit.
 """
 
@@ -20,7 +22,7 @@ from rbstorage.store.capacity.budget import Budget
 from rbstorage.store.capacity.growth import Growth
 from rbstorage.store.capacity.measurement import WrittenRows
 from rbstorage.store.capacity.outlook import Outlook
-from rbstorage.store.control import PreflightPart, clear
+from rbstorage.store.control import MARKS, PreflightPart, clear
 
 # The first verdict comes after so many rows, a quarter of the ring, or this share of the room.
 _VERDICT_ROWS, _VERDICT_SHARE = 1000, 0.125
@@ -63,6 +65,7 @@ class Preflight:
             return
         if not self._growth.rows:
             self._before_any_measurement(pending_rows)
+            self._judge_first_write(pending_rows)
         elif not self._outlook.is_full or self._seems_larger(pending_rows):
             self._look(pending_rows)
 
@@ -75,12 +78,28 @@ class Preflight:
             if need.peak_bytes <= room.disk_bytes:
                 self._budget.reservation.plan(need.peak_bytes, room.disk_bytes)
 
+    def _judge_first_write(self, rows: int) -> None:
+        """Warn if a second write like it would be too late. One write is too little to refuse."""
+        if self._options.preflight == "off" or self._own.warned_of_no_fit:
+            return
+        machine, evidence = self._outlook.machine(), self._outlook.evidence(rows)
+        need = self._outlook.forecast(evidence).expected
+        room_bytes = machine.room(need).total_bytes
+        if machine.judge(need) == "no" and not _can_start_up(
+            need, 2 * evidence.frame_bytes, room_bytes
+        ):
+            self._own.warned_of_no_fit = True
+            warn(
+                f"{self._outlook.shortfall(evidence, machine)}. This goes by the first write "
+                "alone: if its rows are the first of many environments, later rows will take less."
+            )
+
     def _seems_larger(self, pending_rows: int) -> bool:
         """It takes no system call, so that a ring which turns steadily costs nothing."""
-        own, rate = self._own, self._growth.rates(pending_rows)[0]
+        own, (rate, latest) = self._own, self._growth.rates(pending_rows)
         size = max(self._catalog.manifest.max_rows * rate.stored_bytes, self._outlook.frame_bytes())
         if size <= _NOTICEABLE * own.largest_bytes and not own.is_in_doubt:
-            return False
+            return latest.stored_bytes > _RISING * rate.stored_bytes
         own.largest_bytes = max(own.largest_bytes, int(size))
         return True
 
@@ -91,6 +110,9 @@ class Preflight:
             self._outlook.evidence(pending_rows),
         )
         found = self._outlook.forecast(evidence)
+        if _cannot_wait(found.expected, evidence, machine):
+            evidence = evidence._replace(recent=evidence.latest)
+            found = self._outlook.forecast(evidence)
         room = machine.room(found.expected)
         self._growth.note_room(max(room.total_bytes - found.expected.dense_bytes, 0))
         if self._options.preallocate:
@@ -118,27 +140,30 @@ class Preflight:
     ) -> None:
         own, need = self._own, found.expected
         verdict = machine.judge(need)
+        if verdict != "no" and not own.passed:
+            own.warned_of_no_fit = False  # The first write misled, so a real shortfall is news.
+        if verdict == "ram" and any(each.in_ram for each in self._catalog.manifest.shards):
+            return  # The move to RAM has had its own warning.
         flag = "warned_of_no_fit" if verdict == "no" else "warned_of_ram"
         is_preallocated = need.peak_bytes <= self._budget.reservation.planned_bytes * _WAVER
-        if verdict == "disk" or is_preallocated or getattr(own, flag):
+        if verdict == "disk" or is_preallocated or (getattr(own, flag) and own.passed):
             return
         is_hopeless = machine.judge(found.least.with_frames_times(0.5)) == "no"
         if is_hopeless and self._options.preflight == "raise" and not own.passed:
-            message = self._outlook.shortfall(found, machine)
+            message = self._outlook.shortfall(evidence, machine)
             raise StorageFullError(f'{message}; preflight="warn" starts anyway.')
+        if getattr(own, flag):
+            return
         room = machine.room(need)
         room_bytes = room.total_bytes if verdict == "no" else room.disk_bytes
-        used_bytes = need.dense_bytes + evidence.frame_bytes + 2 * _batch_bytes(evidence)
+        soon_bytes = evidence.frame_bytes + 2 * _batch_bytes(evidence)
         if is_starting and machine.judge(found.least) == "disk":
-            # Columns may take half of the room by themselves.
-            own.is_in_doubt = used_bytes < _START_UP_SHARE * room_bytes or (
-                used_bytes - need.dense_bytes < _VERDICT_SHARE * (room_bytes - need.dense_bytes)
-            )
+            own.is_in_doubt = _can_start_up(need, soon_bytes, room_bytes)
         elif _is_rising(evidence) or machine.judge(_as_on_average(need, evidence)) == "disk":
-            own.is_in_doubt = used_bytes < _NOISY_SPELL_SHARE * room_bytes
+            own.is_in_doubt = need.dense_bytes + soon_bytes < _NOISY_SPELL_SHARE * room_bytes
         if not own.is_in_doubt:
             setattr(own, flag, True)
-            warn(f"{self._outlook.shortfall(found, machine)}.")
+            warn(f"{self._outlook.shortfall(evidence, machine)}.")
 
     def _check_sharing(self, evidence: Evidence) -> None:
         self._own.has_checked_sharing = self._rows.tally.length >= 2 * evidence.batch_rows
@@ -152,9 +177,25 @@ def _batch_bytes(evidence: Evidence) -> float:
     return evidence.batch_rows * evidence.latest.stored_bytes
 
 
+def _can_start_up(need: Need, frame_bytes: float, room_bytes: int) -> bool:
+    """Whether so many frames leave time to see if they are only first stacks."""
+    # Columns may take half of the room by themselves.
+    return need.dense_bytes + frame_bytes < _START_UP_SHARE * room_bytes or (
+        frame_bytes < _VERDICT_SHARE * (room_bytes - need.dense_bytes)
+    )
+
+
 def _is_rising(evidence: Evidence) -> bool:
     """Advice that was given now would be for a mix of the old data and the new."""
     return evidence.latest.stored_bytes > _RISING * evidence.recent.stored_bytes
+
+
+def _cannot_wait(need: Need, evidence: Evidence, machine: Machine) -> bool:
+    """Whether the room may run out before the recent rate has caught up with the latest."""
+    if not _is_rising(evidence):
+        return False
+    soon_bytes = evidence.frame_bytes + MARKS * _batch_bytes(evidence)
+    return need.dense_bytes + need.turnover_bytes + soon_bytes > machine.room(need).total_bytes
 
 
 def _as_on_average(need: Need, evidence: Evidence) -> Need:

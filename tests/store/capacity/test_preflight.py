@@ -69,7 +69,14 @@ def test_a_forecast_that_worsens_later_only_warns(tmp_path):
         run.source = noise
         run.write(2000, batch=250)
         (warning,) = run.warnings
-        assert "would be full" in warning and "This counts on compression by" in warning
+        assert "would be full" in warning and "This counts on compression" not in warning
+
+
+def test_a_forecast_says_what_compression_it_counts_on(tmp_path):
+    with Run(20_000, tmp_path, compressible, disk_budget="9MB", ram_budget=0) as run:
+        run.write(1250, batch=250)
+        (warning,) = run.warnings
+        assert "This counts on compression by" in warning
 
 
 @pytest.mark.parametrize("config", ["raw", "zstd"])
@@ -103,7 +110,8 @@ def test_8192_environments_raise_no_false_alarm(rows_a_write, tmp_path):
             {"pixels": stacks[:, :4], ("next", "pixels"): stacks[:, 1:]}, [len(stacks)]
         )
 
-    options = {"disk_budget": "95MB", "ram_budget": 0, "keeps": 5 * envs}
+    # Over three laps this ring takes up to 94 MB. At the rate of its first rows it would take 350.
+    options = {"disk_budget": "100MB", "ram_budget": 0, "keeps": 5 * envs}
     with Run(size, tmp_path, one_step_of_some_envs, **options) as run:
         run.write(4 * envs, batch=rows_a_write)
         assert run.warnings == []
