@@ -38,8 +38,8 @@ def is_spoiled_stack(
     before, after = (each[..., ::stride].astype(np.complex64).real for each in (before, after))
     with np.errstate(all="ignore"):
         return any(
-            np.abs(after[:, :-shift] - before[:, shift:]).sum()
-            < _CLEARLY_CLOSER * np.abs(after[:, :-shift] - before[:, :-shift]).sum()
+            np.square(after[:, :-shift] - before[:, shift:]).sum()
+            < _CLEARLY_CLOSER * np.square(after[:, :-shift] - before[:, :-shift]).sum()
             for shift in shifts
         )
 

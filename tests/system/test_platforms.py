@@ -243,7 +243,7 @@ def test_sixty_four_storages_reach_a_forkserver_child():
 @pytest.mark.parametrize("compression", ["none", "zstd"])
 def test_under_ulimit_v_a_write_is_refused_and_all_else_goes_on(compression, tmp_path):
     def script():
-        run = Run(20_000, tmp_path / "rb", keeps=12_000, compression=compression)
+        run = Run(20_000, tmp_path / "rb", keeps=12_000, compression=compression, preflight="off")
         run.write(250)
         limits = resource.getrlimit(resource.RLIMIT_AS)
         size = psutil.Process().memory_info().vms + 90 * MB
