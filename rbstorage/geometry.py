@@ -24,12 +24,14 @@ from rbstorage.units import round_up
 
 _SHORTEST_SIDE = 16
 _COLOURS = 3
-# The keys that `frames="all"` shares. It leaves some kinds for images and text.
+# The keys that `frames="all"` shares. It leaves some kinds for the keys of later writes.
 SMALLEST_SHARED_BYTES = 256
 _MOST_KINDS_FOR_ALL = MAX_KINDS - 4
 # A key with fewer planes than this, or larger ones, loses little by being cut into them.
 _FEWEST_FEATURES, _LARGEST_FEATURE_BYTES = 32, 2**11
-_FEATURE_MAP_TRIAL_BYTES = 2**20
+_TRIAL_BYTES = 2**20
+# Other axes than the shape suggests are taken only if the share of new planes differs this clearly.
+_MANY_NEW, _FEW_NEW = 0.5, 0.25
 _FEWEST_SLOTS = 8
 _FEWEST_JSON_SLOTS = 256
 # Small planes would otherwise make files that are mostly padding.
@@ -80,6 +82,10 @@ def corrected_slots(kind: PlaneKind, planes: int, filled_share: float) -> int:
     return max(kind.slots, min(wanted, planes // 2, MAX_SLOTS // 2))
 
 
+def _long_pairs(shape: Sequence[int]) -> list[int]:
+    return [at for at in range(len(shape) - 1) if min(shape[at : at + 2]) >= _SHORTEST_SIDE]
+
+
 def _image_axis(shape: list[int]) -> int | None:
     """The first of the two adjacent long axes that are an image's height and width.
 
@@ -88,8 +94,7 @@ def _image_axis(shape: list[int]) -> int | None:
     shape and the two before it are equal. Where colours follow, it must be shorter still, so that
     a long clip `(T, H, W, 3)` from an upright camera is cut into its frames.
     """
-    pairs = [at for at in range(len(shape) - 1) if min(shape[at : at + 2]) >= _SHORTEST_SIDE]
-    if not pairs:
+    if not (pairs := _long_pairs(shape)):
         return None
     at = pairs[-1]
     if at - 1 in pairs and shape[at] != shape[at + 1]:
@@ -154,24 +159,51 @@ def _whole_value(field: Field, *, may_split: bool) -> Layout:
     return Layout(shape, tuple(range(len(shape))), len(shape) - splits)
 
 
-def _is_feature_map(field: Field, layout: Layout, rows: trial.Rows) -> bool:
+def _first_values(field: Field, batch: Batch) -> list[np.ndarray]:
+    """A few rows of the key and of its twin under "next", in that order, where there are any."""
+    own = field.key[1:] if field.key[:1] == ("next",) else field.key
+    rows = trial.first_rows({key: batch[key] for key in (own, ("next", *own)) if key in batch})
+    count = _TRIAL_BYTES // field.row_bytes + 2
+    return [each[:count] for each in rows.values() if each.shape[1:] == field.shape and len(each)]
+
+
+def _cut(field: Field, layout: Layout, values: np.ndarray) -> list[list[bytes]]:
+    """The planes of each value."""
+    planes = np.ascontiguousarray(layout.arrange(values, len(field.shape)))
+    return [
+        [each.tobytes() for each in row] for row in planes.reshape(len(values), layout.planes, -1)
+    ]
+
+
+def _layout_that_shares(field: Field, by_shape: Layout, twins: list[np.ndarray]) -> Layout:
+    """Of three long axes, the one along which the values slide is the stack, or the time."""
+    before, after = twins if len(twins) > 1 else (twins[0][:-1], twins[0][1:])
+
+    def new_share(layout: Layout) -> float:
+        rows = zip(_cut(field, layout, before), _cut(field, layout, after), strict=True)
+        return float(np.median([len({*new} - {*old}) / len({*new}) for old, new in rows]))
+
+    if not len(before) or new_share(by_shape) <= _MANY_NEW:
+        return by_shape
+    axes = range(len(field.shape))
+    for at in _long_pairs(field.shape):
+        layout = Layout(field.shape, (*axes[:at], *axes[at + 2 :], at, at + 1), 2)
+        if new_share(layout) <= _FEW_NEW:
+            return layout
+    return by_shape
+
+
+def _is_feature_map(field: Field, layout: Layout, values: np.ndarray) -> bool:
     """Whether a key has many small planes that do not compress, and repeat only as a whole.
 
     Each plane would cost an id, an entry and a place in the digest index, to no purpose.
     """
-    own = field.key[1:] if field.key[:1] == ("next",) else field.key
-    twins = (rows.get(key) for key in (own, ("next", *own)))
-    arrays = [each for each in twins if each is not None and each.shape[1:] == field.shape]
-    if not arrays or not len(arrays[0]):
+    if layout.planes < _FEWEST_FEATURES or field.row_bytes > layout.planes * _LARGEST_FEATURE_BYTES:
         return False
-    values = np.concatenate(
-        [each[: _FEATURE_MAP_TRIAL_BYTES // field.row_bytes + 2] for each in arrays]
-    )
-    planes = np.ascontiguousarray(layout.arrange(values, len(field.shape)))
-    planes = planes.reshape(len(values), layout.planes, -1).view(np.uint8)
-    distinct = list({plane.tobytes(): None for plane in planes.reshape(-1, planes.shape[-1])})
-    distinct_rows = len({row.tobytes() for row in planes})
-    if len(distinct) < WORTHWHILE_RATIO * distinct_rows * layout.planes:
+    rows = _cut(field, layout, values)
+    distinct = list({plane: None for row in rows for plane in row})
+    # One value cannot show whether the next would share its planes.
+    if len(rows) < 2 or len(distinct) < WORTHWHILE_RATIO * len({*map(tuple, rows)}) * layout.planes:
         return False
     kind = PlaneKind(field.dtype, layout.plane_shape, len(distinct))
     return trial_ratio(distinct, kind, "zstd") > WORTHWHILE_RATIO and (
@@ -185,21 +217,48 @@ def _layout_for(field: Field, options: Options, batch: Batch) -> Layout | None:
     if layout is None:
         is_large = options.shares_all and field.row_bytes >= SMALLEST_SHARED_BYTES
         return _whole_value(field, may_split=True) if is_large else None
-    has_many = layout.planes >= _FEWEST_FEATURES
-    if stack or not has_many or field.row_bytes > layout.planes * _LARGEST_FEATURE_BYTES:
+    is_plain = len(_long_pairs(field.shape)) == 1 and layout.planes < _FEWEST_FEATURES
+    if stack or is_plain or not (twins := _first_values(field, batch)):
         return layout
-    own = field.key[1:] if field.key[:1] == ("next",) else field.key
-    twins = {key: batch[key] for key in (own, ("next", *own)) if key in batch}
-    if not _is_feature_map(field, layout, trial.first_rows(twins)):
-        return layout
-    return _whole_value(field, may_split=False) if options.shares_all or len(twins) > 1 else None
+    layout = _layout_that_shares(field, layout, twins)
+    if _is_feature_map(field, layout, np.concatenate(twins)):
+        return _whole_value(field, may_split=False)
+    return layout
+
+
+def _within_kinds(
+    fields: Sequence[Field],
+    layouts: list[Layout | None],
+    known: Iterable[tuple[str, tuple[int, ...]]],
+    options: Options,
+) -> list[Layout | None]:
+    """Keys that only `frames="all"` shares stay dense once images and text would lack kinds."""
+    kinds, optional = {*known, (JSON, ())}, {}
+    for at, (field, layout) in enumerate(zip(fields, layouts, strict=True)):
+        if layout and options.shares_all and not _long_pairs(field.shape):
+            optional[at] = (field.dtype, layout.plane_shape)
+        elif layout:
+            kinds.add((field.dtype, layout.plane_shape))
+    for kind in optional.values():
+        if len(kinds) < _MOST_KINDS_FOR_ALL:
+            kinds.add(kind)
+    dense = {at for at, kind in optional.items() if kind not in kinds}
+    return [None if at in dense else layout for at, layout in enumerate(layouts)]
+
+
+def sharing_all(options: Options) -> Options:
+    """As if the user had passed `frames="all"`."""
+    return replace(options, find_images=True, shares_all=True, stacks={})
 
 
 def with_all_frames(manifest: Manifest, options: Options) -> Manifest:
-    """The manifest that `frames="all"` would have given."""
+    """The manifest that `frames="all"` would have given; the same if that has too many kinds."""
     fields = [column.field for column in manifest.columns]
     blank = replace(manifest, kinds=(), shards=()).with_columns(())
-    return with_fields(blank, fields, replace(options, find_images=True, shares_all=True), {})
+    try:
+        return with_fields(blank, fields, sharing_all(options), {})
+    except SchemaError:
+        return manifest
 
 
 def with_fields(
@@ -212,12 +271,10 @@ def with_fields(
     check_fields([*(column.field for column in manifest.columns), *fields])
     numbers = {(kind.dtype, kind.shape): number for number, kind in enumerate(manifest.kinds)}
     backend, columns = BACKENDS[manifest.backend], list(manifest.columns)
-    for field in fields:
-        layout = _layout_for(field, options, batch)
-        is_new_kind = layout and (field.dtype, layout.plane_shape) not in numbers
-        is_optional = options.shares_all and not find_layout(field, None, find_images=True)
-        if is_new_kind and is_optional and len(numbers) >= _MOST_KINDS_FOR_ALL:
-            layout = None
+    layouts = _within_kinds(
+        fields, [_layout_for(each, options, batch) for each in fields], numbers, options
+    )
+    for field, layout in zip(fields, layouts, strict=True):
         kind = None
         if layout is not None or field.dtype == JSON:
             shape = layout.plane_shape if layout else ()

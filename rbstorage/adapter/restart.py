@@ -16,7 +16,7 @@ from rbstorage.adapter.storage import SafeMemmapStorage
 from rbstorage.adapter.tree import check_containers
 from rbstorage.errors import CorruptStoreError, warn
 from rbstorage.format.durability.checksums import CHECKSUM, NUMBER, lead_in_latest_rows
-from rbstorage.format.durability.history import History
+from rbstorage.format.history import History
 from rbstorage.format.paths import BUFFER_METADATA, PRIVATE_DIR, SNAPSHOT_DIR, STOCK_METADATA
 from rbstorage.snapshot import (
     LostStoreError,
@@ -150,7 +150,7 @@ class Restart:
 
 
 def _store_is_ahead(found: Survivors, checkpoint: Path) -> bool:
-    """Whether it has at least as many of the rows that a full ring would now hold."""
+    """By their history, or else by which has more of the rows that a full ring would now hold."""
     ours, theirs = found.snapshot.manifest.history, _history(checkpoint)
     if theirs.supersedes(ours):
         return False

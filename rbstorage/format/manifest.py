@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from rbstorage.format import paths
-from rbstorage.format.durability.history import History
+from rbstorage.format.history import History
 from rbstorage.format.ids import ID
 from rbstorage.format.placement import DISK, RAM, Tier
 from rbstorage.format.planes import Layout, PlaneKind

@@ -10,7 +10,7 @@ import numpy as np
 
 from rbstorage.format.manifest import Column, Manifest
 from rbstorage.format.schema import Batch, show_keys
-from rbstorage.geometry import planes_per_frame, planes_per_row
+from rbstorage.geometry import planes_per_frame, planes_per_row, sharing_all
 from rbstorage.options import Options
 from rbstorage.planner.planes import PlaneCounter
 from rbstorage.planner.profile import (
@@ -56,7 +56,7 @@ def measure(
     manifest = manifest_for(examples.fields, examples.env_shape, options, first)
     meters = [_Meter(manifest, options, width)]
     if options.find_images and not options.shares_all:
-        shared = replace(options, shares_all=True)
+        shared = sharing_all(options)
         other = manifest_for(examples.fields, examples.env_shape, shared, first)
         if other.columns != manifest.columns:
             meters.append(_Meter(other, shared, width))
@@ -161,5 +161,6 @@ def _assumptions(kind: KindProfile) -> Iterator[str]:
     if kind.distinct_share < 0.995:
         yield (
             "frames recur more in a longer run, which makes the full buffer "
-            f"{1 - kind.distinct_share:.0%} smaller (the peak and the verdict do not rely on this)"
+            f"{1 - kind.distinct_share:.0%} smaller (the peak and the verdict do not rely on "
+            "this); shuffled rows look the same but need more, so give rows in their own order"
         )

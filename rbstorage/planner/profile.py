@@ -6,7 +6,14 @@ from typing import Literal, NamedTuple
 
 from rbstorage.format.manifest import Column, Manifest
 from rbstorage.format.schema import Batch, Field, Key, show_key, show_keys
-from rbstorage.geometry import find_layout, likely_depth, ring_shape, stack_for, with_fields
+from rbstorage.geometry import (
+    find_layout,
+    likely_depth,
+    ring_shape,
+    sharing_all,
+    stack_for,
+    with_fields,
+)
 from rbstorage.options import Options
 
 _USUAL_DEPTH, _LONGEST_STACKED_SIDE = 4, 128
@@ -206,6 +213,6 @@ def from_shapes(
             profile = replace(profile, assumed=(*profile.assumed, note))
     others = [] if stack else as_stacks(profile, options, range(len(profile.kinds)))
     if options.find_images and not options.shares_all:
-        shared = replace(options, shares_all=True)
+        shared = sharing_all(options)
         others.append(with_all(_assume_all(fields, shared, stack or "sure", [])))
     return replace(profile, alternatives=tuple(others))

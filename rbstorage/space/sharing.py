@@ -11,7 +11,7 @@ WORTHWHILE_SHARE = 2 / 3
 
 _FEWEST_PLANES_IN_A_STACK = 3
 _COLOURS = 3
-_CLEARLY_CLOSER = 0.9
+_CLOSER_THAN_NEXT, _CLOSER_THAN_A_CLIP = 0.9, 0.5
 # A row that adds this share of its planes or more shares few.
 _POOR_SHARE = 0.75
 _MOST_ELEMENTS_COMPARED = 2**12
@@ -33,15 +33,22 @@ def is_spoiled_stack(
     shifts = [shift for shift in (1, _COLOURS) if shift < count and count % shift == 0]
     if any(np.array_equal(before[:, shift:], after[:, :-shift]) for shift in shifts):
         return False  # It shares well, and its rows are clips, shuffled, or the first ones.
-    if after_is_next and count > _COLOURS and new_planes > count / _POOR_SHARE - 1 / 2:
-        return True  # Not even the next step's own planes are those under "next".
+    if after_is_next and any(_slides(each, shift) for each in (before, after) for shift in shifts):
+        return True  # One of the two is a sound stack, and the other is not its neighbour.
+    # In a smooth clip that follows another, the shift also brings frames a little closer.
+    closer = _CLOSER_THAN_NEXT if after_is_next else _CLOSER_THAN_A_CLIP
     before, after = (each[..., ::stride].astype(np.complex64).real for each in (before, after))
     with np.errstate(all="ignore"):
         return any(
             np.square(after[:, :-shift] - before[:, shift:]).sum()
-            < _CLEARLY_CLOSER * np.square(after[:, :-shift] - before[:, :-shift]).sum()
+            < closer * np.square(after[:, :-shift] - before[:, :-shift]).sum()
             for shift in shifts
         )
+
+
+def _slides(rows: np.ndarray, shift: int) -> bool:
+    """Whether most rows hold the planes of the one before, moved along by `shift`."""
+    return 2 * np.count_nonzero((rows[:-1, shift:] == rows[1:, :-shift]).all((1, 2))) > len(rows)
 
 
 def spoiled_stack_advice(keys: Iterable[Key], new_frames: float, frames: float) -> str:

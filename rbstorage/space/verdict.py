@@ -106,8 +106,8 @@ def round_steps(steps: int) -> int:
     return steps // unit * unit
 
 
-def describe(need: Need, machine: Machine, directory: str, frame_keys: str) -> str:
-    """One sentence with the need, the room and the consequence."""
+def describe(need: Need, machine: Machine, directory: str, frame_keys: str, length: int = 0) -> str:
+    """One sentence with the need, the room and the consequence, for a ring of that `length`."""
     room, parts = machine.room(need), f"dense keys alone: {format_size(need.dense_bytes)}"
     if need.frame_bytes:
         parts = (
@@ -124,7 +124,9 @@ def describe(need: Need, machine: Machine, directory: str, frame_keys: str) -> s
     fits = machine.judge(need) != "no"
     step = need.full_at_step(room.disk_bytes if fits else room.total_bytes)
     when = f"at about step {round_steps(step):,}" if step else "at the first write"
-    if step is None:
+    if step and step < length:
+        when = "soon"
+    elif step is None:
         when = "as it overwrites its rows" if machine.can_start(need) else "at the first write"
     has = (
         f"{directory} has {format_size(room.disk_bytes)} to spare and the RAM fallback "

@@ -20,8 +20,8 @@ import uuid
 from collections.abc import Iterable
 from dataclasses import replace
 
-from rbstorage.format.durability.history import History
 from rbstorage.format.durability.sync_files import fingerprint_of, pack_schema, schema_of
+from rbstorage.format.history import History
 from rbstorage.format.manifest import Manifest
 from rbstorage.format.paths import (
     DIGESTS_FILE,

@@ -340,7 +340,7 @@ class Store:
         """As `load`, for rows that another storage saved as plain arrays."""
         return self._lock.change(lambda: self._loader.load_dense(rows, keep_order))
 
-    def find_survivors(self, *, salvage: bool) -> Survivors | None:
+    def find_survivors(self, *, salvage: bool = False) -> Survivors | None:
         """What can be kept of the store that an earlier run left, if any. It changes nothing."""
         return self._lock.change(lambda: self._resumer.find(salvage=salvage))
 

@@ -171,3 +171,51 @@ def test_the_repr_adds_up():
     saving = float(re.search(r"saving=([\d.]+)x", text)[1])
     assert sizes["logical"] / sizes["stored"] == pytest.approx(saving, rel=0.03)
     assert sizes["stored"] + sizes["reserved"] == pytest.approx(sizes["disk"], rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("frame", "depth", "axis"), [((30, 40), 16, 3), ((64, 64, 3), 24, 3), ((64, 96), 64, 1)]
+)
+@pytest.mark.parametrize("has_next", [True, False])
+def test_the_first_rows_show_which_of_three_long_axes_slides(frame, depth, axis, has_next):
+    rows = transitions(noise(20 + depth, *frame).unfold(0, depth, 1).movedim(-1, axis))
+    rb = buffer(20)
+    with rb.storage:
+        stats = fill(rb, rows if has_next else rows.exclude("next"))
+    assert stats.planes == (19 + depth + has_next) * torch.Size(frame[2:]).numel()
+
+
+def test_a_feature_map_that_stays_the_same_for_an_episode_is_stored_once():
+    goals = torch.randn(4, 64, 16, 16).repeat_interleave(25, 0)
+    rb = buffer(100)
+    with rb.storage:
+        assert fill(rb, TensorDict(goal=goals, batch_size=[100])).planes == 4
+
+
+def test_one_first_row_does_not_make_a_stack_a_feature_map():
+    stacks = noise(51, 32, 32).unfold(0, 32, 1).movedim(-1, 1)
+    rb = buffer(20)
+    with rb.storage:
+        assert fill(rb, TensorDict(pixels=stacks, batch_size=[20]), batch=1).planes == 51
+
+
+def test_advice_on_all_never_fails_for_want_of_kinds():
+    rows = TensorDict({f"key {at}": torch.randn(20, 64 + at) for at in range(28)}, [20])
+    rows.update({f"image {at}": noise(20, 16, 16 + at) for at in range(5)})
+    assert rbstorage.plan(rows, 20).fits
+    rows.update({f"image {at}": noise(20, 16, 16 + at) for at in range(34)})
+    rb = buffer(10**5, frames=None, disk_budget="1MB", ram_budget=0)
+    with rb.storage, pytest.raises(StorageFullError):
+        rb.extend(rows)
+
+
+@pytest.mark.parametrize("case", ["every second step of cameras", "smooth clips"])
+def test_rows_that_share_nothing_by_nature_are_not_taken_for_a_spoiled_stack(case):
+    if case == "smooth clips":
+        video = torch.randn(1600, 24, 32).cumsum(0) + torch.arange(1600)[:, None, None]
+        rows = TensorDict(video=video.view(200, 8, 24, 32), batch_size=[200])
+    else:
+        rows = transitions(noise(4, 24, 32) // 2 + noise(401, 4, 24, 32) // 8)[::2]
+    rb = buffer(200)
+    with rb.storage:
+        fill(rb, rows)

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
-from rbstorage.format.durability.history import History
+from rbstorage.format.history import History
 from rbstorage.format.manifest import Manifest, checksums_column
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.versions import v1

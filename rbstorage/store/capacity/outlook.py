@@ -123,13 +123,17 @@ class Outlook:
             message += (
                 " A max-value writer keeps scattered rows, so it counts on no sharing between them."
             )
+        elif evidence.seems_shuffled:
+            message += " The rows seem to be shuffled, so they may share more than this counts on."
         on_disk = machine.judge(need) == "ram"
         options = self._better_options(need)
         return f"{message} {verdict.remedies(found.cautious, machine, options, on_disk=on_disk)}"
 
     def _describe(self, manifest: Manifest, need: Need, machine: Machine) -> str:
         directory = str(self._budget.directory.path)
-        message = verdict.describe(need, machine, directory, frame_keys(manifest))
+        message = verdict.describe(
+            need, machine, directory, frame_keys(manifest), self._rows.tally.length
+        )
         return message if io.HAS_MEMFD else f"{message} This system has no RAM fallback."
 
     def _better_options(self, need: Need) -> list[str]:

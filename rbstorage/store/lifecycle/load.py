@@ -17,7 +17,7 @@ from rbstorage.errors import CorruptStoreError, StorageFullError, warn
 from rbstorage.format import files
 from rbstorage.format.backends import BACKENDS
 from rbstorage.format.durability.checksums import NUMBER, numbers_in_ring_order
-from rbstorage.format.durability.history import History
+from rbstorage.format.history import History
 from rbstorage.format.manifest import Column, Manifest, checksums_column
 from rbstorage.format.placement import DISK
 from rbstorage.format.schema import Batch, Key
