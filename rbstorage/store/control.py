@@ -189,6 +189,8 @@ class PreflightPart(Structure):
     _fields_ = (
         # The largest size of the full ring's frames that has been looked at.
         ("largest_bytes", c_int64),
+        # The last look found ample room, so only a larger ring is looked at before so many rows.
+        ("ample_until_rows", c_int64),
         # The last look found a shortfall, which was too doubtful to tell.
         ("is_in_doubt", c_bool),
         # The ring was let through once, so later verdicts are warnings at most.

@@ -1,7 +1,8 @@
 """A short history of what writes have added, from which the forecast takes its rates.
 
-The totals are noted at *marks*. A mark is due after an eighth more rows, or after a small share of
-the room, whichever comes first. So the last few span the recent past, whatever a row is.
+The totals are noted at *marks*. A mark is due after an eighth more rows, but at most 1% of the ring
+and at least 125 rows, or a 32nd of a small ring. It is due sooner once a 64th of the room has been
+used. So the last few span the recent past, whatever a row is.
 """
 
 from rbstorage.space.forecast import Rate

@@ -32,6 +32,8 @@ _MOST_START_UP_ROWS, _MOST_START_UP_WRITES = 2**16, 256
 _START_UP_SHARE, _NOISY_SPELL_SHARE = 0.45, 0.75
 # A rate is still rising if the latest is this much higher than the recent.
 _RISING = 1.25
+# A look takes a millisecond, so it is rare while the disk would hold this many times the frames.
+_AMPLE = 2
 # A full ring is looked at again once it seems this much larger.
 _NOTICEABLE = 1.03
 # An estimate that grows by this little is no reason to doubt what was preallocated for it.
@@ -66,7 +68,9 @@ class Preflight:
         if not self._growth.rows:
             self._before_any_measurement(pending_rows)
             self._judge_first_write(pending_rows)
-        elif not self._outlook.is_full or self._seems_larger(pending_rows):
+            return
+        can_skip = self._outlook.is_full or self._growth.rows < self._own.ample_until_rows
+        if not can_skip or self._seems_larger(pending_rows):
             self._look(pending_rows)
 
     def _before_any_measurement(self, batch_rows: int) -> None:
@@ -104,11 +108,8 @@ class Preflight:
         return True
 
     def _look(self, pending_rows: int) -> None:
-        own, machine, evidence = (
-            self._own,
-            self._outlook.machine(),
-            self._outlook.evidence(pending_rows),
-        )
+        own, machine = self._own, self._outlook.machine()
+        evidence = self._outlook.evidence(pending_rows)
         found = self._outlook.forecast(evidence)
         if _cannot_wait(found.expected, evidence, machine):
             evidence = evidence._replace(recent=evidence.latest)
@@ -122,6 +123,9 @@ class Preflight:
         is_early = rows < min(_VERDICT_ROWS, found.expected.steps // 4)
         frame_room = room.total_bytes - found.expected.dense_bytes
         is_roomy = evidence.frame_bytes + _batch_bytes(evidence) < _VERDICT_SHARE * frame_room
+        is_settled = own.has_checked_sharing or self._options.preflight == "off"
+        is_ample = machine.judge(found.cautious.with_frames_times(_AMPLE)) == "disk"
+        own.ample_until_rows = 2 * rows if is_settled and is_ample else 0
         if self._options.preflight == "off" or (is_early and is_roomy):
             return
         own.is_in_doubt = False
