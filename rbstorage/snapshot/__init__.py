@@ -9,7 +9,16 @@ from rbstorage.snapshot.buffer_files import (
     record_buffer_files,
 )
 from rbstorage.snapshot.damage import bytes_to_check, rows_in_ram, verify
-from rbstorage.snapshot.discover import is_held, open_live, read_live, status_of, stores_below
+from rbstorage.snapshot.discover import (
+    Contents,
+    contents_of,
+    is_held,
+    open_live,
+    read_live,
+    status_of,
+    stores_below,
+)
+from rbstorage.snapshot.finished import ChangedError, Finished, check_still_finished
 from rbstorage.snapshot.live_damage import Finding, findings
 from rbstorage.snapshot.metadata import manifest_in, read_digests
 from rbstorage.snapshot.row_checks import has_checksums, stored_records, true_records
@@ -19,8 +28,11 @@ from rbstorage.snapshot.stats import Stats, pinned_bytes, stats_of
 from rbstorage.snapshot.survivors import Left, LostStoreError, Survivors, is_blank
 
 __all__ = [
+    "ChangedError",
+    "Contents",
     "FileView",
     "Finding",
+    "Finished",
     "Folder",
     "Left",
     "LostStoreError",
@@ -29,6 +41,8 @@ __all__ = [
     "Survivors",
     "bytes_to_check",
     "check_buffer_files",
+    "check_still_finished",
+    "contents_of",
     "damaged_buffer_files",
     "findings",
     "has_checksums",

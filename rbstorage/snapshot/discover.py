@@ -1,6 +1,7 @@
-"""Finding the stores under a directory, and reading one that a run may be changing."""
+"""What a directory holds: its kind, its stores, and whether a run may be changing them."""
 
 import contextlib
+import enum
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -9,8 +10,17 @@ from typing import TypeVar
 
 from rbstorage.errors import CorruptStoreError
 from rbstorage.format import files, owners
-from rbstorage.format.paths import LOCK_FILE, PRIVATE_DIR, SNAPSHOT_DIR, STATE_FILE
+from rbstorage.format.paths import (
+    BUFFER_METADATA,
+    LOCK_FILE,
+    PRIVATE_DIR,
+    SNAPSHOT_DIR,
+    STATE_FILE,
+    STOCK_METADATA,
+    ZARR_METADATA,
+)
 from rbstorage.format.state import STATE_BYTES
+from rbstorage.snapshot.metadata import manifest_in
 from rbstorage.snapshot.snapshot import Snapshot
 from rbstorage.snapshot.sources import Folder
 from rbstorage.system import paths
@@ -18,11 +28,79 @@ from rbstorage.system.directory import Directory
 
 T = TypeVar("T")
 
+_RANK = re.compile(r"rank-\d+")
 # Ranks, the parts of a buffer's checkpoint, and the members of an ensemble.
-_ON_THE_WAY = re.compile(rf"rank-\d+|storage|{SNAPSHOT_DIR}|\d+")
+_ON_THE_WAY = re.compile(rf"{_RANK.pattern}|storage|{SNAPSHOT_DIR}|\d+")
 _ATTEMPTS = 200
 _STILL_ATTEMPTS = 10
 PAUSE_SECONDS = 0.01
+
+_IMPORT = "Make a checkpoint of it with the command `rbstorage convert`"
+
+
+class Contents(enum.Enum):
+    """The kinds of directory that users mix up. Each value says what it is, and what reads it."""
+
+    BUFFER = (
+        "is the checkpoint of a whole buffer. Load it with rb.loads or rbstorage.resume(rb, path), "
+        "or read it with rbstorage.open"
+    )
+    STORAGE = (
+        "holds a saved storage, but no sampler or writer. Load its rows with rb.storage.loads, or "
+        "read them with rbstorage.open"
+    )
+    SNAPSHOT = (
+        "is only the inner folder of a checkpoint. Load the directory that was saved to, or read "
+        "this one with rbstorage.open"
+    )
+    SCRATCH_DIR = (
+        "is a scratch_dir, not a checkpoint. To go on writing, make it the scratch_dir of a "
+        "storage and call rbstorage.resume(rb). To read it, call rbstorage.open"
+    )
+    STOCK_BUFFER = (
+        "is the checkpoint of a buffer on a stock storage. Load it with rb.loads, or make it one "
+        "that rbstorage.open reads with the command `rbstorage convert`"
+    )
+    STOCK_STORAGE = (
+        "holds a saved stock storage, but no sampler or writer. Load its rows with "
+        "rb.storage.loads, or make it a checkpoint that rbstorage.open reads with the command "
+        "`rbstorage convert`"
+    )
+    TENSORDICT = f"holds a memory-mapped TensorDict, as a stock scratch_dir does. {_IMPORT}"
+    ZARR = f"is a Zarr group of other arrays than a store's. {_IMPORT}"
+    OTHER = "holds no checkpoint and no store"
+
+    def describe(self, path: Path) -> str:
+        return f"{path} {self.value}."
+
+
+def contents_of(path: Path) -> Contents:
+    """By the names in it alone, so a damaged directory is still what it was."""
+
+    def has(*names: str) -> bool:
+        return any(paths.is_present(path / name) for name in names)
+
+    if has(f"storage/{STOCK_METADATA}"):
+        return Contents.STOCK_BUFFER
+    if has(f"storage/{SNAPSHOT_DIR}", BUFFER_METADATA):
+        return Contents.BUFFER
+    if has(STOCK_METADATA):
+        return Contents.STOCK_STORAGE
+    if has(SNAPSHOT_DIR):
+        return Contents.STORAGE
+    if paths.is_directory(path) and any(map(has_store_files, stores_below(path))):
+        manifest = manifest_in(Directory(path))
+        is_saved = manifest.role == "checkpoint" if manifest else path.name == SNAPSHOT_DIR
+        if is_saved or has(PRIVATE_DIR) or any(_RANK.fullmatch(n) for n in paths.names_in(path)):
+            return Contents.SNAPSHOT if is_saved else Contents.SCRATCH_DIR
+    if has("meta.json"):
+        return Contents.TENSORDICT
+    return Contents.ZARR if has(ZARR_METADATA, ".zgroup") else Contents.OTHER
+
+
+def has_store_files(root: Path) -> bool:
+    """A storage that is made and never written to leaves only a lock file."""
+    return bool(files.our_files(Directory(root)))
 
 
 def stores_below(folder: Path) -> Iterator[Path]:
@@ -62,7 +140,7 @@ def read_live(root: Path, action: Callable[[Snapshot], T]) -> T | None:
         except CorruptStoreError:
             still = still + 1 if state_bytes(root) == before else 0
             if still >= (_STILL_ATTEMPTS if was_held else 1) or not attempts_left:
-                if not before and (was_held or not files.our_files(Directory(root))):
+                if not before and (was_held or not has_store_files(root)):
                     break
                 raise
         time.sleep(PAUSE_SECONDS)

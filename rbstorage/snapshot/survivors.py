@@ -87,6 +87,14 @@ class Survivors:
         oldest = self.steps[0] if count == self.snapshot.manifest.shape[0] else 0
         return not np.array_equal(self.steps, np.roll(np.arange(count), -oldest))
 
+    def describe_loss(self) -> str:
+        """The start of a sentence about the dropped rows."""
+        cause = "had frames only in RAM"
+        if not self.rows_in_ram:
+            cause = "were not wholly on the disk, or fail their checksums"
+        root = self.snapshot.source.label("")
+        return f"{self.dropped_rows:,} of the {self.snapshot.length:,} rows in {root} {cause}"
+
     def before_gaps(self) -> np.ndarray:
         """The positions in `steps` of those whose next step is lost."""
         if self.is_as_left:
@@ -102,6 +110,8 @@ class Left:
     def __init__(self, directory: Directory) -> None:
         self._source = source = Folder(directory)
         self._state: State | None = None
+        # Whether the run synced every row to its files, and changed nothing afterwards.
+        self.is_closed_whole = False
         schema = read_schema(source)
         try:
             state, manifest = read_metadata(source)
@@ -116,6 +126,8 @@ class Left:
         is_current = schema is None or schema.identity == manifest.identity
         self._state = state if is_current else None
         self._is_believed = is_current and _is_believable(state, manifest, directory)
+        is_on_disk = not any(item.in_ram for item in manifest.placed)
+        self.is_closed_whole = self._is_believed and bool(state.clean) and is_on_disk
         if self._is_believed or schema is None:
             schema = schema_of(manifest.with_first_columns(state.tally.columns))
         self.schema = schema
@@ -173,7 +185,7 @@ class Left:
                 "it was not closed, the machine has restarted since or is another one, and it has "
                 "no row checksums on disk, so some writes may never have reached the disk"
             )
-        raise LostStoreError(f"{self._source.directory.path} cannot be resumed: {reason}.")
+        raise LostStoreError(f"{self._source.directory.path} cannot be resumed or read: {reason}.")
 
 
 def is_blank(directory: Directory) -> bool:

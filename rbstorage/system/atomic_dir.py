@@ -50,6 +50,14 @@ def put_back(path: Path) -> None:
         os.rename(_set_aside(path), path)
 
 
+def whereabouts(path: Path) -> Path:
+    """Where the directory is that `put_back` would leave at `path`. It changes nothing."""
+    if path.name and _whole_copy(path).is_dir():
+        return _whole_copy(path)
+    is_set_aside = path.name and not os.path.lexists(path) and _set_aside(path).is_dir()
+    return _set_aside(path) if is_set_aside else path
+
+
 def _exchange(first: Path, second: Path) -> bool:
     names = os.fsencode(first), os.fsencode(second)
     try:
