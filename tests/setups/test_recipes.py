@@ -1,6 +1,7 @@
-"""The code of docs/recipes.md that needs Pong or worker processes, run as the page has it."""
+"""The code of docs/recipes.md that needs an environment or workers, run as the page has it."""
 
 import contextlib
+import inspect
 import os
 import signal
 import warnings
@@ -10,7 +11,7 @@ import torch
 from tensordict import TensorDict
 from torchrl import envs
 from torchrl.collectors import Collector
-from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer
+from torchrl.data import LazyMemmapStorage, SliceSampler, TensorDictReplayBuffer
 
 import rbstorage
 from rbstorage import SafeMemmapStorage
@@ -22,10 +23,14 @@ STEPS = 600
 NORMALISING = "Normalising frames"
 
 
-def code_of(title):
+def blocks_of(title):
     page = (ROOT / "docs" / "recipes.md").read_text()
     section = page.split(f"\n## {title}\n")[1].split("\n## ")[0]
-    return "\n".join(block[2] for block in BLOCK.finditer(section))
+    return [block[2] for block in BLOCK.finditer(section)]
+
+
+def code_of(title):
+    return "\n".join(blocks_of(title))
 
 
 def run_code(code, **given):
@@ -125,6 +130,42 @@ def test_the_corrected_recipe_is_100_times_smaller_than_the_original_on_stock(po
     for path in tmp_path.rglob("*.memmap"):
         path.unlink()  # pytest keeps the folders of its last runs.
     assert stock_bytes >= 100 * du(pong.directory)
+
+
+@pytest.mark.parametrize("way", ["ReplayBuffer(", "fragmented=True"])
+def test_slices_of_batches_of_one_step_are_consecutive_steps(way):
+    arguments = inspect.signature(SliceSampler.__init__).parameters
+    if way == "fragmented=True" and "fragmented" not in arguments:
+        pytest.skip("this torchrl has no SliceSampler(fragmented=True)")
+    code = next(code for code in blocks_of("Slices from one step at a time") if way in code)
+    names = run_code(code.replace("1000", "120"))
+    # Episodes of different lengths, in a ring that turns twice.
+    makers = [
+        lambda steps=steps: envs.TransformedEnv(envs.PendulumEnv(), envs.StepCounter(steps))
+        for steps in (11, 17, 23)
+    ]
+    collector = Collector(envs.SerialEnv(3, makers), frames_per_batch=3, total_frames=300)
+    cameras, written = torch.randint(256, (101, 3, 1, 32, 32), dtype=torch.uint8), []
+    with names["storage"] as storage:
+        for time, batch in enumerate(collector):
+            assert batch.shape == (3, 1)
+            batch = batch.clone()
+            batch["time"], batch["env"] = torch.full((3, 1), time), torch.arange(3)[:, None]
+            batch["pixels"], batch["next", "pixels"] = cameras[time], cameras[time + 1]
+            written.append(batch.clone())
+            names["write"](batch)
+            if time < 10:
+                continue
+            slices = names["rb"].sample().reshape(-1, 8)
+            first = slices[:, :1]
+            assert len(slices) == 4 and first["time"].min() > time - 40
+            times = first["time"] + torch.arange(8)
+            expected = torch.cat(written, 1)[first["env"].expand(-1, 8), times]
+            assert not expected["next", "done"][:, :-1].any()
+            for key in ("time", "env", "th", "action", "pixels", ("next", "pixels")):
+                assert torch.equal(slices[key], expected[key])
+        assert storage.stats().planes
+    collector.shutdown()
 
 
 @pytest.fixture
