@@ -14,6 +14,8 @@ from rbstorage.system.directory import Directory
 
 _FRAMES_IN_A_CHUNK = 4
 _LARGEST_CHUNK_BYTES = 2**20
+# Of the group's metadata, which repeats that of each array.
+_ARRAYS_IN_A_BLOCK = 4
 
 
 class Backend:
@@ -77,7 +79,8 @@ class _ZarrBackend(Backend):
         return group_files(manifest, tally)
 
     def metadata_blocks(self, manifest: Manifest) -> int:
-        return 2 * (len(manifest.columns) + len(manifest.kinds))
+        arrays = len(manifest.columns) + len(manifest.kinds)
+        return 2 * arrays + arrays // _ARRAYS_IN_A_BLOCK
 
     def check_directory(self, directory: Directory) -> None:
         if directory.exists(ZARR_METADATA) and not files.is_our_group(directory):

@@ -1,6 +1,10 @@
 """The metadata that makes a directory of shards and columns a Zarr v3 group.
 
 It is written without zarr-python, whose event loop cannot be used from a finalizer or at exit.
+
+xarray asks more of it than Zarr does. Axes of the same name must have the same length, so arrays
+share only "row". And no attribute may have a name by which xarray decodes values: with a "dtype" of
+"bool", it would cast the ids of a mask's planes to bool.
 """
 
 import json
@@ -21,6 +25,8 @@ from rbstorage.format.state import Tally
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _ZSTD = {"name": "zstd", "configuration": {"level": ZSTD_LEVEL, "checksum": False}}
 _ZEROS = {"b": False, "f": 0.0, "c": [0.0, 0.0]}
+# Well below what `files.is_our_group` reads. Only very long keys come near it.
+_LONGEST_CONSOLIDATED_BYTES = 2**21
 
 
 def _array(
@@ -31,7 +37,7 @@ def _array(
     attributes: dict[str, Any],
     *,
     zstd: bool = False,
-) -> bytes:
+) -> dict[str, Any]:
     """`lengths` are those of a chunk and of a shard along the first axis."""
     chunk, shard = ([length, *shape[1:]] for length in lengths)
     sharding = {
@@ -40,7 +46,7 @@ def _array(
         "index_codecs": [_BYTES],
         "index_location": "end",
     }
-    document = {
+    return {
         "zarr_format": 3,
         "node_type": "array",
         "shape": shape,
@@ -52,12 +58,11 @@ def _array(
         "dimension_names": names,
         "attributes": attributes,
     }
-    return json.dumps(document, indent=2).encode()
 
 
 def _describe(column: Column) -> dict[str, Any]:
     field, layout = column.field, column.layout
-    description = {"key": list(field.key), "dtype": field.dtype, "shape": list(field.shape)}
+    description = {"key": list(field.key), "value_dtype": field.dtype, "shape": list(field.shape)}
     if layout is not None and column.kind is not None:
         planes = planes_array(column.kind)
         return {**description, "planes": planes, "view": layout.view, "order": layout.order}
@@ -71,23 +76,24 @@ def group_files(manifest: Manifest, tally: Tally) -> dict[str, bytes]:
         if kind.chunk_planes:
             # The name of a shard's file has three coordinates, whatever the shape of a plane.
             image = (math.prod(kind.shape[:-1]), kind.shape[-1])
-            documents[planes_array(number)] = _array(
+            name = planes_array(number)
+            documents[name] = _array(
                 (manifest.next_serial * kind.slots, *image),
                 CARRIERS[kind.dtype],
                 (kind.chunk_planes, kind.slots),
-                ["plane", "y", "x"],
-                {"dtype": kind.dtype, "slots": kind.slots, "slot_bits": SLOT_BITS},
+                [f"{name}_{axis}" for axis in ("plane", "y", "x")],
+                {"value_dtype": kind.dtype, "slots": kind.slots, "slot_bits": SLOT_BITS},
                 zstd=kind.chunk_zstd,
             )
     for column in (column for column in manifest.columns if column.row_bytes):
         chunk_rows, chunks = column_chunks(column.rows, column.row_bytes)
         name = column.name.partition("/")[0]
-        names = _axis_names(column.row_shape) if column.kind is None else ["plane_of_row"]
+        axes = [f"axis_{axis}" for axis in range(len(column.row_shape))]
         documents[name] = _array(
             (tally.length, *column.row_shape),
             column.dtype,
             (chunk_rows, chunk_rows * chunks),
-            ["row", *names],
+            ["row", *(f"{name}_{axis}" for axis in (axes if column.kind is None else ["id"]))],
             _describe(column),
         )
         keys.append({"key": list(column.field.key), "array": name})
@@ -98,10 +104,19 @@ def group_files(manifest: Manifest, tally: Tally) -> dict[str, bytes]:
         "last_step": tally.last_step,
         "keys": keys,
     }
+    arrays = {
+        f"{name}/{ZARR_METADATA}": json.dumps(document, indent=2).encode()
+        for name, document in documents.items()
+    }
+    return {**arrays, ZARR_METADATA: _group(facts, documents)}
+
+
+def _group(facts: dict[str, Any], arrays: dict[str, dict[str, Any]]) -> bytes:
+    """With a copy of the arrays' metadata, readers need not list the directory.
+
+    zarr-python would warn of our folder that is no array, and xarray of the missing copy.
+    """
     group = {"zarr_format": 3, "node_type": "group", "attributes": {"rbstorage": facts}}
-    arrays = {f"{name}/{ZARR_METADATA}": text for name, text in documents.items()}
-    return {**arrays, ZARR_METADATA: json.dumps(group, indent=2).encode()}
-
-
-def _axis_names(shape: Sequence[int]) -> list[str]:
-    return [f"axis_{axis}" for axis in range(len(shape))]
+    copy = {"kind": "inline", "must_understand": False, "metadata": arrays}
+    text = json.dumps({**group, "consolidated_metadata": copy}, separators=(",", ":"))
+    return (text if len(text) <= _LONGEST_CONSOLIDATED_BYTES else json.dumps(group)).encode()

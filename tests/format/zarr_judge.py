@@ -54,7 +54,7 @@ def read_group(group):
             planes = planes.reshape(len(values), *(about["view"][axis] for axis in about["order"]))
             values = planes.transpose(0, *1 + np.argsort(about["order"]))
             values = values.reshape(len(values), *about["shape"])
-        if about["dtype"] != "json":
+        if about["value_dtype"] != "json":
             result["/".join(entry["key"])] = values
     return result
 
