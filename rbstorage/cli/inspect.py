@@ -1,10 +1,10 @@
 """`rbstorage inspect`."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from rich.console import Console
 
 from rbstorage.cli import output, values
@@ -14,12 +14,11 @@ from rbstorage.format import files
 from rbstorage.format.manifest import Column
 from rbstorage.format.schema import JSON, show_key
 from rbstorage.format.shards.record import NO_CODEC
-from rbstorage.snapshot import Snapshot, open_live, read_live, stats_of, status_of
+from rbstorage.snapshot import Snapshot, open_live, stats_of, status_of
 from rbstorage.system.directory import Directory
 from rbstorage.terminal import print_trimmed, table
 from rbstorage.units import format_size
 
-_ROWS_DRAWN_UNASKED = 8
 _STATUSES = {
     "checkpoint": "a checkpoint",
     "live": "a store that is in use",
@@ -121,37 +120,37 @@ def _show(store: dict[str, Any], console: Console) -> None:
         print_trimmed(console, shards)
 
 
-def _draw(root: Path, rows: str | None, png: Path) -> None:
-    from rbstorage.cli import contact_sheet
-
-    def sheet(snapshot: Snapshot) -> Any:
-        if not snapshot.length:
-            return None
-        if rows is not None:
-            return contact_sheet.draw(snapshot, values.rows(rows, snapshot.length))
-        spread = np.linspace(0, snapshot.length - 1, _ROWS_DRAWN_UNASKED).astype(int)
-        return contact_sheet.draw(snapshot, np.unique(spread).tolist())
-
-    image = read_live(root, sheet)
-    if image is None:
-        raise UsageError(f"{root} has no rows to draw.")
-    try:
-        image.save(png, format="PNG")
-    except OSError as error:
-        raise UsageError(f"--png {png} cannot be written: {error.strerror or error}.") from None
+def _check_drawing(
+    roots: list[Path], rows: str | None, keys: Sequence[str], png: str | None, gif: str | None
+) -> None:
+    if (rows is not None or keys) and not (png or gif):
+        option = "--key" if keys else "--rows"
+        raise UsageError(f"{option} chooses what is drawn. Add --png rows.png or --gif rows.gif.")
+    if (png or gif) and len(roots) > 1:
+        option = "--png" if png else "--gif"
+        raise UsageError(f"{option} draws one store, but there are {len(roots)}. Give {roots[0]}.")
+    if png and gif and os.path.realpath(png) == os.path.realpath(gif):
+        raise UsageError(f"--png and --gif both name {png}. Give each its own file.")
 
 
-def run(directory: str, rows: str | None, png: str | None, as_json: bool) -> int:
+def run(
+    directory: str,
+    rows: str | None,
+    keys: Sequence[str],
+    png: str | None,
+    gif: str | None,
+    as_json: bool,
+) -> int:
     roots = values.stores(directory)
-    if rows is not None and png is None:
-        raise UsageError("--rows chooses what --png draws. Add --png rows.png.")
-    if png is not None and len(roots) > 1:
-        raise UsageError(f"--png draws one store, but there are {len(roots)}. Give {roots[0]}.")
+    _check_drawing(roots, rows, keys, png, gif)
+    drawn: list[str] = []
     found, status = [], FINE
     for root in roots:
         try:
-            if png is not None:
-                _draw(root, rows, Path(os.path.expanduser(png)))
+            if png or gif:
+                from rbstorage.cli.drawing.files import draw
+
+                drawn = draw(root, rows, keys, png, gif)
             found.append(describe(root))
         except CorruptStoreError as error:
             found.append({"path": str(root), "status": "damaged", "error": str(error)})
@@ -166,6 +165,6 @@ def run(directory: str, rows: str | None, png: str | None, as_json: bool) -> int
             output.complain(store["error"])
         else:
             _show(store, console)
-    if png is not None and status == FINE:
-        console.print(f"\nDrew {png}", soft_wrap=True)
+    if drawn:
+        console.print("", *drawn, sep="\n", soft_wrap=True)
     return status

@@ -50,7 +50,7 @@ def _show_version(context: click.Context, option: click.Parameter, asked: bool) 
     "--version", is_flag=True, expose_value=False, callback=_show_version, help="Show the version."
 )
 def commands() -> None:
-    """Plan, inspect, verify and clean the files of SafeMemmapStorage."""
+    """Plan, inspect, verify, convert and clean the files of SafeMemmapStorage."""
 
 
 @commands.command(
@@ -108,19 +108,38 @@ def plan(**typed: Any) -> int:
 
 @commands.command(
     short_help="Show what a store or checkpoint holds.",
-    epilog=_examples("inspect /scratch/run", "inspect checkpoint --rows 0,500,-1 --png rows.png"),
+    epilog=_examples(
+        "inspect /scratch/run",
+        "inspect checkpoint --rows 0,500,-1 --png rows.png",
+        "inspect checkpoint --rows 500-700 --key next.pixels --key action --gif rows.gif",
+    ),
 )
 @click.argument("directory", metavar="DIR")
 @click.option(
-    "--png", metavar="FILE", callback=_path, help="Draw some rows' stacks as a contact sheet."
+    "--png", metavar="FILE", callback=_path, help="Draw some rows' frames as a contact sheet."
 )
-@click.option("--rows", metavar="ROWS", help="The rows to draw: 0,500 or 10-15 (default: eight).")
+@click.option(
+    "--gif", metavar="FILE", callback=_path, help="Animate one environment's rows, oldest first."
+)
+@click.option(
+    "--rows",
+    metavar="ROWS",
+    help="The rows to draw: 0,500 or 10-15 (default: eight, or for --gif the last 200 steps).",
+)
+@click.option(
+    "--key",
+    "keys",
+    metavar="KEY",
+    multiple=True,
+    help="An image key to draw (default: all), or another key to add to the captions. "
+    "Repeat it for more keys.",
+)
 @_json_option
-def inspect(directory: str, rows: str | None, png: str | None, as_json: bool) -> int:
+def inspect(**typed: Any) -> int:
     """Show what DIR, a scratch_dir or a checkpoint, holds. Safe while a run is writing."""
     from rbstorage.cli import inspect
 
-    return inspect.run(directory, rows, png, as_json)
+    return inspect.run(**typed)
 
 
 @commands.command(
@@ -134,6 +153,34 @@ def verify(directory: str, as_json: bool) -> int:
     from rbstorage.cli import verify
 
     return verify.run(directory, as_json)
+
+
+@commands.command(
+    short_help="Copy or merge buffers and data sets into another format.",
+    epilog=_examples(
+        "convert demos.zarr demos",
+        "convert run-1/checkpoint run-2/checkpoint merged",
+        "convert checkpoint rows.zarr --to zarr",
+    ),
+)
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.argument("target", metavar="TARGET")
+@click.option(
+    "--to",
+    "target_format",
+    type=click.Choice(["rbstorage", "zarr", "memmap"], case_sensitive=False),
+    default="rbstorage",
+    help="The format of TARGET (default: rbstorage).",
+)
+def convert(sources: tuple[str, ...], target: str, target_format: str) -> int:
+    """Write the rows of every SOURCE, oldest first, to TARGET, which must not exist yet.
+
+    A SOURCE is a checkpoint of this or of the stock storage, the scratch_dir of a run that has
+    ended, a TensorDict.memmap directory, or a Zarr group.
+    """
+    from rbstorage.cli import convert
+
+    return convert.run(sources, target, target_format)
 
 
 @commands.command(

@@ -14,7 +14,6 @@ from rbstorage.units import parse_count, parse_size
 
 _DTYPE_ALIASES = {"byte": "uint8", "half": "float16", "double": "float64", "long": "int64"}
 _SMALLEST_BARE_SIZE = 10**6
-_MOST_ROWS_DRAWN = 64
 
 
 @contextlib.contextmanager
@@ -94,9 +93,9 @@ def _holds_a_store(path: Path) -> bool:
         return False
 
 
-def rows(text: str, length: int) -> list[int]:
+def row_ranges(text: str, length: int) -> list[range]:
     """Row numbers and inclusive ranges; negative numbers count from the end."""
-    chosen: list[int] = []
+    chosen = []
     listed = re.sub(r"^[\[(](.*)[\])]$", r"\1", text.strip()).strip().removesuffix(",")
     for part in re.split(r"\s*,\s*|\s+", listed):
         match = re.fullmatch(r"(-?\d{1,10})|(\d{1,10})-(\d{1,10})", part.replace("_", ""), re.ASCII)
@@ -109,7 +108,5 @@ def rows(text: str, length: int) -> list[int]:
             raise UsageError(f"--rows has the range {part}, which runs backwards.")
         if first < -length or last >= length:
             raise UsageError(f"--rows has {part}, but the rows are 0 to {length - 1:,}.")
-        if len(chosen) + last - first >= _MOST_ROWS_DRAWN:
-            raise UsageError(f"--rows names more than the {_MOST_ROWS_DRAWN} rows of one sheet.")
-        chosen += [row % length for row in range(first, last + 1)]
+        chosen.append(range(first % length, last % length + 1))
     return chosen

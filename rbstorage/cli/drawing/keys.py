@@ -1,0 +1,87 @@
+"""Which keys are drawn, and which are written in the captions."""
+
+import re
+from collections.abc import Sequence
+
+from rbstorage.cli.output import UsageError
+from rbstorage.format.manifest import Column
+from rbstorage.format.planes import Layout
+from rbstorage.format.schema import JSON, Key, show_key
+from rbstorage.geometry import find_layout
+
+END_FLAGS = ("done", "terminated", "truncated")
+_MOST_UNASKED = 6
+
+
+def dotted(key: Key) -> str:
+    return ".".join(key) or "data"
+
+
+def without_next(key: Key) -> Key:
+    return key[1:] if key[:1] == ("next",) else key
+
+
+def _is_readable(column: Column) -> bool:
+    """numpy has only the bits of the other dtypes."""
+    return not column.field.dtype.startswith(("complex32", "float8"))
+
+
+def image_layout(column: Column) -> Layout | None:
+    """How a key is cut into planes, even if it is stored in full. None if it holds no images."""
+    if not _is_readable(column) or column.field.dtype.startswith("complex"):
+        return None
+    layout = column.layout or find_layout(column.field, None, find_images=True)
+    return layout if layout and layout.plane_ndim == 2 else None
+
+
+def _named(text: str, columns: Sequence[Column]) -> list[Column]:
+    """The column that `text` names, or all those nested under it."""
+    # A shell may have taken the quotes out of ("next", "pixels").
+    listed = re.sub(r"^[\[(](.*)[\])]$", r"\1", text.strip()).strip().removesuffix(",")
+    parts = tuple(part.strip().strip("'\"") for part in listed.split(","))
+    # Names may have dots and slashes of their own, so the literal readings come first.
+    for key in ((text,), parts, tuple(text.split("/")), tuple(text.split("."))):
+        if found := [column for column in columns if column.field.key[: len(key)] == key]:
+            return found
+    if found := [c for c in columns if text in (dotted(c.field.key), "/".join(c.field.key))]:
+        return found
+    known = ", ".join(dotted(column.field.key) for column in columns)
+    raise UsageError(f"--key {text!r} is not in this store. Its keys are {known}.")
+
+
+def choose(
+    columns: Sequence[Column], typed: Sequence[str], *, with_next: bool
+) -> tuple[list[Column], list[Column]]:
+    """The columns to draw, and those for the captions.
+
+    Unless `typed` names images, all are drawn: `with_next`, even their twins under "next".
+    """
+    columns = [column for column in columns if column.row_bytes]
+    asked = list({c.number: c for text in typed for c in _named(text, columns)}.values())
+    for column in asked:
+        if not _is_readable(column):
+            field = column.field
+            raise UsageError(f"{show_key(field.key)} holds {field.dtype}, which cannot be shown.")
+    images = [column for column in asked if image_layout(column)]
+    if not images:
+        images = sorted(filter(image_layout, columns), key=lambda c: c.field.key[:1] == ("next",))
+        images = images if with_next else _without_twins(images)
+    if not images:
+        raise UsageError("There is nothing to draw: no key of this store holds images.")
+
+    plain = [column for column in columns if _is_readable(column) and not image_layout(column)]
+    # A step's own outcome is under "next". The same names outside it are of the step before.
+    keys = {column.field.key for column in plain}
+    outcomes = [column for column in plain if ("next", *column.field.key) not in keys]
+    usual = (
+        [column for column in outcomes if column.field.key[-1:] in (("reward",), ("rewards",))],
+        [column for column in outcomes if dotted(column.field.key[-1:]) in END_FLAGS],
+        _without_twins([column for column in plain if column.field.dtype == JSON]),
+    )
+    captions = [column for group in usual for column in group[:_MOST_UNASKED]]
+    return images, captions + [c for c in asked if c in plain and c not in captions]
+
+
+def _without_twins(columns: list[Column]) -> list[Column]:
+    twins = {("next", *column.field.key) for column in columns}
+    return [column for column in columns if column.field.key not in twins]
