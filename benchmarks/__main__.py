@@ -12,6 +12,7 @@ from benchmarks.scale import FULL, QUICK
 from benchmarks.suites import (
     durability,
     memory,
+    opening,
     planner,
     readers,
     restart,
@@ -32,6 +33,7 @@ SUITES = {
     "durability": durability,
     "restart": restart,
     "save": save,
+    "open": opening,
     "planner": planner,
 }
 

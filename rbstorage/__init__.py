@@ -8,9 +8,11 @@ from rbstorage.errors import CorruptStoreError, SchemaError, StorageFullError, S
 
 if TYPE_CHECKING:
     from rbstorage.adapter import SafeMemmapStorage, resume, save
+    from rbstorage.adapter import open as open
     from rbstorage.options import FrameStack
     from rbstorage.planner.api import plan
 
+# `open` is left out, or `from rbstorage import *` would hide Python's own.
 __all__ = [
     "CorruptStoreError",
     "FrameStack",
@@ -27,6 +29,7 @@ __all__ = [
 _HOMES = {
     "FrameStack": "rbstorage.options",
     "SafeMemmapStorage": "rbstorage.adapter",
+    "open": "rbstorage.adapter",
     "plan": "rbstorage.planner.api",
     "resume": "rbstorage.adapter",
     "save": "rbstorage.adapter",
@@ -48,4 +51,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "open"]

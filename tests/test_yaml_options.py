@@ -108,3 +108,15 @@ def test_the_planner_reads_options_as_the_storage_does(read):
     plan = rbstorage.plan((4, 84, 84), disk="1TB", ram="8GB", **options)
     with SafeMemmapStorage(**options) as storage, eval(plan.call) as planned:
         assert planned._options == storage._options
+
+
+def test_the_planner_reads_its_own_arguments_too(read):
+    config = read("{source: [4, 84, 84], max_size: 1e6, frames_per_batch: 1e3, _partial_: off}")
+    machine = {"disk": "1TB", "ram": "8GB"}
+    expected = rbstorage.plan((4, 84, 84), 10**6, frames_per_batch=1000, **machine)
+    assert rbstorage.plan(**config, **machine) == expected
+
+
+def test_off_is_false_for_torchrls_own_options(read):
+    with SafeMemmapStorage(9, **read("{shared_init: 'off', compilable: null}")) as storage:
+        assert storage.shared_init is False

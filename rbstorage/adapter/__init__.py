@@ -8,12 +8,13 @@ From the bottom, where each part imports only those before it:
 - `view`: what reads return, including the lazy tensors that stand for frames.
 - `writing`: what `set` hands to the store.
 - `stock`, `checkpointer`, `state_dicts`: saving and loading.
-- `storage`, `api`: `SafeMemmapStorage`, `save` and `resume`.
+- `storage`, `read_only`: `SafeMemmapStorage`, and the storage that only reads.
+- `restart`, `api`: `save`, `resume` and `open`.
 """
 
-from rbstorage.adapter.api import resume, save
+from rbstorage.adapter.api import open, resume, save
 from rbstorage.adapter.indexing import lead_shape
 from rbstorage.adapter.storage import SafeMemmapStorage
 from rbstorage.adapter.tree import Flattener
 
-__all__ = ["Flattener", "SafeMemmapStorage", "lead_shape", "resume", "save"]
+__all__ = ["Flattener", "SafeMemmapStorage", "lead_shape", "open", "resume", "save"]

@@ -1,15 +1,17 @@
-"""`save` and `resume`, which act on a whole replay buffer."""
+"""`save`, `resume` and `open`, which act on a whole replay buffer."""
 
 from pathlib import Path
 from typing import Any
 
-from torchrl.data import RoundRobinWriter
+from torchrl.data import ReplayBuffer, RoundRobinWriter, TensorDictReplayBuffer
 
 from rbstorage.adapter.checkpointer import CURRENT_SAVE, BufferSave, note_checkpoint
-from rbstorage.adapter.compat import buffers
+from rbstorage.adapter.compat import buffers, restore
 from rbstorage.adapter.episodes import end_cut_episodes
+from rbstorage.adapter.read_only import ReadOnlyStorage, ReadOnlyWriter
 from rbstorage.adapter.restart import Restart, is_checkpoint
 from rbstorage.adapter.storage import SafeMemmapStorage
+from rbstorage.adapter.tree.containers import TENSORDICT
 from rbstorage.format.paths import BUFFER_DIGESTS_FILE, BUFFER_METADATA, TORCHRL_ENTRIES
 from rbstorage.system import atomic_dir, paths
 
@@ -155,9 +157,10 @@ def resume(
             restart.from_store()
         else:
             path = paths.resolved(paths.expanded(checkpoint))
-            if not is_checkpoint(path):
+            is_saved = is_checkpoint(path)
+            if not is_saved:
                 _check_target(path, [storage])  # Now, and not at the first save.
-            restart.from_store_or(path)
+            restart.from_store_or(path, is_saved)
     finally:
         storage._store.let_others_in()
     if len(storage):
@@ -179,3 +182,54 @@ def _check_resumable(rb: Any, storage: SafeMemmapStorage, *, has_checkpoint: boo
             f"The state of a {type(rb.writer).__name__} is not in the store, so it cannot be "
             "resumed. Use rbstorage.save, and give rbstorage.resume the checkpoint."
         )
+
+
+def open(path: paths.StrPath, **buffer_options: Any) -> ReplayBuffer:
+    """Read a checkpoint, or the store of a run that has ended, as a read-only replay buffer.
+
+    It copies nothing and writes nothing, and any number of processes can do so at once. The rows
+    stay as they are even if `path` is saved to or resumed later. Frames and values are not
+    checked against their checksums: `rbstorage verify` does that.
+
+    Args:
+        path: what was given to `save` or `dumps`, or as `scratch_dir`.
+        **buffer_options: for torchrl's buffer, such as `batch_size`, `sampler` and `transform`.
+
+    Returns:
+        A `TensorDictReplayBuffer`, or a `ReplayBuffer` if the rows are tensors or pytrees.
+
+    Raises:
+        FileNotFoundError: if `path` holds no checkpoint and no store.
+        ValueError: if it holds several stores, or another format, or was never written to.
+        RuntimeError: if it is the `scratch_dir` of a run that is still alive.
+        CorruptStoreError: if a file is missing or cut short, or the metadata is altered.
+
+    Examples:
+        >>> from tempfile import TemporaryDirectory
+        >>> import torch
+        >>> from torchrl.data import ReplayBuffer
+        >>> import rbstorage
+        >>> rb = ReplayBuffer(storage=rbstorage.SafeMemmapStorage(100))
+        >>> _ = rb.extend(torch.arange(5))
+        >>> with TemporaryDirectory() as directory:
+        ...     rbstorage.save(rb, f"{directory}/checkpoint")
+        ...     data = rbstorage.open(f"{directory}/checkpoint", batch_size=2)
+        >>> len(data), data.sample().shape
+        (5, torch.Size([2]))
+    """
+    if not paths.as_text(path):
+        raise ValueError(f"path must be a path, not {path!r}.")
+    if taken := sorted(buffer_options.keys() & {"storage", "writer"}):
+        raise TypeError(f"rbstorage.open makes the {taken[0]} itself. Leave that argument out.")
+    storage = ReadOnlyStorage(paths.expanded(path))
+    tags = storage._store.schema.columns[0].field.containers
+    is_tensordict = bool(tags) and tags[0].startswith(TENSORDICT)
+    try:
+        rb = (TensorDictReplayBuffer if is_tensordict else ReplayBuffer)(
+            storage=storage, writer=ReadOnlyWriter(), **buffer_options
+        )
+        restore.show_every_row(rb, storage)
+    except BaseException:
+        storage.close()
+        raise
+    return rb

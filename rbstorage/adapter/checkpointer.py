@@ -19,8 +19,8 @@ from rbstorage.adapter.compat.storage_attrs import StoreBacked
 from rbstorage.adapter.stock import Position, load_dense, read_stock
 from rbstorage.adapter.tree import check_containers
 from rbstorage.errors import CorruptStoreError
-from rbstorage.format.paths import SNAPSHOT_DIR, STOCK_METADATA
-from rbstorage.snapshot import Snapshot
+from rbstorage.format.paths import BUFFER_METADATA, SNAPSHOT_DIR, STOCK_METADATA
+from rbstorage.snapshot import Snapshot, no_checkpoint_error
 from rbstorage.store import SaveRequest, Store
 from rbstorage.system import atomic_dir, io, paths
 
@@ -103,10 +103,10 @@ class Checkpointer(TensorStorageCheckpointer):
             self._load_through_hooks(storage, data, length, position)
         elif paths.is_present(ours):
             self._load_ours(storage, ours)
-        elif paths.is_present(path):
+        elif paths.is_present(path.parent / BUFFER_METADATA) and path.name == "storage":
             raise CorruptStoreError(f"{ours} is missing, so {path} holds no saved storage.")
         else:
-            raise FileNotFoundError(f"There is no checkpoint at {path}.")
+            raise no_checkpoint_error(path)
 
     def _load_ours(self, storage: StoreBacked, path: Path) -> None:
         snapshot = Snapshot.open(path)

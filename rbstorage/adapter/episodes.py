@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rbstorage.adapter.compat import buffers
+from rbstorage.adapter.compat import buffers, restore
 from rbstorage.errors import warn
 from rbstorage.format.manifest import Column
-from rbstorage.store import Store
+from rbstorage.store import RowMarks, Store
 
 _END_FLAGS = ("truncated", "done")
 TRAJECTORY_IDS = ("collector", "traj_ids")
@@ -28,6 +28,10 @@ def end_flags(columns: Sequence[Column]) -> list[Column]:
     # A flag with many values in a nested key is one for each agent, and not for each step.
     outermost = (each for each in flags if each.field.key[:-1] in ((), ("next",)))
     return [] if any(math.prod(each.row_shape) > 1 for each in outermost) else flags
+
+
+def marks_of(columns: Sequence[Column]) -> RowMarks:
+    return RowMarks(end_flags(columns), restore.index_column(columns))
 
 
 def end_cut_episodes(rb: Any, store: Store, truncate: bool | None) -> None:

@@ -10,24 +10,28 @@ from torchrl.data import RoundRobinWriter
 
 from rbstorage.adapter.compat import buffers, restore
 from rbstorage.adapter.compat.priorities import Priorities, has_priorities, saved_priorities
-from rbstorage.adapter.episodes import TRAJECTORY_IDS, end_flags
+from rbstorage.adapter.episodes import TRAJECTORY_IDS, end_flags, marks_of
 from rbstorage.adapter.stock import stock_numbers
 from rbstorage.adapter.storage import SafeMemmapStorage
 from rbstorage.adapter.tree import check_containers
 from rbstorage.errors import CorruptStoreError, warn
 from rbstorage.format.durability.checksums import CHECKSUM, NUMBER, lead_in_latest_rows
 from rbstorage.format.history import History
-from rbstorage.format.paths import BUFFER_METADATA, PRIVATE_DIR, SNAPSHOT_DIR, STOCK_METADATA
+from rbstorage.format.paths import PRIVATE_DIR, SNAPSHOT_DIR, STOCK_METADATA
 from rbstorage.snapshot import (
+    Contents,
     LostStoreError,
     Snapshot,
     Survivors,
     check_buffer_files,
+    contents_of,
     stored_records,
     true_records,
 )
-from rbstorage.store import RowMarks
 from rbstorage.system import atomic_dir, paths
+
+_BUFFERS = (Contents.BUFFER, Contents.STOCK_BUFFER)
+_STORAGES = (Contents.STORAGE, Contents.STOCK_STORAGE)
 
 
 class Restart:
@@ -43,8 +47,8 @@ class Restart:
             raise _refusal(error) from None
         self._take_up(found)
 
-    def from_store_or(self, checkpoint: Path) -> None:
-        is_saved, found, why_not = is_checkpoint(checkpoint), None, ""
+    def from_store_or(self, checkpoint: Path, is_saved: bool) -> None:
+        found, why_not = None, ""
         try:
             found = self._survivors_if_usable(is_saved)
         except CorruptStoreError as error:
@@ -95,12 +99,8 @@ class Restart:
         found, root = self._store.find_survivors(salvage=salvage), self._store.root
         if found is not None:
             check_containers(found.snapshot)
-        elif not self._store.has_files and _holds_saved_rows(root):
-            whole = root.parent if paths.is_present(root.parent / BUFFER_METADATA) else root
-            raise RuntimeError(
-                f"{root} is a checkpoint, and no run's scratch_dir. Choose another scratch_dir, "
-                f"and call rbstorage.resume(rb, {str(whole)!r})."
-            )
+        elif not self._store.has_files:
+            _refuse_other_rows(root)
         return found
 
     def _load(self, checkpoint: Path) -> None:
@@ -115,9 +115,10 @@ class Restart:
                 self._store.claim()
             return ""
         rb, columns = self._rb, found.snapshot.manifest.columns
-        # A consuming buffer replaces any rows, so a gap in their numbers is no loss.
-        flags = [] if buffers.is_consuming(rb) else end_flags(columns)
-        marks, priorities = RowMarks(flags, restore.index_column(columns)), None
+        marks, priorities = marks_of(columns), None
+        if buffers.is_consuming(rb):
+            # It replaces any rows, so a gap in their numbers is no loss.
+            marks = marks._replace(end_flags=())
         if checkpoint is not None:
             priorities = self._restore_parts(found, checkpoint)
         with buffers.locked(rb):
@@ -125,7 +126,7 @@ class Restart:
             if found.kept_rows:
                 restore.continue_after_resume(rb, self._storage, priorities)
         if found.dropped_rows:
-            warn(_loss(found, self._store.root))
+            warn(_loss(found))
         if priorities is None:
             return ""
         return f", with the priorities of {len(priorities.rows):,} from {checkpoint}"
@@ -196,9 +197,17 @@ def _snapshot(checkpoint: Path) -> Snapshot:
     return Snapshot.open(checkpoint / "storage" / SNAPSHOT_DIR)
 
 
-def _holds_saved_rows(path: Path) -> bool:
-    folders, names = (path, path / "storage"), (SNAPSHOT_DIR, STOCK_METADATA)
-    return any(paths.is_present(folder / name) for folder in folders for name in names)
+def _refuse_other_rows(scratch_dir: Path) -> None:
+    """Starting empty beside rows that the user has pointed at would look like their loss."""
+    contents = contents_of(scratch_dir)
+    if contents in _STORAGES and contents_of(scratch_dir.parent) in _BUFFERS:
+        scratch_dir, contents = scratch_dir.parent, contents_of(scratch_dir.parent)
+    if contents in (*_BUFFERS, *_STORAGES):
+        raise RuntimeError(
+            f"scratch_dir is a checkpoint, so choose another. {contents.describe(scratch_dir)}"
+        )
+    if contents is Contents.TENSORDICT:
+        warn(f"No row is resumed. {contents.describe(scratch_dir)}")
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -206,19 +215,12 @@ def is_checkpoint(path: Path) -> bool:
     atomic_dir.put_back(path)
     if paths.is_present(path) and not paths.is_directory(path):
         raise NotADirectoryError(f"{path} is a file, but a checkpoint is a directory.")
-    if paths.is_present(path / BUFFER_METADATA) or _holds_saved_rows(path / "storage"):
-        return True
-    if _holds_saved_rows(path) or path.name == SNAPSHOT_DIR:
-        raise ValueError(
-            f"{path} holds a saved storage, but no sampler or writer. Give rbstorage.resume a "
-            "path that rbstorage.save wrote, or load the rows with rb.storage.loads."
-        )
-    if paths.is_present(path / PRIVATE_DIR):
-        raise ValueError(
-            f"{path} is a scratch_dir, not a checkpoint. Give it to the storage as scratch_dir, "
-            "and give rbstorage.resume the path that you give rbstorage.save."
-        )
-    return False
+    contents = contents_of(path)
+    if contents is Contents.OTHER and paths.is_present(path / PRIVATE_DIR):
+        contents = Contents.SCRATCH_DIR  # Nothing is written yet, but a run will.
+    if contents not in (*_BUFFERS, Contents.OTHER):
+        raise ValueError(contents.describe(path))
+    return contents in _BUFFERS
 
 
 def _count(rows: int, rows_written: int) -> str:
@@ -236,16 +238,10 @@ def _refusal(error: CorruptStoreError) -> CorruptStoreError:
     )
 
 
-def _loss(found: Survivors, root: Path) -> str:
-    cause = "had frames only in RAM"
-    if not found.rows_in_ram:
-        cause = "were not wholly on the disk, or fail their checksums"
+def _loss(found: Survivors) -> str:
     order = " and renumbered, oldest first" if found.must_move else ""
     others = f" The other {found.kept_rows:,} are kept{order}." if found.kept_rows else ""
-    return (
-        f"{found.dropped_rows:,} of the {found.snapshot.length:,} rows in {root} {cause}, and are "
-        f"dropped.{others}"
-    )
+    return f"{found.describe_loss()}, and are dropped.{others}"
 
 
 def _say(sentence: str) -> None:

@@ -13,10 +13,7 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any, Literal, TypeVar
 
-import numpy as np
 import torch
-from tensordict import is_tensor_collection
-from torch.utils._pytree import tree_map
 
 from rbstorage.adapter import state_dicts
 from rbstorage.adapter.checkpointer import Checkpointer
@@ -28,7 +25,7 @@ from rbstorage.adapter.view import RowReader, StoreHandle
 from rbstorage.adapter.writing import prepare_schema_write, prepare_write
 from rbstorage.errors import warn
 from rbstorage.format.schema import Key, show_keys
-from rbstorage.options import FrameStack, parse_options
+from rbstorage.options import FrameStack, parse_flag, parse_options
 from rbstorage.snapshot import Snapshot, Stats
 from rbstorage.store import Store
 from rbstorage.system.paths import StrPath, expanded
@@ -45,6 +42,8 @@ buffer_methods.install()
 
 class SafeMemmapStorage(StoreBacked):
     """A `LazyMemmapStorage` that stores each frame once, and never dies of a full disk.
+
+    Arguments may be as YAML gives them, such as `1e6`, `off`, or `{n: 4}` for a `FrameStack`.
 
     Args:
         max_size: the capacity in rows. With `ndim` above 1, it is rounded up to whole time steps.
@@ -89,7 +88,7 @@ class SafeMemmapStorage(StoreBacked):
 
     def __init__(
         self,
-        max_size: int,
+        max_size: int | float | str,
         *,
         scratch_dir: StrPath | None = None,
         device: torch.device | str = "cpu",
@@ -100,7 +99,9 @@ class SafeMemmapStorage(StoreBacked):
         auto_cleanup: bool | None = None,
         backend: Literal["memmap", "zarr"] = "memmap",
         compression: Literal["auto", "none", "zstd", "delta"] = "auto",
-        frames: Literal["auto", "all"] | Mapping[Any, FrameStack] | None = "auto",
+        frames: Literal["auto", "all"]
+        | Mapping[Any, FrameStack | Mapping[Any, Any]]
+        | None = "auto",
         disk_budget: Size = None,
         ram_budget: Size = None,
         min_free: Size = None,
@@ -124,12 +125,16 @@ class SafeMemmapStorage(StoreBacked):
             preallocate=preallocate,
             sync_every=sync_every,
         )
-        if device not in (None, "auto") and torch.device(device).type != "cpu":
+        if device not in (None, "auto") and str(device).partition(":")[0] != "cpu":
             raise ValueError(
                 f"Memory map device other than CPU isn't supported, and device is {device}. Move "
                 "samples instead, with rb.append_transform(lambda batch: batch.to(device))."
             )
-        super().__init__(options, compilable=compilable, shared_init=shared_init)
+        super().__init__(
+            options,
+            compilable=parse_flag("compilable", compilable or False),
+            shared_init=parse_flag("shared_init", shared_init or False),
+        )
         self._use_store(Store.create(options))
 
     def _use_store(self, store: Store) -> None:
@@ -258,14 +263,7 @@ class SafeMemmapStorage(StoreBacked):
             return self._reader.take(coordinates)
         if is_about_to_edit():
             self._store.prepare_for_writes_to_view()
-        view = self._reader.written_rows()
-        if isinstance(index, np.ndarray) and index.dtype == bool:
-            index = torch.tensor(index)  # tensordict 0.13 cannot take a numpy mask.
-        if is_tensor_collection(view):
-            return view[index]
-        return tree_map(
-            lambda leaf: leaf if leaf is None else leaf[index], view, is_leaf=is_tensor_collection
-        )
+        return self._reader.view_at(index)
 
     def stats(self) -> Stats:
         """Count the rows, bytes and files.

@@ -2,6 +2,7 @@
 
 import inspect
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 from rbstorage.options import parse_options
@@ -10,9 +11,11 @@ from rbstorage.planner.profile import Observation, from_shapes
 from rbstorage.planner.result import Plan
 from rbstorage.planner.sizing import make_plan
 from rbstorage.system.paths import StrPath
-from rbstorage.units import parse_size
+from rbstorage.units import parse_count, parse_size
 
 _OPTIONS_THAT_TAKE_NO_SPACE = ("device", "compilable", "shared_init")
+# They come along with `**config.storage`.
+_HYDRA_FIELDS = ("_target_", "_partial_")
 
 
 def _is_integer(value: Any) -> bool:
@@ -22,6 +25,7 @@ def _is_integer(value: Any) -> bool:
 def _count(name: str, value: Any) -> int | None:
     if value is None:
         return None
+    value = parse_count(value, name) if isinstance(value, str) else value
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < 1 or value % 1:
         raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
     return int(float(value))
@@ -66,6 +70,7 @@ def plan(
         >>> plan.fits, plan.verdict
         (True, 'disk')
     """
+    options = {name: each for name, each in options.items() if name not in _HYDRA_FIELDS}
     known = [*inspect.signature(parse_options).parameters, *_OPTIONS_THAT_TAKE_NO_SPACE]
     for name in options.keys() - known:
         raise TypeError(f"plan() got an unexpected keyword argument {name!r}")
@@ -81,7 +86,7 @@ def plan(
         None if disk is None else parse_size(disk, "disk"),
         None if ram is None else parse_size(ram, "ram"),
     )
-    is_shape = isinstance(source, tuple | list) and all(map(_is_integer, source))
+    is_shape = isinstance(source, Sequence) and all(map(_is_integer, source))
     if is_shape and policy is None:
         profile = from_shapes([Observation(None, tuple(map(int, source)), "uint8")], parsed)
     else:

@@ -31,6 +31,7 @@ T = TypeVar("T")
 _RANK = re.compile(r"rank-\d+")
 # Ranks, the parts of a buffer's checkpoint, and the members of an ensemble.
 _ON_THE_WAY = re.compile(rf"{_RANK.pattern}|storage|{SNAPSHOT_DIR}|\d+")
+_LONGEST_METADATA_BYTES = 2**22
 _ATTEMPTS = 200
 _STILL_ATTEMPTS = 10
 PAUSE_SECONDS = 0.01
@@ -93,9 +94,16 @@ def contents_of(path: Path) -> Contents:
         is_saved = manifest.role == "checkpoint" if manifest else path.name == SNAPSHOT_DIR
         if is_saved or has(PRIVATE_DIR) or any(_RANK.fullmatch(n) for n in paths.names_in(path)):
             return Contents.SNAPSHOT if is_saved else Contents.SCRATCH_DIR
-    if has("meta.json"):
+    if b'"_type"' in Folder(Directory(path)).read("meta.json", 0, _LONGEST_METADATA_BYTES):
         return Contents.TENSORDICT
     return Contents.ZARR if has(ZARR_METADATA, ".zgroup") else Contents.OTHER
+
+
+def no_checkpoint_error(path: Path) -> FileNotFoundError:
+    """For a call that needs another kind of directory."""
+    if not paths.is_present(path):
+        return FileNotFoundError(f"There is no checkpoint at {path}.")
+    return FileNotFoundError(contents_of(path).describe(path))
 
 
 def has_store_files(root: Path) -> bool:

@@ -1,12 +1,14 @@
 """A live store: the rows of one storage, shared by all its processes.
 
-`Store` is the only way in. docs/architecture.md shows who owns what behind it.
+`Store` is the only way in. docs/architecture.md shows who owns what behind it. `ReadOnlyStore`
+reads a finished store in the same way.
 """
 
 from rbstorage.store.lifecycle.load import DenseRows
 from rbstorage.store.lifecycle.resume import RowMarks
 from rbstorage.store.lifecycle.save import SaveRequest
 from rbstorage.store.lock import closed_error
+from rbstorage.store.read_only.store import ReadOnlyStore
 from rbstorage.store.rows.indexing import flat_rows, in_bounds
 from rbstorage.store.rows.schema import Origin, Rows, Schema, StaleViewError, View
 from rbstorage.store.rows.write import Write
@@ -16,6 +18,7 @@ from rbstorage.store.store import Store
 __all__ = [
     "DenseRows",
     "Origin",
+    "ReadOnlyStore",
     "RowMarks",
     "Rows",
     "SaveRequest",

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rbstorage.system import disk, io, mmap
+from rbstorage.system import disk, io, locks, mmap
 from rbstorage.system.io import OpenFile, Piece
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
@@ -155,6 +155,14 @@ class Directory:
         for name in names:
             with contextlib.suppress(FileNotFoundError):
                 self.sync(name)
+
+    def is_locked(self, name: str) -> bool | None:
+        """Whether any open file of that name has an `flock`; None if that cannot be told."""
+        # NFS gives an exclusive lock only to a writer.
+        with contextlib.suppress(OSError), self._opened(name, os.O_RDWR) as fd:
+            is_free = locks.try_flock(fd)
+            return None if is_free is None else not is_free
+        return None
 
     def start_writeback(self, name: str) -> None:
         with self._opened(name) as fd:

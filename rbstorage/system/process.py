@@ -3,9 +3,10 @@
 import errno
 import functools
 import os
+import resource
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -80,6 +81,46 @@ def _start_time(pid: int) -> float | None:
 
 def call_in_forked_children(function: Callable[[], None]) -> None:
     os.register_at_fork(after_in_child=function)
+
+
+def spare_descriptors() -> int:
+    """How many more files this process may open."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return limit - len(os.listdir("/dev/fd"))
+
+
+def new_token() -> OpenFile:
+    """A file that no other can be mistaken for. Unlike a disk's, a pipe's inode is not reused."""
+    reader, writer = os.pipe()
+    os.close(writer)
+    return OpenFile(reader)
+
+
+class OpenFiles(NamedTuple):
+    """Files that a process has open, which its children can open too, even once they are removed.
+
+    The process closes its token before any of them. So while it has that, their numbers hold.
+    """
+
+    pid: int
+    fds: dict[str, int]
+    token_fd: int
+    token_inode: int
+
+    @classmethod
+    def of(cls, files: Mapping[str, OpenFile], token: OpenFile) -> "OpenFiles":
+        fds = {name: file.fd for name, file in files.items()}
+        return cls(os.getpid(), fds, token.fd, os.fstat(token.fd).st_ino)
+
+    def reopen(self, name: str) -> OpenFile:
+        """It is the right file only if `are_still_open` says so afterwards."""
+        return OpenFile(os.open(self._link(self.fds[name]), os.O_RDONLY | os.O_NONBLOCK))
+
+    def are_still_open(self) -> bool:
+        return os.readlink(self._link(self.token_fd)) == f"pipe:[{self.token_inode}]"
+
+    def _link(self, fd: int) -> str:
+        return f"/proc/{self.pid}/fd/{fd}"
 
 
 def pack_descriptors(fds: Sequence[int]) -> OpenFile:

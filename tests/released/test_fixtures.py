@@ -158,6 +158,15 @@ def test_a_store_resumes(store, buffer, name):
     assert_goes_on(rb, written)
 
 
+@pytest.mark.parametrize("name", [*STORES, "prioritized-checkpoint"])
+def test_it_opens_untouched(store, name):
+    root = store(name)
+    before = contents(root)
+    with rbstorage.open(root).storage as storage:
+        assert_holds(storage, ring(STORES[name][1] if name in STORES else WRITTEN))
+    assert contents(root) == before
+
+
 @pytest.mark.parametrize("name", STORES)
 def test_released_shards_beside_new_ones_survive_a_close(store, buffer, cli_json, name):
     (options, written), root = STORES[name], store(name)

@@ -19,9 +19,15 @@ from torchrl.data import ReplayBuffer
 
 from rbstorage.adapter.compat.buffers import member_storages
 from rbstorage.adapter.compat.restore import forget_corrections
-from rbstorage.adapter.compat.storage_attrs import StoreBacked
+from rbstorage.adapter.compat.storage_attrs import FinishedStoreBacked, StoreBacked
 from rbstorage.adapter.indexing import any_rows
-from rbstorage.snapshot import check_buffer_files, record_buffer_files
+from rbstorage.snapshot import (
+    Contents,
+    check_buffer_files,
+    contents_of,
+    no_checkpoint_error,
+    record_buffer_files,
+)
 from rbstorage.system import atomic_dir, paths
 
 Method = Callable[..., Any]
@@ -56,6 +62,8 @@ def _loading(method: Method) -> Method:
     def wrapper(self: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_ours(self):
             atomic_dir.put_back(path := paths.expanded(path))
+            if not paths.is_present(path / "storage") and contents_of(path) is not Contents.BUFFER:
+                raise no_checkpoint_error(path)
             check_buffer_files(path)
         return method(self, path, *args, **kwargs)
 
@@ -78,7 +86,9 @@ def _renewing(method: Method) -> Method:
 
     @functools.wraps(method)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result, storage = method(self, *args, **kwargs), self.storage
+        if isinstance(storage := self.storage, FinishedStoreBacked):
+            storage._store.refuse_change()  # tensordict would word the refusal as its own failure.
+        result = method(self, *args, **kwargs)
         if isinstance(storage, StoreBacked):
             index, rows = signature.bind(self, *args, **kwargs).arguments.get("index"), None
             # An index may reach into the rows' own axes. Then every row is renewed.

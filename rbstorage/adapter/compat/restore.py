@@ -12,7 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torchrl.data import PrioritizedSampler, PrioritizedSliceSampler, RoundRobinWriter
+from torchrl.data import (
+    PrioritizedSampler,
+    PrioritizedSliceSampler,
+    RoundRobinWriter,
+    TensorDictMaxValueWriter,
+)
 
 from rbstorage.adapter.compat import renumber, writers
 from rbstorage.adapter.compat.buffers import (
@@ -23,14 +28,19 @@ from rbstorage.adapter.compat.buffers import (
 )
 from rbstorage.adapter.compat.caller import LoadMethod, calling_buffer
 from rbstorage.adapter.compat.priorities import Priorities, read_priorities
-from rbstorage.adapter.compat.storage_attrs import StoreBacked
-from rbstorage.errors import CorruptStoreError
+from rbstorage.adapter.compat.storage_attrs import StoreBacked, StoreReading
+from rbstorage.errors import CorruptStoreError, warn
 from rbstorage.format.manifest import Column
 from rbstorage.system import paths
 
 # Told whether rows must keep their numbers; returns what `Store.load` does.
 Load = Callable[[bool], np.ndarray | None]
 _RESTORE_PREFETCHED = "_restore_prefetch_queue_locked"
+_PRIORITY_FILES = (
+    "sampler/sampler_metadata.json",
+    "sampler/sumtree.memmap",
+    "sampler/mintree.memmap",
+)
 
 
 def replace_rows(
@@ -55,7 +65,7 @@ def replace_rows(
     if caller is not None:
         # torchrl 0.13 does not save this, and later versions go on to restore their own.
         writers.restore_write_count(caller._writer, storage)
-        _correct_sampler(caller._sampler, storage, method, order)
+        _correct_sampler(caller, storage, method, order)
     if order is None:
         return
     _renumber_index(storage)
@@ -110,17 +120,24 @@ class _Correction:
 def _check_other_parts(rb: Any, path: Path) -> None:
     """torchrl would miss these files only after the rows were replaced."""
     names = ["buffer_metadata.json"]
-    if type(rb._writer).loads is RoundRobinWriter.loads:
+    if type(rb._writer).loads in (RoundRobinWriter.loads, TensorDictMaxValueWriter.loads):
         names.append("writer/metadata.json")
     if type(rb._sampler) in (PrioritizedSampler, PrioritizedSliceSampler):
-        files = ("sampler_metadata.json", "sumtree.memmap", "mintree.memmap")
-        names += [f"sampler/{name}" for name in files]
+        # With none of them, it was saved with another sampler.
+        names += _PRIORITY_FILES if any(paths.exists(path / n) for n in _PRIORITY_FILES) else ()
     for name in names:
         if not paths.file_bytes(path / name):
             raise CorruptStoreError(
                 f"{path / name} is missing or empty. Nothing was changed. Use another checkpoint, "
                 f"or load the rows alone with rb.storage.loads({str(path / 'storage')!r})."
             )
+    is_ranking = type(rb._writer) is TensorDictMaxValueWriter
+    if is_ranking and "rank_key" not in paths.read_text(path / "writer" / "metadata.json"):
+        raise ValueError(
+            f"{path} was saved with another writer, so it has no ranks for a "
+            "TensorDictMaxValueWriter. Nothing was changed. Read it with rbstorage.open, and "
+            "extend this buffer with its rows."
+        )
 
 
 def continue_after_resume(rb: Any, storage: StoreBacked, saved: Priorities | None) -> None:
@@ -140,12 +157,23 @@ def continue_after_resume(rb: Any, storage: StoreBacked, saved: Priorities | Non
     steps = torch.arange(storage._len_along_dim0)
     if getattr(writer, "tracks_generations", False):
         writer._bump_generation(steps, None)
-    index = writer._replicate_index(steps)
-    sampler.extend(index)
-    sampler.mark_update(index, storage=storage)
+    show_every_row(rb, storage)
     if saved is not None:
         saved.restore(sampler)
     storage._bump_mutation_revision()
+
+
+def show_every_row(rb: Any, storage: StoreReading) -> None:
+    """Tell a new sampler of the rows, as the writer would have."""
+    sampler = rb.sampler
+    if getattr(sampler, "_max_capacity", len(storage)) < len(storage):
+        raise ValueError(
+            f"The sampler has max_capacity={sampler._max_capacity:,}, but there are "
+            f"{len(storage):,} rows. Pass max_capacity={len(storage):_} or more."
+        )
+    index = rb.writer._replicate_index(torch.arange(storage._len_along_dim0))
+    sampler.extend(index)
+    sampler.mark_update(index, storage=storage)
 
 
 def _needs_row_numbers(buffer: Any) -> bool:
@@ -153,33 +181,42 @@ def _needs_row_numbers(buffer: Any) -> bool:
     return not isinstance(buffer._writer, RoundRobinWriter) or is_consuming(buffer)
 
 
-def _correct_sampler(
-    sampler: Any, storage: StoreBacked, method: str, order: np.ndarray | None
-) -> None:
-    if isinstance(sampler, PrioritizedSampler):
-        _carry_priorities(sampler, method, order)
-    elif order is not None:
+def _correct_sampler(rb: Any, storage: StoreBacked, method: str, order: np.ndarray | None) -> None:
+    sampler = rb._sampler
 
-        def load_sampler(load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            load(*args, **kwargs)
-            renumber.Renumbering(order, storage._width).apply_to_sampler(sampler)
-
-        _Correction(sampler, method, load_sampler)
-
-
-def _carry_priorities(sampler: Any, method: str, order: np.ndarray | None) -> None:
-    """torchrl loads priorities only into a sampler of the same capacity that is still unused."""
-
-    def load_sampler(load: Callable[[Any], None], source: Any) -> None:
-        if order is None or len(order) > sampler._max_capacity:
-            sampler._max_priority = None
-            load(source)
-            return
-        folder = Path(source) if method == "loads" else None
-        saved = read_priorities(sampler, lambda: load(source), folder, order, np.arange(len(order)))
-        saved.restore(sampler)
+    def load_sampler(load: Callable[..., None], source: Any, **kwargs: Any) -> None:
+        try:
+            if isinstance(sampler, PrioritizedSampler):
+                folder = Path(source) if method == "loads" else None
+                _carry_priorities(sampler, lambda: load(source, **kwargs), folder, order)
+                return
+            load(source, **kwargs)
+        except (FileNotFoundError, KeyError):
+            # That is all that torchrl's own samplers say of another's state.
+            if not getattr(type(sampler), method).__module__.startswith("torchrl."):
+                raise
+            sampler._empty()
+            show_every_row(rb, storage)
+            warn(
+                f"The checkpoint has no state for a {type(sampler).__name__}, since it was saved "
+                "with another sampler. The rows are loaded, and the sampler starts afresh."
+            )
+        else:
+            if order is not None:
+                renumber.Renumbering(order, storage._width).apply_to_sampler(sampler)
 
     _Correction(sampler, method, load_sampler)
+
+
+def _carry_priorities(
+    sampler: Any, load: Callable[[], None], folder: Path | None, order: np.ndarray | None
+) -> None:
+    """torchrl loads priorities only into a sampler of the same capacity that is still unused."""
+    if order is None or len(order) > sampler._max_capacity:
+        sampler._max_priority = None
+        load()
+    else:
+        read_priorities(sampler, load, folder, order, np.arange(len(order))).restore(sampler)
 
 
 def load_transforms(rb: Any, checkpoint: Path) -> None:

@@ -19,24 +19,21 @@ from rbstorage.adapter.indexing import any_rows, lead_shape
 from rbstorage.geometry import ring_shape
 from rbstorage.options import Options
 from rbstorage.snapshot import Snapshot
-from rbstorage.store import Store, closed_error
+from rbstorage.store import ReadOnlyStore, Store, closed_error
 
 _POLL_SECONDS = 0.01
 # A collector may put these on a storage, and they cannot be pickled.
 _INIT_PRIMITIVES = ("_init_lock", "_init_event")
 
 
-class StoreBacked(LazyMemmapStorage):
-    """The base of `SafeMemmapStorage`, which supplies `_store` and the abstract methods."""
+class StoreReading(LazyMemmapStorage):
+    """What samplers use. A subclass supplies `_store` and the abstract method."""
 
-    _store: Store
+    _store: Store | ReadOnlyStore
     _last_cursor: Any = None
-    # One of torchrl's own checkpointers is filling the columns in place.
-    _is_being_filled = False
 
-    def __init__(self, options: Options, *, compilable: bool, shared_init: bool) -> None:
-        self._options = options
-        self.device, self.ndim = torch.device("cpu"), options.ndim
+    def __init__(self, ndim: int, *, compilable: bool = False, shared_init: bool = False) -> None:
+        self.device, self.ndim = torch.device("cpu"), ndim
         self.shared_init, self._compilable = shared_init, compilable
         self.consolidated = self.cleanup_memmap = False
         self.checkpointer = None
@@ -46,24 +43,10 @@ class StoreBacked(LazyMemmapStorage):
     def _view_of_ring(self) -> Any:
         """Every row in place, whether it was written or not."""
 
-    @abc.abstractmethod
-    def _temporary_ring(self, snapshot: Snapshot) -> AbstractContextManager[Any]:
-        """Every row of a checkpoint, in a view that can be changed without changing it."""
-
-    @abc.abstractmethod
-    def _set_schema(self, data: Any) -> None:
-        """Fix the schema from one time step, and write no row."""
-
     def __getstate__(self) -> dict[str, Any]:
         state = {name: each for name, each in vars(self).items() if name not in _INIT_PRIMITIVES}
         state["_rng"] = None
         return state
-
-    def _note_cursor(self, cursor: Any) -> None:
-        """For the samplers of this process. The write itself has told the store."""
-        # A writer makes its cursor on the device of the data.
-        is_on_gpu = isinstance(cursor, torch.Tensor) and not cursor.is_cpu
-        self._last_cursor = cursor.cpu() if is_on_gpu else cursor
 
     @property
     def initialized(self) -> bool:
@@ -77,25 +60,104 @@ class StoreBacked(LazyMemmapStorage):
         return self._store.schema.shape
 
     @property
-    def _written_shape(self) -> tuple[int, ...]:
-        schema = self._store.schema
-        return (self._store.length // schema.width, *schema.shape[1:])
-
-    @property
     def _width(self) -> int:
         """The rows in one time step."""
         return self._store.schema.width if self.ndim > 1 and self._ring_shape else 1
+
+    @property
+    def _total_shape(self) -> torch.Size | None:
+        shape = self._ring_shape
+        return None if shape is None else torch.Size(shape)
+
+    @property
+    def _storage(self) -> Any:
+        return self._view_of_ring() if self.initialized else None
+
+    @property
+    def _storage_keys(self) -> None:
+        """The stock storage drops keys that are not in this list."""
+        return None
+
+    @property
+    def _mutation_revision(self) -> int:
+        return self._store.revision
+
+    @property
+    def _last_cursor_index(self) -> int | None:
+        step = self._store.last_step
+        return None if step < 0 else step
+
+    def _apply_conditional_patch(self, index: torch.Tensor, patch: dict[Any, Any]) -> None:
+        cursor = tuple(index.unbind(-1)) if index.ndim > 1 else index
+        self.set(cursor, TensorDict(patch, [len(index)]), set_cursor=False)
+
+    def _share_memory_(self) -> None:
+        """Every byte is shared already."""
+
+    def _fork_safe(self) -> bool:
+        return True
+
+    def _content_devices(self) -> set[torch.device]:
+        return {torch.device("cpu")} if self.initialized else set()
+
+    def __del__(self) -> None:
+        """The store closes by itself. The inherited method would remove a whole directory."""
+
+
+class FinishedStoreBacked(StoreReading):
+    """The base of the storage that `rbstorage.open` makes. It is always full."""
+
+    _store: ReadOnlyStore
+
+    @property
+    def max_size(self) -> int:
+        return self._store.length
+
+    _len = max_size
+
+    @property
+    def _last_cursor(self) -> int | None:
+        return self._last_cursor_index
+
+    def _empty(self) -> None:
+        self._store.refuse_change()
+
+
+class StoreBacked(StoreReading):
+    """The base of `SafeMemmapStorage`, which supplies `_store` and the abstract methods."""
+
+    _store: Store
+    # One of torchrl's own checkpointers is filling the columns in place.
+    _is_being_filled = False
+
+    def __init__(self, options: Options, *, compilable: bool, shared_init: bool) -> None:
+        self._options = options
+        super().__init__(options.ndim, compilable=compilable, shared_init=shared_init)
+
+    @abc.abstractmethod
+    def _temporary_ring(self, snapshot: Snapshot) -> AbstractContextManager[Any]:
+        """Every row of a checkpoint, in a view that can be changed without changing it."""
+
+    @abc.abstractmethod
+    def _set_schema(self, data: Any) -> None:
+        """Fix the schema from one time step, and write no row."""
+
+    def _note_cursor(self, cursor: Any) -> None:
+        """For the samplers of this process. The write itself has told the store."""
+        # A writer makes its cursor on the device of the data.
+        is_on_gpu = isinstance(cursor, torch.Tensor) and not cursor.is_cpu
+        self._last_cursor = cursor.cpu() if is_on_gpu else cursor
+
+    @property
+    def _written_shape(self) -> tuple[int, ...]:
+        schema = self._store.schema
+        return (self._store.length // schema.width, *schema.shape[1:])
 
     @property
     def max_size(self) -> int:
         """The capacity in rows, rounded up to whole time steps once their size is known."""
         width = self._width
         return -(-self._options.max_size // width) * width
-
-    @property
-    def _total_shape(self) -> torch.Size | None:
-        shape = self._ring_shape
-        return None if shape is None else torch.Size(shape)
 
     def _max_size_along_dim0(self, *, single_data: Any = None, batched_data: Any = None) -> int:
         if self.ndim == 1:
@@ -120,26 +182,8 @@ class StoreBacked(LazyMemmapStorage):
         if self.initialized:
             self._store.set_length(int(length), trust=self._is_being_filled)
 
-    @property
-    def _storage(self) -> Any:
-        return self._view_of_ring() if self.initialized else None
-
-    @property
-    def _storage_keys(self) -> None:
-        """The stock storage drops keys that are not in this list."""
-        return None
-
-    @property
-    def _mutation_revision(self) -> int:
-        return self._store.revision
-
     def _bump_mutation_revision(self) -> None:
         self._store.bump_revision()
-
-    @property
-    def _last_cursor_index(self) -> int | None:
-        step = self._store.last_step
-        return None if step < 0 else step
 
     def _set_last_cursor(self, cursor: Any) -> None:
         self._last_cursor = cursor
@@ -151,10 +195,6 @@ class StoreBacked(LazyMemmapStorage):
     def _empty(self) -> None:
         self._store.empty()
         self._bump_mutation_revision()
-
-    def _apply_conditional_patch(self, index: torch.Tensor, patch: dict[Any, Any]) -> None:
-        cursor = tuple(index.unbind(-1)) if index.ndim > 1 else index
-        self.set(cursor, TensorDict(patch, [len(index)]), set_cursor=False)
 
     def _init(self, data: Any) -> None:
         self._set_schema(data)
@@ -169,15 +209,3 @@ class StoreBacked(LazyMemmapStorage):
             if self._store.is_closed:
                 raise closed_error()
             time.sleep(_POLL_SECONDS)
-
-    def _share_memory_(self) -> None:
-        """Every byte is shared already."""
-
-    def _fork_safe(self) -> bool:
-        return True
-
-    def _content_devices(self) -> set[torch.device]:
-        return {torch.device("cpu")} if self.initialized else set()
-
-    def __del__(self) -> None:
-        """A finalizer closes the store. The inherited method would remove a whole directory."""

@@ -17,10 +17,10 @@ _CARRIED_AS = {
 
 
 class LazyTensor(torch.Tensor):
-    """A tensor with no memory of its own, such as the frames of a view."""
+    """A tensor that stands for stored rows, such as the frames of a view."""
 
     def materialize(self) -> torch.Tensor:
-        """Decode into a new, contiguous, ordinary tensor."""
+        """Read them into a new, contiguous, ordinary tensor."""
         raise NotImplementedError
 
 

@@ -1,8 +1,9 @@
 """Reading a store as the structure that was written: copies of some rows, or a view of all.
 
 A view has three kinds of leaves. Ordinary tensors share the columns' memory, so writes to them
-land at once. Frames are `LazyFrames` and text is `LazyText`. Both go through the store for every
-read and write, and raise once it has been emptied, loaded or closed.
+land at once; in a finished store they are `ReadOnlyTensor`s. Frames are `LazyFrames` and text is
+`LazyText`. Both go through the store for every read and write, and raise once it has been emptied,
+loaded or closed.
 """
 
 import contextlib
@@ -14,14 +15,16 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import is_tensor_collection
+from torch.utils._pytree import tree_map
 
 from rbstorage.adapter.indexing import Shape
 from rbstorage.adapter.tree import TORCH_DTYPES, Unflattener, to_array, to_tensor
 from rbstorage.adapter.view.lazy_frames import lazy_frames
 from rbstorage.adapter.view.lazy_text import all_equal, lazy_text, pytree_text
+from rbstorage.adapter.view.read_only_tensor import ReadOnlyTensor
 from rbstorage.format.manifest import Column
 from rbstorage.format.schema import JSON, Leaf, show_key
-from rbstorage.store import Schema, StaleViewError, Store, View, Write
+from rbstorage.store import ReadOnlyStore, Schema, StaleViewError, Store, View, Write
 
 # ToTensorImage makes a float32 copy, and divides it into another.
 _FLOAT_COPIES_BYTES = 8
@@ -34,7 +37,7 @@ _SharedTexts = dict[int, tuple[Any, bytes | None]]
 class StoreHandle:
     """The storage and its lazy leaves each refer to this, and the store closes when none does."""
 
-    def __init__(self, store: Store, has_transforms: Callable[[], bool]) -> None:
+    def __init__(self, store: Store | ReadOnlyStore, has_transforms: Callable[[], bool]) -> None:
         self.store = store
         # Weak, or a view would keep the storage and its buffers alive.
         self._has_transforms = weakref.WeakMethod(has_transforms)
@@ -156,9 +159,16 @@ class RowReader:
         schema, lead, arrays = self._store.take(coordinates, torch.get_num_threads())
         return self._unflattener(schema).rows(arrays, lead, len(schema.shape) - len(coordinates))
 
-    def written_rows(self) -> Any:
-        """A view of the time steps that are written whole."""
-        return self._locked_view(whole_ring=False)
+    def view_at(self, index: Any) -> Any:
+        """Any index into a view of the time steps that are written whole."""
+        view = self._locked_view(whole_ring=False)
+        if isinstance(index, np.ndarray) and index.dtype == bool:
+            index = torch.tensor(index)  # tensordict 0.13 cannot take a numpy mask.
+        if is_tensor_collection(view):
+            return view[index]
+        return tree_map(
+            lambda leaf: leaf if leaf is None else leaf[index], view, is_leaf=is_tensor_collection
+        )
 
     def whole_ring(self) -> Any:
         """A view of every row, written or not."""
@@ -179,6 +189,10 @@ class RowReader:
         arrays = [view.arrays[column.number][: math.prod(lead)] for column in dense]
         with torch.inference_mode(False):
             leaves = unflattener.leaves(dense, arrays, lead)
+            if isinstance(store := self._store, ReadOnlyStore):
+                leaves = {
+                    n: ReadOnlyTensor(each, store.refuse_change) for n, each in leaves.items()
+                }
         for column in schema.with_values:
             if column.layout is not None:
                 leaves[column.number] = lazy_frames(_StoredFrames(self._handle, view, column), lead)

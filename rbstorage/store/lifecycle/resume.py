@@ -3,7 +3,8 @@
 `find` only reads, so a refusal leaves the files as they were. `take_up` can be cut off anywhere, by
 a kill or a power cut, and the next one keeps the same rows:
 
-1. The columns are mended: the last write is finished, and dropped rows lose their checksums.
+1. Columns that `rbstorage.open` has mapped are replaced by copies. Then the columns are mended:
+   the last write is finished, and dropped rows lose their checksums.
 2. The new manifest is synced. If there is more to do, its state says that the rows are in doubt,
    so that a later `resume` would go by their checksums alone.
 3. The kept rows are moved together, and the last row before each gap is marked.
@@ -19,12 +20,14 @@ import numpy as np
 from rbstorage.errors import StorageFullError
 from rbstorage.format import files
 from rbstorage.format.manifest import CHECKSUMS, FORMAT_VERSION, Column, Manifest, checksums_column
+from rbstorage.format.paths import serial_in
 from rbstorage.format.placement import DISK
+from rbstorage.format.schema import show_key
 from rbstorage.format.state import Tally
 from rbstorage.geometry import ring_shape
 from rbstorage.options import Options
 from rbstorage.pool import NoRoom, Pool
-from rbstorage.snapshot import Left, Survivors, has_checksums
+from rbstorage.snapshot import Left, Snapshot, Survivors, has_checksums
 from rbstorage.store.capacity.manager import SpaceManager
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.lifecycle.repacking import batches_of_moves
@@ -35,6 +38,7 @@ from rbstorage.store.rows.table import Table
 from rbstorage.store.scratch.directory import ScratchDirectory
 from rbstorage.system import io, process
 from rbstorage.terminal import progress_bar
+from rbstorage.units import format_size
 
 _MOST_BATCH_BYTES = 2**25
 # Without room for a redo record, a kill costs one batch, so there are at least this many.
@@ -124,6 +128,7 @@ class Resumer:
         """It is safe to repeat. Returns the manifest, which now has checksums."""
         left, budget = found.snapshot, self._space.budget
         manifest, size = left.manifest, sum(item.size for item in left.on_disk)
+        self._leave_readers_their_columns(left)
         for column in (item for item in left.on_disk if isinstance(item, Column)):
             # A copy of a store may have holes, and filling one on a full disk is SIGBUS.
             self._directory.fill_holes(column.name, column.size)
@@ -153,6 +158,25 @@ class Resumer:
             )
         return manifest
 
+    def _leave_readers_their_columns(self, left: Snapshot) -> None:
+        """Where a reader's lock may not show, the columns are copied too, if there is room."""
+        directory, tiers = self._directory, self._pool.tiers
+        allocator = ColumnAllocator(left.manifest, self._space.budget, tiers)
+        may_hide_readers = directory.file_system().network
+        for column in (column for column in left.manifest.columns if column.size):
+            is_read = directory.is_locked(column.name)
+            if is_read is False and not may_hide_readers:
+                continue
+            rows = tiers.map(column, writable=False)[: left.tally.length * column.row_bytes]
+            if allocator.rewrite(column, rows):
+                directory.sync(column.name.partition("/")[0])
+            elif is_read:
+                raise StorageFullError(
+                    f"{directory.path} is open in rbstorage.open, so it is resumed on a copy of "
+                    f"its columns, and there is no room for the {format_size(column.size)} of "
+                    f"{show_key(column.field.key)}. Close the readers, or make room."
+                )
+
     def _take_over(self, found: Survivors, mended: Manifest) -> None:
         catalog, left = self._catalog, found.snapshot
         manifest = replace(
@@ -167,7 +191,8 @@ class Resumer:
         files.remove_backend_metadata(self._directory)
         self._space.budget.reservation.remove_file()
         catalog.adopt_files(left.state.manifest_slot)
-        catalog.expect_links(record.serial for record in manifest.shards)
+        # A checkpoint or a reader may have any of the files, even that of a shard that is dropped.
+        catalog.expect_links(serial_in(name) or 0 for name in files.shard_files(self._directory))
         # The count of commits skips past the redo record that is on disk.
         length, last_step, commits = left.length, left.tally.last_step, left.tally.commits + 2
         tally = Tally(len(manifest.columns), length, length, last_step, found.rows_written, commits)

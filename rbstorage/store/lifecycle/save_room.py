@@ -63,6 +63,8 @@ class RoomMaker:
         directory = Directory(previous)
         if files.bytes_freed_by_removal(directory) < missing_bytes or not self._is_ahead(previous):
             return False
+        if any(map(directory.is_locked, files.data_files(directory))):
+            return False  # A reader would keep the space.
         if not self._has_warned:
             self._has_warned = True
             warn(

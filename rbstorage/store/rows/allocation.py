@@ -90,7 +90,7 @@ class ColumnAllocator:
             if column.in_ram:
                 self._move_to_disk(column, rows)
             elif is_viewed and column.kind is None and column.size and column.number != CHECKSUMS:
-                is_exposed = not self._rewrite(column, rows)
+                is_exposed = not self.rewrite(column, rows)
             is_any_exposed |= is_exposed
             column = self._columns[column.number]
             stored = self._tiers.map(column, writable=False)[: rows.nbytes] if column.size else rows
@@ -108,7 +108,7 @@ class ColumnAllocator:
         else:
             self._columns[column.number] = moved
 
-    def _rewrite(self, column: Column, rows: np.ndarray) -> bool:
+    def rewrite(self, column: Column, rows: np.ndarray) -> bool:
         """Give a column on disk a new file, which no view maps. False if there is no room."""
         directory = self._tiers.directory
         try:

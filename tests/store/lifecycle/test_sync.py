@@ -149,7 +149,7 @@ def test_sync_says_that_rows_in_ram_do_not_survive(tmp_path):
         rb.storage.sync()
 
 
-@pytest.mark.parametrize("value", [0, -1, True, "60", float("nan")])
+@pytest.mark.parametrize("value", [0, -1, True, "soon", float("nan")])
 def test_sync_every_is_checked(value):
     with pytest.raises(ValueError, match="sync_every must be a number of seconds"):
         SafeMemmapStorage(10, sync_every=value)

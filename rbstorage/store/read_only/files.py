@@ -1,0 +1,87 @@
+"""The mapped files of a finished store, which keep their bytes whatever happens to its directory.
+
+A mapping outlasts the removal of its file, and a sealed shard is never rewritten. That leaves the
+columns, which `resume` would go on to overwrite. So each is mapped with a shared `flock`, which
+lasts as long as the mapping does, and `resume` replaces a locked column by a copy.
+
+A child that is spawned later cannot find removed files by their names. So the files are also kept
+open, and the child opens them through this process.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from rbstorage.errors import CorruptStoreError
+from rbstorage.format.manifest import Column
+from rbstorage.format.shards.record import ShardRecord
+from rbstorage.snapshot import ChangedError, check_still_finished
+from rbstorage.system import io, locks, mmap, process
+from rbstorage.system.directory import Directory
+from rbstorage.system.io import OpenFile
+
+Items = Sequence[Column | ShardRecord]
+
+
+class MappedFiles:
+    """`mapped` has the bytes of each file, by its name. Writes to a column stay in this process."""
+
+    def __init__(
+        self, root: Path, state: bytes, items: Items, parent: process.OpenFiles | None = None
+    ) -> None:
+        """`state` is the state file of `items`. Raises ChangedError if it has changed."""
+        self._directory = Directory(root)
+        # It comes first, so that it is also closed first when this object is collected.
+        self._token = process.new_token()
+        self.mapped: dict[str, np.ndarray] = {}
+        self._kept: dict[str, OpenFile] = {}
+        # The rest of the program needs descriptors too.
+        self._keeps_open = 2 * len(items) < process.spare_descriptors()
+        if parent is None or not self._map_from(parent, items):
+            try:
+                for item in items:
+                    self._map(item, self._open(item.name))
+            finally:
+                check_still_finished(root, state)
+
+    def _open(self, name: str) -> OpenFile:
+        try:
+            return self._directory.open_to_read(name)
+        except FileNotFoundError:
+            raise CorruptStoreError(f"{self._directory.label(name)} is missing.") from None
+
+    def _map_from(self, parent: process.OpenFiles, items: Items) -> bool:
+        """False if the parent has not kept the files, or has closed them since."""
+        with contextlib.suppress(OSError, KeyError, CorruptStoreError, ChangedError):
+            for item in items if parent.are_still_open() else ():
+                self._map(item, parent.reopen(item.name))
+            return parent.are_still_open()
+        return False
+
+    def _map(self, item: Column | ShardRecord, file: OpenFile) -> None:
+        label = self._directory.label(item.name)
+        # Reading past the end of a mapped file would be SIGBUS.
+        if (size := io.size_of(file.fd)) < item.size:
+            raise CorruptStoreError(
+                f"{label} is damaged: it has {size:,} bytes, not {item.size:,}."
+            )
+        if isinstance(item, Column):
+            if locks.try_flock(file.fd, shared=True) is False:
+                raise ChangedError(f"{label} is being taken up by another run.")
+            self.mapped[item.name] = mmap.map_private(file.fd, item.size)
+        else:
+            self.mapped[item.name] = mmap.map_range(file.fd, 0, item.size, writable=False)
+            mmap.expect_random_reads(self.mapped[item.name])
+        if self._keeps_open:
+            self._kept[item.name] = file
+
+    def for_child(self) -> process.OpenFiles:
+        return process.OpenFiles.of(self._kept, self._token)
+
+    def close(self) -> None:
+        """The mappings go once no view uses them."""
+        for file in (self._token, *self._kept.values()):
+            file.close()
+        self.mapped, self._kept = {}, {}

@@ -1,0 +1,208 @@
+"""The reading half of `Store`, on the files of a finished store. It needs no lock.
+
+Its ring is exactly as long as the rows that there are. They keep the numbers that they had in the
+run, unless some were lost: then they lie as `resume` would put them.
+"""
+
+import multiprocessing.context
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from rbstorage.format import files
+from rbstorage.format.manifest import Column, Manifest
+from rbstorage.format.shards.record import ShardRecord
+from rbstorage.pool import PlaneReader, RowDecoder
+from rbstorage.snapshot import ChangedError, Finished, Stats, stats_of
+from rbstorage.store.lifecycle.resume import RowMarks
+from rbstorage.store.read_only.files import MappedFiles
+from rbstorage.store.rows.indexing import flat_rows
+from rbstorage.store.rows.schema import Origin, Rows, Schema, View
+from rbstorage.store.rows.write import Write
+from rbstorage.system import memory, process
+from rbstorage.system.directory import Directory
+from rbstorage.units import format_size
+
+# A save that swaps the directory while it is being opened costs one.
+_ATTEMPTS = 5
+
+MarksOf = Callable[[Sequence[Column]], RowMarks]
+
+
+@dataclass(frozen=True)
+class _Metadata:
+    """All that reading needs beside the columns and shards. A child gets it from its parent."""
+
+    root: Path
+    state: bytes
+    # Its `shape` is that of the rows that are kept.
+    manifest: Manifest
+    last_step: int
+    stats: Stats
+    # The rows and the values, by column, of a write that a kill cut off.
+    redo: tuple[np.ndarray, Mapping[int, np.ndarray]]
+    # The stored row for each row, or None if it is the same.
+    moved_from: np.ndarray | None
+    # The rows whose next step is lost.
+    before_gaps: np.ndarray
+    marks: RowMarks
+
+
+class ReadOnlyStore:
+    """Threads can share it. A method that `Store` has too does the same here."""
+
+    has_schema, revision = True, 0
+
+    def __init__(self, metadata: _Metadata, parent: process.OpenFiles | None = None) -> None:
+        self._metadata, manifest = metadata, metadata.manifest
+        self.root, self.state = metadata.root, metadata.state
+        self.length, self.last_step = manifest.max_rows, metadata.last_step
+        self.schema = Schema(manifest)
+        self._files = mapped_files = MappedFiles(self.root, self.state, manifest.placed, parent)
+        self._arrays: list[np.ndarray] | None = list(map(self._rows_of, manifest.columns))
+
+        def open_shard(record: ShardRecord) -> tuple[np.ndarray, str]:
+            if record.name not in mapped_files.mapped:
+                raise _closed_error()
+            return mapped_files.mapped[record.name], str(metadata.root / record.name)
+
+        self._reader = PlaneReader(lambda: manifest, open_shard, str(self.root))
+        # Its caches are filled now, since it is not made for threads to fill them.
+        for kind in range(len(manifest.kinds)):
+            self._reader.of_kind(kind)
+
+    @classmethod
+    def open(cls, path: Path, marks_of: MarksOf) -> "ReadOnlyStore":
+        for _ in range(_ATTEMPTS - 1):
+            try:
+                return cls(_metadata_of(Finished.find(path), marks_of))
+            except ChangedError:
+                continue
+        return cls(_metadata_of(Finished.find(path), marks_of))
+
+    def _rows_of(self, column: Column) -> np.ndarray:
+        metadata, shape = self._metadata, (column.rows, *column.row_shape)
+        if not column.size:
+            return np.zeros((self.length, *column.row_shape), column.dtype)
+        data = self._files.mapped[column.name][: column.rows * column.row_bytes]
+        array, (redone, values) = data.view(column.dtype).reshape(shape), metadata.redo
+        if column.number in values:
+            array[redone] = values[column.number]
+        array = array[: self.length] if metadata.moved_from is None else array[metadata.moved_from]
+        if column in metadata.marks.end_flags:
+            array[metadata.before_gaps] = 1
+        if column == metadata.marks.place and metadata.moved_from is not None:
+            array.T[...] = np.arange(self.length) // self.schema.width
+        return array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only for a child that is being started."""
+        multiprocessing.context.assert_spawning(self)
+        self._columns()
+        return type(self), (self._metadata, self._files.for_child())
+
+    @property
+    def is_closed(self) -> bool:
+        return self._arrays is None
+
+    def _columns(self) -> list[np.ndarray]:
+        arrays = self._arrays
+        if arrays is None:
+            raise _closed_error()
+        return arrays
+
+    def take(self, coordinates: Sequence[np.ndarray], threads: int = 1) -> Rows:
+        schema = self.schema
+        rows = flat_rows(coordinates, schema.shape)
+        schema.decoder.check_memory(rows.size)
+        return Rows(schema, rows.shape, self._decode(rows.reshape(-1), schema.decoder, threads))
+
+    def read(
+        self,
+        rows: np.ndarray,
+        columns: Sequence[Column],
+        origin: Origin | None = None,
+        growth: float = 1,
+        threads: int = 1,
+    ) -> list[np.ndarray]:
+        decoder = RowDecoder(columns)
+        decoder.check_memory(len(rows), growth)
+        return self._decode(rows, decoder, threads)
+
+    def _decode(self, rows: np.ndarray, decoder: RowDecoder, threads: int) -> list[np.ndarray]:
+        arrays = self._columns()
+        stored = [arrays[column.number].take(rows, axis=0) for column in decoder.columns]
+        return decoder.prepare(stored, self._reader, threads)()
+
+    def view(self) -> View:
+        return View(self.schema, self.length, self._columns(), Origin(self.schema.identity, 0), 0)
+
+    def write(self, write: Write, origin: Origin | None = None) -> NoReturn:
+        self.refuse_change()
+
+    def refuse_change(self) -> NoReturn:
+        raise RuntimeError(
+            f"{self.root} was opened with rbstorage.open, so its rows cannot be changed. Change a "
+            "sample or a .clone(), or write the rows to a buffer of your own."
+        )
+
+    def stats(self) -> Stats:
+        return self._metadata.stats
+
+    def close(self) -> None:
+        self._arrays = None
+        self._files.close()
+        self._reader.unmap()
+
+
+def _closed_error() -> RuntimeError:
+    return RuntimeError("This storage is closed. Call rbstorage.open again.")
+
+
+def _metadata_of(found: Finished, marks_of: MarksOf) -> _Metadata:
+    snapshot, survivors, steps = found.snapshot, found.survivors, found.steps_oldest_first
+    stored, moved_from = snapshot.manifest, None
+    if survivors is not None and survivors.must_move:
+        moved_from, steps = survivors.rows, np.arange(len(steps))
+        _check_memory(found.root, len(moved_from) * stored.stored_row_bytes)
+    on_disk = tuple(record for record in stored.shards if not record.in_ram)
+    stats = stats_of(
+        replace(stored, shards=on_disk),
+        snapshot.state,
+        disk_bytes=files.occupied_bytes(Directory(found.root)),
+        ram_bytes=0,
+    )
+    manifest = replace(
+        stored, shape=(len(steps), *stored.shape[1:]), shards=on_disk, checksums=None
+    )
+    rows, redo = manifest.max_rows, snapshot.redo
+    before_gaps = steps[found.before_gaps][:, None] * stored.width + np.arange(stored.width)
+    return _Metadata(
+        found.root,
+        found.state,
+        manifest,
+        last_step=int(steps[-1]) if len(steps) else -1,
+        stats=replace(
+            stats,
+            rows=rows,
+            max_rows=rows,
+            logical_bytes=stats.logical_bytes * rows // max(stats.rows, 1),
+            dense_bytes=rows * stored.stored_row_bytes,
+        ),
+        redo=(redo.rows, redo.values) if redo else (np.zeros(0, np.int64), {}),
+        moved_from=moved_from,
+        before_gaps=before_gaps.reshape(-1),
+        marks=marks_of(manifest.columns),
+    )
+
+
+def _check_memory(root: Path, size: int) -> None:
+    if size > (available := memory.probe_memory().available_bytes) / 2:
+        raise MemoryError(
+            f"{root} has lost some rows, and closing the gaps takes {format_size(size)}, which is "
+            f"over half of the {format_size(available)} of memory that is available. Make a "
+            "checkpoint of it with the command `rbstorage convert`, and open that."
+        )
