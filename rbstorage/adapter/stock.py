@@ -81,7 +81,8 @@ def load_dense(
 
 
 @contextlib.contextmanager
-def _parsing(file: Path) -> Iterator[Any]:
+def parsing(file: Path) -> Iterator[Any]:
+    """Yield a JSON document. Whatever the block cannot find in it counts as damage to the file."""
     try:
         yield json.loads(paths.read_text(file))
     except FileNotFoundError:
@@ -90,26 +91,27 @@ def _parsing(file: Path) -> Iterator[Any]:
         raise CorruptStoreError(f"{file} is damaged: {error!r}. Use another checkpoint.") from None
 
 
-def _read_counts(path: Path) -> tuple[int, Position]:
-    with _parsing(path / STOCK_METADATA) as metadata:
+def read_counts(path: Path) -> tuple[int, Position]:
+    """The length, and the writer's position if the storage was saved with its buffer."""
+    with parsing(path / STOCK_METADATA) as metadata:
         length = int(metadata["len"])
     writer_file = path.parent / "writer" / "metadata.json"
     if not paths.is_present(writer_file):
         return length, Position()
-    with _parsing(writer_file) as writer:
+    with parsing(writer_file) as writer:
         return length, Position(*(int(writer.get(name, 0)) for name in Position._fields))
 
 
 def stock_numbers(path: Path, width: int) -> np.ndarray:
     """The write numbers of a stock checkpoint's rows, in no order."""
-    length, position = _read_counts(path)
+    length, position = read_counts(path)
     return numbers_in_ring_order(length, 0, position.write_count * width)
 
 
 def read_stock(path: Path, storage: StoreBacked) -> tuple[Any, int, Position]:
     """The arrays, the length and the writer's position of a stock checkpoint."""
-    length, position = _read_counts(path)
-    with _parsing(path / STOCK_METADATA) as metadata:
+    length, position = read_counts(path)
+    with parsing(path / STOCK_METADATA) as metadata:
         is_pytree, entries = metadata["is_pytree"], metadata["metadata"]
     if not length:
         return None, 0, position
@@ -130,7 +132,7 @@ def _stored_bytes(description: dict[str, Any]) -> int:
     return int(math.prod(description["shape"]) * dtype.itemsize)
 
 
-def _check_size(file: Path, description: dict[str, Any]) -> None:
+def check_size(file: Path, description: dict[str, Any]) -> None:
     """Mapping a file that is missing or short would make it up with zeros."""
     wanted = _stored_bytes(description)
     size = paths.file_bytes(file)
@@ -146,7 +148,7 @@ def _check_sizes(path: Path) -> None:
     inside = [path / name for name in paths.names_in(path)] if paths.is_directory(path) else []
     sizes = [paths.file_bytes(each) for each in inside if each.name.endswith(".memmap")]
     folders = [each for each in inside if paths.is_directory(each) and each.name != SNAPSHOT_DIR]
-    with _parsing(path / "meta.json") as entries:
+    with parsing(path / "meta.json") as entries:
         # A tensorclass or a non-tensor keeps its own values here, which may look like anything.
         listed = entries.items() if entries["_type"].endswith(".TensorDict'>") else ()
         for name, entry in listed:
@@ -158,22 +160,28 @@ def _check_sizes(path: Path) -> None:
             if "dtype" not in entry:
                 folders += [path / name] if is_plain and path / name not in folders else []
             elif is_plain or paths.is_file(file) or _stored_bytes(entry) not in sizes:
-                _check_size(file, entry)
+                check_size(file, entry)
     for folder in folders:
         if folder.name in entries or paths.is_present(folder / "meta.json"):
             _check_sizes(folder)
+
+
+def pytree_leaf(path: Path, name: str) -> tuple[Key, Path]:
+    """The key and the file of an entry in the metadata of a pytree."""
+    parts = () if name == _BARE_TENSOR else name.split(".")
+    key = tuple(part.replace("_<dot>_", ".") for part in parts)
+    return key, path / f"{name.replace('.', '/')}.memmap"
 
 
 def _read_pytree(path: Path, entries: dict[str, Any], storage: StoreBacked) -> Any:
     """Stock files do not say what held each tensor, so the structure is the storage's own."""
     arrays = {}
     for name, entry in entries.items():
-        file = path / f"{name.replace('.', '/')}.memmap"
-        _check_size(file, entry)
+        key, file = pytree_leaf(path, name)
+        check_size(file, entry)
         dtype = entry["dtype"].removeprefix("torch.")
         data = np.memmap(file, CARRIERS[dtype], "c", shape=tuple(entry["shape"]))
-        key = () if name == _BARE_TENSOR else name.split(".")
-        arrays[tuple(part.replace("_<dot>_", ".") for part in key)] = to_tensor(data, dtype)
+        arrays[key] = to_tensor(data, dtype)
     if () in arrays:
         return arrays[()]
     if not storage.initialized:

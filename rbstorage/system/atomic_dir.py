@@ -18,7 +18,7 @@ from rbstorage.errors import StorageFullError, warn
 from rbstorage.system import io, libc
 from rbstorage.system.locks import try_flock
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_AT_FDCWD, _RENAME_NOREPLACE, _RENAME_EXCHANGE = -100, 1, 2
 _CANNOT_EXCHANGE = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
 _NAME_BYTES_KEPT = 160
 
@@ -191,6 +191,50 @@ def replacing(path: Path, ours: Collection[str] | None = None) -> Iterator[Path]
     finally:
         if old is not None:
             _remove_tree(old)
+
+
+@contextlib.contextmanager
+def creating(path: Path) -> Iterator[Path]:
+    """Yield an empty directory, which is synced and becomes `path` if all goes well.
+
+    Raises FileExistsError if anything is at `path`, now or by then.
+    """
+    os.makedirs(path.parent, exist_ok=True)
+    put_back(path)
+    if os.path.lexists(path):
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path))
+    _remove_leftovers(path)
+    staging = _new_name(path)
+    try:
+        os.mkdir(staging)
+        with _opened(staging) as fd:
+            try_flock(fd)
+            yield staging
+            _sync_tree(staging)
+            _rename_unless_taken(staging, path)
+    except BaseException:
+        _remove_tree(staging)
+        raise
+    with contextlib.suppress(OSError):  # The directory is in place, and whole.
+        _sync(path.parent)
+
+
+def _rename_unless_taken(staging: Path, path: Path) -> None:
+    names = os.fsencode(staging), os.fsencode(path)
+    try:
+        libc.renameat2(_AT_FDCWD, names[0], _AT_FDCWD, names[1], _RENAME_NOREPLACE)
+        return
+    except OSError as error:
+        if error.errno not in _CANNOT_EXCHANGE:
+            raise OSError(error.errno, error.strerror, str(path)) from None
+    # A plain rename replaces an empty directory, so make sure that it is our own.
+    os.mkdir(path)
+    try:
+        os.rename(staging, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.rmdir(path)
+        raise
 
 
 def _swap(staging: Path, path: Path) -> Path | None:

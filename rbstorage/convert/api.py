@@ -1,0 +1,83 @@
+"""One conversion, from the paths to the finished target."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from rbstorage.convert.merge import Merged
+from rbstorage.convert.source import ConvertError, Progress
+from rbstorage.convert.sources import open_source
+from rbstorage.convert.targets import target_class
+from rbstorage.errors import StorageFullError
+from rbstorage.system import atomic_dir, disk, io, paths
+from rbstorage.units import format_size
+
+
+class Converted(NamedTuple):
+    path: Path
+    # The time steps, and then the axes of the environments.
+    shape: tuple[int, ...]
+    notes: list[str]
+
+
+def convert(
+    sources: Sequence[paths.StrPath],
+    target: paths.StrPath,
+    target_format: str,
+    progress: Callable[[str], contextlib.AbstractContextManager[Progress]],
+) -> Converted:
+    """Write the rows of `sources` to `target`, which appears only once it is whole.
+
+    Args:
+        sources: the paths to read, in the order in which their rows are written.
+        target: a path at which there is nothing yet.
+        target_format: "rbstorage", "zarr" or "memmap".
+        progress: given the title of a stage, it makes a context with that stage's `Progress`.
+
+    Raises:
+        ConvertError: if a source is foreign or inconsistent, or the target cannot be used.
+        CorruptStoreError: if a file of a source is missing, truncated or altered.
+        StorageFullError: if the target does not fit.
+    """
+    path, source_paths = paths.expanded(target), [paths.expanded(each) for each in sources]
+    _check_target(path, source_paths)
+    make_target = target_class(target_format)
+    opened = [open_source(each) for each in source_paths]
+    for each in opened:
+        with progress(f"Checking {each.path.name}") as report:
+            each.check(report)
+    source = Merged(opened)
+    writer = make_target(source)
+    needed, free = writer.least_bytes(), disk.probe_disk(path).free_bytes
+    if needed > free:
+        raise StorageFullError(
+            f"{path} needs at least {format_size(needed)}, but its disk has {format_size(free)} "
+            "free. Free some space, or write to another disk."
+        )
+    try:
+        with atomic_dir.creating(path) as staging, progress("Converting") as report:
+            writer.write(staging, report)
+            source.check_unchanged()
+    except OSError as error:
+        if isinstance(error, FileExistsError) and error.filename == str(path):
+            raise _taken(path) from None
+        if isinstance(error, StorageFullError) or io.is_disk_full(error):
+            raise StorageFullError(
+                f"{path} does not fit on its disk, which had {format_size(free)} free. Nothing "
+                "is left of it. Free some space, or write to another disk."
+            ) from None
+        raise
+    return Converted(path, source.shape, source.notes)
+
+
+def _taken(path: Path) -> ConvertError:
+    return ConvertError(f"{path} already exists. Remove it, or choose another target.")
+
+
+def _check_target(path: Path, sources: list[Path]) -> None:
+    if paths.exists(path) or paths.is_link(path):
+        raise _taken(path)
+    for source in sources:
+        if paths.resolved(path).is_relative_to(paths.resolved(source)):
+            raise ConvertError(f"{path} is inside the source {source}. Choose a target outside it.")

@@ -1,0 +1,135 @@
+"""Several sources as one, in which no trajectory runs on from one source into the next.
+
+Sources with the same environments follow each other in time. Otherwise the result has one axis,
+along which each environment of each source follows the last. A single source keeps every value,
+unless some of its steps were lost.
+"""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rbstorage.adapter.episodes import end_flags
+from rbstorage.convert.source import ConvertError, Source, Values
+from rbstorage.convert.trajectory_ids import IdShifter, shifted
+from rbstorage.format.manifest import Column
+from rbstorage.format.schema import JSON, Field, Key, show_key
+
+# Where torchrl's writer records the time step that it wrote a row to.
+_INDEX = ("index",)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A source, or one environment of it, whose first time step becomes `start`."""
+
+    source: Source
+    env: int | None
+    start: int
+    id_offsets: dict[Key, int]
+    # Its own time steps at which an episode is cut off.
+    cuts: np.ndarray
+
+
+class Merged(Source):
+    def __init__(self, sources: Sequence[Source]) -> None:
+        first, is_merge = sources[0], len(sources) > 1
+        indexes = [each.fields[_INDEX] for each in sources if _INDEX in each.fields]
+        self._renumbers = is_merge and bool(indexes) and all(map(_is_row_number, indexes))
+        fields = dict(first.fields)
+        if self._renumbers:
+            fields.setdefault(_INDEX, indexes[0])
+        for other in sources[1:]:
+            _check_alike(first, other, ignored=[_INDEX] if self._renumbers else [])
+
+        keeps_envs = all(each.shape[1:] == first.shape[1:] for each in sources)
+        self._sources, self._parts = sources, []
+        shifter, steps = IdShifter(fields if is_merge else {}), 0
+        for source in sources:
+            cuts = np.append(source.before_gaps, [source.steps - 1] * is_merge).astype(np.int64)
+            for env in [None] if keeps_envs or source.width == 1 else range(source.width):
+                self._parts.append(_Part(source, env, steps, shifter.offsets(source, env), cuts))
+                steps += source.steps
+        self._starts = [part.start for part in self._parts]
+        super().__init__(first.path, (steps, *first.shape[1:] * keeps_envs), fields.values())
+
+        self._flags = _end_flags(fields)
+        for source in reversed(sources):
+            self.stacks |= source.stacks
+        self.notes = [note for source in sources for note in source.notes]
+        if is_merge and not self._flags and not shifter.has_keys:
+            self.notes.append(
+                'The rows have no "done" and no trajectory ids, so nothing marks where one '
+                "source ends and the next begins."
+            )
+
+    def read(self, steps: range, keys: Sequence[Key], env: int | None = None) -> Values:
+        first = bisect.bisect_right(self._starts, steps.start) - 1
+        pieces = [
+            self._read_part(part, steps, keys, env)
+            for part in self._parts[first : bisect.bisect_left(self._starts, steps.stop)]
+        ]
+        if len(pieces) == 1:
+            return pieces[0]
+        return {key: np.concatenate([piece[key] for piece in pieces]) for key in keys}
+
+    def _read_part(self, part: _Part, steps: range, keys: Sequence[Key], env: int | None) -> Values:
+        own = range(
+            max(steps.start - part.start, 0), min(steps.stop - part.start, part.source.steps)
+        )
+        env = env if part.env is None else part.env
+        width = part.source.width if env is None else 1
+        stored = [key for key in keys if not (self._renumbers and key == _INDEX)]
+        values = part.source.read(own, stored, env)
+        if len(stored) < len(keys):
+            numbers = np.arange(own.start, own.stop, dtype=np.int64) + part.start
+            values[_INDEX] = numbers.repeat(width)
+        for key in values.keys() & part.id_offsets.keys():
+            values[key] = shifted(values[key], part.id_offsets[key])
+        cuts = part.cuts[(part.cuts >= own.start) & (part.cuts < own.stop)] - own.start
+        if len(cuts) and (flags := [key for key in self._flags if key in values]):
+            rows = (cuts[:, None] * width + np.arange(width)).reshape(-1)
+            rows = rows[~self._is_done(part.source, own, env)[rows]]
+            for key in flags:
+                values[key] = values[key].copy()
+                values[key][rows] = 1
+        return {key: values[key] for key in keys}
+
+    def _is_done(self, source: Source, steps: range, env: int | None) -> np.ndarray:
+        done = [key for key in self._flags if key[-1] == "done"] or self._flags
+        flags = source.read(steps, done, env).values()
+        return np.all([each.reshape(len(each), -1).all(axis=1) for each in flags], axis=0)
+
+    def check_unchanged(self) -> None:
+        for source in self._sources:
+            source.check_unchanged()
+
+
+def _is_row_number(field: Field) -> bool:
+    return (field.dtype, field.shape) == ("int64", ())
+
+
+def _end_flags(fields: dict[Key, Field]) -> list[Key]:
+    dense = [field for field in fields.values() if field.row_bytes]
+    columns = [Column(0, field, layout=None, kind=None, rows=0, is_zarr=False) for field in dense]
+    return [column.field.key for column in end_flags(columns)]
+
+
+def _described(field: Field | None) -> str:
+    if field is None:
+        return "missing"
+    if field.is_empty_container:
+        return "empty"
+    return "text" if field.dtype == JSON else f"{field.dtype} of shape {field.shape}"
+
+
+def _check_alike(first: Source, other: Source, ignored: list[Key]) -> None:
+    for key in first.fields | other.fields:
+        ours, theirs = _described(first.fields.get(key)), _described(other.fields.get(key))
+        if ours != theirs and key not in ignored:
+            raise ConvertError(
+                f"{show_key(key)} is {ours} in {first.path}, but {theirs} in {other.path}. "
+                "Sources must have the same keys, dtypes and shapes."
+            )

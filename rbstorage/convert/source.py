@@ -1,0 +1,100 @@
+"""What every format looks like to the others: fields, and time steps that are read in ranges."""
+
+import abc
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from rbstorage.adapter.indexing import Shape
+from rbstorage.adapter.tree.checks import unsound_container
+from rbstorage.errors import SchemaError
+from rbstorage.format.schema import JSON, MAX_NDIM, MAX_ROWS, Field, Key, check_fields, show_key
+from rbstorage.options import FrameStack
+
+# By key, arrays of shape `(rows, *field.shape)`, as in a `Leaf`.
+Values = dict[Key, np.ndarray]
+# Called with the share of the work that is done.
+Progress = Callable[[float], None]
+
+_BATCH_BYTES = 2**23
+# The size of a text is not known until it is read, so this stands in for it.
+_TEXT_BYTES = 2**10
+_MOST_BATCH_ROWS = 2**16
+
+
+class ConvertError(ValueError):
+    """A source or a target that cannot be used. The message is one line, which names it."""
+
+
+def row_bytes(field: Field) -> int:
+    """The memory that one value is taken to need."""
+    return _TEXT_BYTES if field.dtype == JSON else field.row_bytes
+
+
+class Source(abc.ABC):
+    """Rows in the order in which they were written.
+
+    `shape` is the number of time steps, followed by the axes of the environments if there are any.
+    """
+
+    def __init__(self, path: Path, shape: Shape, fields: Iterable[Field]) -> None:
+        listed = list(fields)
+        self.path, self.shape = path, shape
+        self.fields = {field.key: field for field in listed}
+        self.steps, self.width, self.rows = shape[0], math.prod(shape[1:]), math.prod(shape)
+        # The keys that were declared to hold stacks of frames.
+        self.stacks: dict[Key, FrameStack] = {}
+        # The time steps whose next step was lost.
+        self.before_gaps = np.zeros(0, np.int64)
+        # What the user should know, though it is no error.
+        self.notes: list[str] = []
+        self._check(listed)
+
+    def _check(self, fields: list[Field]) -> None:
+        if not self.rows or not fields:
+            raise ConvertError(f"{self.path} holds no rows.")
+        if self.rows > MAX_ROWS or len(self.shape) > MAX_NDIM:
+            raise ConvertError(
+                f"{self.path} has rows in the shape {self.shape}, but the limit is {MAX_ROWS:,} "
+                f"rows on {MAX_NDIM} axes."
+            )
+        try:
+            check_fields(fields)
+        except SchemaError as error:
+            raise ConvertError(f"{self.path}: {error}") from None
+        if (key := unsound_container(fields, len(self.shape))) is not None:
+            raise ConvertError(f"{self.path}: {show_key(key)} does not match what it holds.")
+
+    @abc.abstractmethod
+    def read(self, steps: range, keys: Sequence[Key], env: int | None = None) -> Values:
+        """The rows of `steps`, one step after another, or only those of one environment.
+
+        Callers must not change the arrays.
+        """
+
+    def check(self, progress: Progress) -> None:  # noqa: B027
+        """Look for damage that `read` would not notice."""
+
+    def check_unchanged(self) -> None:  # noqa: B027
+        """Raise if what was read may be a mix of old and new files."""
+
+    def ranges(self, keys: Sequence[Key], env: int | None = None) -> Iterator[range]:
+        """All the time steps, in ranges that take a few megabytes."""
+        size = sum(row_bytes(self.fields[key]) for key in keys)
+        rows = min(_BATCH_BYTES // max(size, 1), _MOST_BATCH_ROWS)
+        count = max(rows // (self.width if env is None else 1), 1)
+        for start in range(0, self.steps, count):
+            yield range(start, min(start + count, self.steps))
+
+    def batches(
+        self, keys: Sequence[Key], env: int | None = None
+    ) -> Iterator[tuple[range, Values]]:
+        for steps in self.ranges(keys, env):
+            yield steps, self.read(steps, keys, env)
+
+    def rows_of(self, steps: np.ndarray, env: int | None) -> np.ndarray:
+        """The flat numbers of the rows, where each time step's lie together."""
+        envs = np.arange(self.width) if env is None else np.array([env])
+        return (steps[:, None] * self.width + envs).reshape(-1)

@@ -1,0 +1,54 @@
+"""One of our own checkpoints, or the scratch_dir of a run that has ended."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from rbstorage.convert.source import Progress, Source, Values
+from rbstorage.errors import StorageWarning
+from rbstorage.format.manifest import Column
+from rbstorage.format.schema import Key
+from rbstorage.geometry import find_layout
+from rbstorage.options import FrameStack
+from rbstorage.snapshot import Finished, check_still_finished, verify
+
+
+class StoreSource(Source):
+    def __init__(self, path: Path) -> None:
+        with warnings.catch_warnings(record=True) as losses:
+            warnings.simplefilter("always", StorageWarning)
+            self._finished = finished = Finished.find(path)
+        self._snapshot, self._order = finished.snapshot, finished.steps_oldest_first
+        manifest = self._snapshot.manifest
+        self._columns = {column.field.key: column for column in manifest.columns}
+        shape = (len(self._order), *manifest.shape[1:])
+        super().__init__(path, shape, (column.field for column in manifest.columns))
+        self.stacks = {
+            key: stack for key, column in self._columns.items() if (stack := _declared(column))
+        }
+        self.before_gaps = finished.before_gaps
+        self.notes = [str(each.message) for each in losses if each.category is StorageWarning]
+
+    def check(self, progress: Progress) -> None:
+        verify(self._snapshot)
+
+    def read(self, steps: range, keys: Sequence[Key], env: int | None = None) -> Values:
+        rows = self.rows_of(self._order[steps.start : steps.stop], env)
+        batch = self._snapshot.read(rows, [self._columns[key] for key in keys])
+        return {key: leaf.values for key, leaf in batch.items()}
+
+    def check_unchanged(self) -> None:
+        check_still_finished(self._finished.root, self._finished.state)
+
+
+def _declared(column: Column) -> FrameStack | None:
+    """The `FrameStack` that gave a column its layout, if one did."""
+    layout, shape = column.layout, column.field.shape
+    if layout is None or len(layout.view) == len(shape):
+        return None
+    for axis, frames in enumerate(layout.view[:-1]):
+        if shape[axis] % frames == 0:
+            stack = FrameStack(frames, axis - len(shape))
+            if find_layout(column.field, stack, find_images=True) == layout:
+                return stack
+    return None

@@ -1,0 +1,130 @@
+"""One array of a Zarr source: its rows, and the damage that zarr-python would pass over."""
+
+import asyncio
+import contextlib
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from zarr.abc.store import RangeByteRequest
+from zarr.buffer import default_buffer_prototype
+
+from rbstorage.adapter.indexing import Shape
+from rbstorage.adapter.tree.json_values import encode_values
+from rbstorage.convert.source import ConvertError
+from rbstorage.convert.zarr_layout import Entry
+from rbstorage.errors import CorruptStoreError
+from rbstorage.format.schema import CARRIERS, JSON
+
+_BLOSC_HEADER_BYTES, _BLOSC_SIZE_AT = 16, 12
+
+
+@contextlib.contextmanager
+def reading(label: object) -> Iterator[None]:
+    """Each codec and each parser has exceptions of its own, and none names the file."""
+    try:
+        yield
+    except (ConvertError, CorruptStoreError):
+        raise
+    except Exception as error:
+        raise CorruptStoreError(
+            f"{label} cannot be read: {type(error).__name__}: {str(error)[:200]}"
+        ) from None
+
+
+def _codec_names(node: Any) -> list[str]:
+    """In the order in which they encode, with those inside a shard before "sharding_indexed"."""
+    if isinstance(node, list | tuple):
+        return [name for item in node for name in _codec_names(item)]
+    if not isinstance(node, dict):
+        return []
+    inner = _codec_names(list(node.values()))
+    name = node.get("id", node.get("name"))
+    return [*inner, name.removeprefix("numcodecs.")] if isinstance(name, str) else inner
+
+
+def codecs_of(array: Any) -> list[str]:
+    metadata = array.metadata
+    if metadata.zarr_format == 3:
+        return _codec_names([codec.to_dict() for codec in metadata.codecs])
+    codecs = [*(metadata.filters or ()), metadata.compressor]
+    return _codec_names([codec.get_config() for codec in codecs if codec is not None])
+
+
+def dtype_of(array: Any, label: object) -> str:
+    """As a field names it."""
+    if "pickle" in codecs_of(array):
+        raise ConvertError(f"{label} is pickled, which could run code, so it is not read.")
+    if array.dtype.kind in "UT" or "vlen-utf8" in codecs_of(array):
+        return JSON
+    if array.dtype.name not in CARRIERS:
+        raise ConvertError(f"{label} has the dtype {array.dtype}, which cannot be stored.")
+    return str(array.dtype.name)
+
+
+class ZarrArray:
+    """Its first axes are `lead`: time, and those of the environments."""
+
+    def __init__(self, array: Any, label: object, entry: Entry, lead: Shape) -> None:
+        self._array, self.label, self._entry, self._lead = array, label, entry, lead
+        self.field = entry.field
+        self._latest: tuple[range, int | None, np.ndarray] | None = None
+
+    def read(self, steps: range, env: int | None) -> np.ndarray:
+        field, rows = self.field, len(steps) * (math.prod(self._lead[1:]) if env is None else 1)
+        if field.dtype != JSON:
+            values = self._stored(steps, env).astype(CARRIERS[field.dtype], order="C", copy=False)
+            return values.reshape(rows, *field.shape)
+        strings = self._stored(steps, env)
+        texts = strings.reshape(rows, *self._array.shape[len(self._lead) :]).tolist()
+        if self._entry.is_plain_text:
+            return encode_values(field.key, texts, (rows,))
+        with reading(self.label):
+            return np.array([b"" if json.loads(t) is None else t.encode() for t in texts], object)
+
+    def _stored(self, steps: range, env: int | None) -> np.ndarray:
+        """It keeps the rest of the last chunk, which the next call would otherwise decode again."""
+        held, held_env, values = self._latest or (range(0), None, np.zeros(0))
+        if held_env != env or steps.start not in held:
+            return self._decode(steps, env)
+        kept = values[steps.start - held.start : steps.stop - held.start]
+        if steps.stop <= held.stop:
+            return kept
+        return np.concatenate([kept, self._decode(range(held.stop, steps.stop), env)])
+
+    def _decode(self, steps: range, env: int | None) -> np.ndarray:
+        stop = min(steps.stop + -steps.stop % self._array.chunks[0], self._lead[0])
+        envs = () if env is None else map(int, np.unravel_index(env, self._lead[1:] or (1,)))
+        index = (slice(steps.start, stop), *envs)[: len(self._lead)]
+        with reading(self.label):
+            values = self._array[index]
+        self._latest = (range(steps.start, stop), env, values) if stop > steps.stop else None
+        return values[: len(steps)]
+
+    def absent_chunks(self) -> tuple[int, str]:
+        """How many chunks have no file, and the first of them. Raises for one that is cut short."""
+        with reading(self.label):
+            return asyncio.run(self._absent_chunks())
+
+    async def _absent_chunks(self) -> tuple[int, str]:
+        array, count, first = self._array, 0, ""
+        sides = zip(array.shape, array.shards or array.chunks, strict=True)
+        is_blosc = codecs_of(array)[-1:] == ["blosc"]
+        for place in np.ndindex(*(-(-side // max(chunk, 1)) for side, chunk in sides)):
+            name = array.metadata.encode_chunk_key(place)
+            if not await array.store.exists(f"{array.path}/{name}"):
+                count, first = count + 1, first or name
+            elif is_blosc:
+                await self._check_blosc(name)
+        return count, first
+
+    async def _check_blosc(self, name: str) -> None:
+        """Blosc trusts the size in its header, and would decode the memory past a short chunk."""
+        store, key = self._array.store, f"{self._array.path}/{name}"
+        part = RangeByteRequest(0, _BLOSC_HEADER_BYTES)
+        header = (await store.get(key, default_buffer_prototype(), part)).to_bytes()
+        wanted = max(int.from_bytes(header[_BLOSC_SIZE_AT:], "little"), _BLOSC_HEADER_BYTES)
+        if (size := await store.getsize(key)) < wanted:
+            raise CorruptStoreError(f"{self.label}/{name} is cut short, at {size:,} bytes.")

@@ -1,0 +1,92 @@
+"""Writing a checkpoint of our own: the rows go into a live store of their size, which is saved.
+
+The store lies inside the target, so the checkpoint links its shards, and copies only its columns.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from torchrl.data import ReplayBuffer
+
+from rbstorage.adapter.compat import writers
+from rbstorage.adapter.storage import SafeMemmapStorage
+from rbstorage.convert.source import Progress, Source
+from rbstorage.errors import StorageWarning
+from rbstorage.format.ids import ID
+from rbstorage.format.schema import Leaf
+from rbstorage.geometry import find_layout, stack_for
+from rbstorage.snapshot import record_buffer_files
+from rbstorage.store import Write
+from rbstorage.system import io
+from rbstorage.system.directory import Directory
+from rbstorage.threads import Periodic
+
+_SCRATCH = "scratch"
+_RECORD_BYTES = 16
+_PAGE_OUT_SECONDS = 0.02
+
+
+class CheckpointTarget:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def least_bytes(self) -> int:
+        """The columns, twice. The store forecasts its frames from the first rows."""
+        source, size = self._source, _RECORD_BYTES
+        for key, field in source.fields.items():
+            layout = find_layout(field, stack_for(key, source.stacks), find_images=True)
+            size += field.row_bytes if layout is None else ID.itemsize
+        return 2 * size * source.rows
+
+    def write(self, directory: Path, progress: Progress) -> None:
+        source = self._source
+        with _paging_out(directory), warnings.catch_warnings():
+            # They advise on a run that goes on writing, and on options that are not the user's.
+            warnings.simplefilter("ignore", StorageWarning)
+            with SafeMemmapStorage(
+                source.rows,
+                scratch_dir=directory / _SCRATCH,
+                ndim=len(source.shape),
+                frames=source.stacks or "auto",
+                auto_cleanup=True,
+                ram_budget=0,
+                sync_every=None,
+            ) as storage:
+                self._fill(storage, progress)
+                _save(storage, directory)
+        Directory(directory).remove_if_empty(_SCRATCH)
+
+    def _fill(self, storage: SafeMemmapStorage, progress: Progress) -> None:
+        source = self._source
+        for steps, values in source.batches(list(source.fields)):
+            rows = np.arange(steps.start * source.width, steps.stop * source.width)
+            batch = {key: Leaf(field, values[key]) for key, field in source.fields.items()}
+            write = Write(rows, batch, source.shape[1:])
+            write.moves_cursor = True
+            storage._store.write(write)
+            progress(steps.stop / source.steps)
+
+
+def _save(storage: SafeMemmapStorage, directory: Path) -> None:
+    rb = ReplayBuffer(storage=storage)
+    writers.restore_write_count(rb.writer, storage)
+    rb.dumps(directory)
+    # It is a pickle of no batches, which `loads` does without.
+    io.remove(directory / "prefetch.pkl")
+    record_buffer_files(directory)
+
+
+@contextlib.contextmanager
+def _paging_out(directory: Path) -> Iterator[None]:
+    """The store maps its files, so every page that it touched would stay in this process's memory.
+
+    It takes a thread, since saving goes through all the columns in one call.
+    """
+    thread = Periodic("rbstorage-page-out", _PAGE_OUT_SECONDS, lambda: io.page_out(directory))
+    try:
+        yield
+    finally:
+        thread.stop()

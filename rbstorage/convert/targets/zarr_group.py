@@ -1,0 +1,157 @@
+"""Writing a Zarr group of ordinary dense arrays, one for each key.
+
+zarr-python encodes into a store in memory, from which each chunk is moved to its file. Its own
+threads would go on writing files after an error or Ctrl-C, while the target is being removed.
+"""
+
+import json
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import zarr
+import zstandard
+
+from rbstorage.adapter.indexing import Shape
+from rbstorage.convert.source import Progress, Source, row_bytes
+from rbstorage.convert.targets.zarr_names import array_path, dimension_names
+from rbstorage.convert.zarr_layout import ATTRIBUTE, Description, Entry
+from rbstorage.format.paths import ZARR_METADATA
+from rbstorage.format.schema import CARRIERS, JSON, Field, Key
+from rbstorage.system import paths
+from rbstorage.system.directory import Directory
+
+_CHUNK_BYTES = 2**22
+# Each array holds back one chunk until it is full, so with many keys the chunks are smaller.
+_ALL_CHUNKS_BYTES = 2**26
+_ZSTD_LEVEL = 1
+# Where in the source a trial compresses some rows.
+_TRIAL_PLACES = (0.1, 0.5, 0.9)
+
+
+class _ChunkWriter:
+    """Takes time steps in order, and gives the array whole chunks, so that none is rewritten."""
+
+    def __init__(self, array: Any, entry: Entry) -> None:
+        self._array, self._entry = array, entry
+        self._held = np.empty((array.chunks[0], *array.shape[1:]), array.dtype)
+        self._written = self._count = 0
+
+    def append(self, values: np.ndarray) -> None:
+        if self._entry.field.dtype == JSON:
+            decode = json.loads if self._entry.is_plain_text else bytes.decode
+            values = np.array([decode(text or b"null") for text in values], self._held.dtype)
+        values = values.reshape(-1, *self._held.shape[1:])
+        while len(values):
+            taken, values = np.split(values, [len(self._held) - self._count])
+            self._held[self._count : self._count + len(taken)] = taken
+            self._count += len(taken)
+            stop = self._written + self._count
+            if self._count == len(self._held) or stop == self._array.shape[0]:
+                self._array[self._written : stop] = self._held[: self._count]
+                self._written, self._count = stop, 0
+
+
+class ZarrTarget:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def least_bytes(self) -> int:
+        """Half of what the best of a few trials of compression suggests."""
+        source, compressor = self._source, zstandard.ZstdCompressor(_ZSTD_LEVEL)
+        keys = [key for key, field in source.fields.items() if field.row_bytes]
+        count, sizes = len(next(source.ranges(keys))), []
+        for start in {int(place * (source.steps - count)) for place in _TRIAL_PLACES}:
+            values = source.read(range(start, start + count), keys).values()
+            sizes.append(sum(len(compressor.compress(each.tobytes())) for each in values))
+        return min(sizes) * source.steps // count // 2
+
+    def write(self, directory: Path, progress: Progress) -> None:
+        source, encoded = self._source, dict[str, Any]()
+        store = zarr.storage.MemoryStore(encoded)
+        with warnings.catch_warnings():
+            # xarray warns without consolidated metadata, and zarr-python that it is no standard.
+            warnings.filterwarnings("ignore", ".*not part in the Zarr format 3 specification")
+            writers = self._create_arrays(store)
+            zarr.consolidate_metadata(store)
+        for steps, values in source.batches(list(writers)):
+            for key, writer in writers.items():
+                writer.append(values[key])
+            _move_to_files(
+                encoded, directory, [n for n in encoded if Path(n).name != ZARR_METADATA]
+            )
+            progress(steps.stop / source.steps)
+        _move_to_files(encoded, directory, list(encoded))
+
+    def _create_arrays(self, store: Any) -> dict[Key, _ChunkWriter]:
+        source, fields = self._source, self._source.fields.values()
+        entries = {array_path(each.key): Entry(each, self._is_plain_text(each)) for each in fields}
+        description = json.loads(
+            json.dumps(msgspec.to_builtins(Description(source.shape, entries)))
+        )
+        root = zarr.create_group(store, zarr_format=3, attributes={ATTRIBUTE: description})
+        dimensions, writers = dimension_names(fields, len(source.shape)), {}
+        chunk_bytes = min(_CHUNK_BYTES, _ALL_CHUNKS_BYTES // len(entries))
+        for path, entry in entries.items():
+            field = entry.field
+            if field.is_empty_container:
+                root.require_group(path)
+                continue
+            array = root.create_array(
+                path,
+                shape=source.shape + field.shape,
+                dtype=str if field.dtype == JSON else CARRIERS[field.dtype],
+                chunks=_chunk_shape(source.shape, field, chunk_bytes),
+                compressors=[zarr.codecs.ZstdCodec(level=_ZSTD_LEVEL, checksum=True)],
+                # With "/" between its numbers, each chunk would take folders of its own.
+                chunk_key_encoding={"name": "default", "separator": "."},
+                dimension_names=dimensions[field.key],
+                attributes=_attributes(entry),
+                # So that a chunk without a file is known to be lost.
+                config={"write_empty_chunks": True},
+            )
+            if row_bytes(field):
+                writers[field.key] = _ChunkWriter(array, entry)
+        return writers
+
+    def _is_plain_text(self, field: Field) -> bool:
+        """Whether every value is a string that Zarr can hold as it is."""
+        return field.dtype == JSON and all(
+            _is_plain(text)
+            for _, values in self._source.batches([field.key])
+            for text in set(values[field.key])
+        )
+
+
+def _is_plain(text: bytes) -> bool:
+    if not text.startswith(b'"'):
+        return False
+    value = json.loads(text)
+    # UTF-8 has no lone surrogates, and numpy drops NULs from the end of a string.
+    return "\0" not in value and value.encode(errors="ignore").decode() == value
+
+
+def _attributes(entry: Entry) -> dict[str, str]:
+    """For people and other programs: how to read values that Zarr has no dtype for."""
+    dtype = entry.field.dtype
+    if dtype == JSON:
+        return {} if entry.is_plain_text else {"text_format": "json"}
+    return {} if CARRIERS[dtype].name == dtype else {"torch_dtype": dtype}
+
+
+def _chunk_shape(lead: Shape, field: Field, chunk_bytes: int) -> Shape:
+    """Whole rows, and whole time steps unless one is larger than a chunk."""
+    rows = max(chunk_bytes // max(row_bytes(field), 1), 1)
+    sides = [
+        min(max(rows // math.prod(lead[axis + 1 :]), 1), side) for axis, side in enumerate(lead)
+    ]
+    return (*sides, *(max(side, 1) for side in field.shape))
+
+
+def _move_to_files(encoded: dict[str, Any], directory: Path, names: list[str]) -> None:
+    for name in names:
+        paths.make_directories((directory / name).parent)
+        Directory(directory).create(name, [(0, [encoded.pop(name).to_bytes()])])
