@@ -118,5 +118,5 @@ def test_the_planner_reads_its_own_arguments_too(read):
 
 
 def test_off_is_false_for_torchrls_own_options(read):
-    with SafeMemmapStorage(9, **read("{shared_init: 'off', compilable: null}")) as storage:
+    with SafeMemmapStorage(**read("{shared_init: 'off', compilable: null}")) as storage:
         assert storage.shared_init is False
