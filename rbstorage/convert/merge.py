@@ -48,16 +48,19 @@ class Merged(Source):
         self._sources, self._parts = sources, []
         shifter, steps = IdShifter(fields if is_merge else {}), 0
         for source in sources:
-            cuts = np.append(source.before_gaps, [source.steps - 1] * is_merge).astype(np.int64)
+            gaps = source.before_gaps
+            cuts = np.append(gaps, source.steps - 1) if is_merge else gaps
             for env in [None] if keeps_envs or source.width == 1 else range(source.width):
                 self._parts.append(_Part(source, env, steps, shifter.offsets(source, env), cuts))
                 steps += source.steps
         self._starts = [part.start for part in self._parts]
-        super().__init__(first.path, (steps, *first.shape[1:] * keeps_envs), fields.values())
+        shape = (steps, *first.shape[1:]) if keeps_envs else (steps,)
+        super().__init__(first.path, shape, fields.values())
 
         self._flags = _end_flags(fields)
         for source in reversed(sources):
             self.stacks |= source.stacks
+        self.shares_all = any(source.shares_all for source in sources)
         self.notes = [note for source in sources for note in source.notes]
         if is_merge and not self._flags and not shifter.has_keys:
             self.notes.append(

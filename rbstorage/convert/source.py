@@ -46,6 +46,8 @@ class Source(abc.ABC):
         self.steps, self.width, self.rows = shape[0], math.prod(shape[1:]), math.prod(shape)
         # The keys that were declared to hold stacks of frames.
         self.stacks: dict[Key, FrameStack] = {}
+        # Whether it was written with `frames="all"`.
+        self.shares_all = False
         # The time steps whose next step was lost.
         self.before_gaps = np.zeros(0, np.int64)
         # What the user should know, though it is no error.

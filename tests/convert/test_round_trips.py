@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import torch
 from tensordict import NonTensorData, TensorDict, lazy_stack, tensorclass
 from torchrl.data import ReplayBuffer
 
+import rbstorage
 from rbstorage import FrameStack, SafeMemmapStorage
 from rbstorage.adapter.tree import TORCH_DTYPES
 from rbstorage.convert import source
@@ -68,6 +70,7 @@ def test_three_batch_axes_with_text(cli, tmp_path, name):
         assert_same(loaded(tmp_path / "b", 24, ndim=3)["n"], rows["n"])
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_dtype_keeps_its_bits(cli, tmp_path, name):
     rows = TensorDict(flag=torch.arange(9) % 2 == 0, none=torch.zeros(9, 2, 0), batch_size=[9])
@@ -155,6 +158,14 @@ def test_a_stock_bare_tensor(cli, tmp_path, name):
     assert_same(back if name == "rbstorage" else back["data"], rows)
 
 
+def test_a_full_stock_storage_without_its_writer(cli, tmp_path):
+    rows = oracle.steps(0, 7)
+    saved = stock(tmp_path / "a", rows[:4], rows[4:], max_size=5)
+    shutil.rmtree(saved / "writer")
+    assert "oldest row is not known" in convert(cli, saved / "storage", tmp_path / "b").err
+    assert loaded(tmp_path / "b")["step"].tolist() == [5, 6, 2, 3, 4]
+
+
 @pytest.mark.parametrize("backend", ["memmap", "zarr"])
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_the_scratch_dir_of_an_ended_run(cli, tmp_path, backend, is_killed):
@@ -173,15 +184,17 @@ def test_the_scratch_dir_of_an_ended_run(cli, tmp_path, backend, is_killed):
     assert_same(loaded(tmp_path / "b"), rows[-25:])
 
 
-def test_a_checkpoint_shares_frames_and_keeps_declared_stacks(cli, tmp_path):
+@pytest.mark.parametrize("frames", [{"state": FrameStack(4)}, "all"])
+def test_a_checkpoint_shares_frames_as_its_source_did(cli, tmp_path, frames):
     rows = oracle.steps(0, 60)
     rows["state"] = torch.rand(60, 2, 32)
-    checkpoint(tmp_path / "a", rows, frames={"state": FrameStack(4)})
+    checkpoint(tmp_path / "a", rows, frames=frames)
     convert(cli, tmp_path / "a", tmp_path / "b")
     before, after = (Finished.find(tmp_path / name).snapshot.manifest for name in "ab")
     assert [each.layout for each in after.columns] == [each.layout for each in before.columns]
     assert sum(each.planes for each in after.shards) == sum(each.planes for each in before.shards)
     assert cli("verify", tmp_path / "b").status == 0
+    assert_same(rbstorage.open(tmp_path / "b").storage[torch.arange(60)], rows)
     for max_size, kept in ((60, 60), (100, 65)):
         with SafeMemmapStorage(max_size) as storage:
             rb = ReplayBuffer(storage=storage)

@@ -14,6 +14,7 @@ from rbstorage.convert.sources import memmap_files
 from rbstorage.convert.sources.memmap_files import KeyFile
 from rbstorage.format.paths import STOCK_METADATA
 from rbstorage.format.schema import Key
+from rbstorage.system import paths
 
 
 class _Files(Source):
@@ -72,6 +73,11 @@ def open_stock(path: Path, folder: Path) -> Source:
     source = _Stock(path, (length // math.prod(ring[1:]), *ring[1:]), files)
     if source.steps == ring[0]:
         source.oldest_step = position.cursor
+        if not paths.is_present(folder.parent / "writer"):
+            source.notes.append(
+                f"{path} is full and was saved without its writer, so its oldest row is not "
+                "known. The rows keep the order that they have in the ring."
+            )
     return source
 
 
@@ -95,7 +101,8 @@ def _ring_shape(folder: Path, batch: Shape, length: int, position: Position) -> 
     if len(by_steps) == 1:
         return next(iter(by_steps.values()))
     written = min(position.write_count, batch[0])
-    if written in by_steps:
+    # After `empty()`, the write count may include rows that are gone.
+    if written in by_steps and position.write_count % batch[0] == position.cursor:
         return by_steps[written]
     possible = by_steps.keys() & {position.cursor, batch[0]}
     if position.cursor and len(possible) == 1:

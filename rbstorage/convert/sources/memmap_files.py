@@ -96,6 +96,9 @@ def of_tensordict(folder: Path, lead: Shape, key: Key = (), tags: Key = ()) -> I
     details: dict[str, Any] = {"batch": extra} if extra else {}
     if _is_tensorclass(folder, metadata):
         yield from of_tensordict(folder / _TENSORCLASS_FOLDER, lead, key, tags)
+        for name, value in metadata.items():
+            if value is not None and not name.startswith("_"):
+                yield _constant(Field((*key, name), JSON, (), (*tags, _tag(details))), value, extra)
         return
     if "shape" in metadata:
         entries = {name: entry for name, entry in metadata.items() if isinstance(entry, dict)}
@@ -104,7 +107,7 @@ def of_tensordict(folder: Path, lead: Shape, key: Key = (), tags: Key = ()) -> I
         entries = {name: {"type": "TensorDict"} for name in _members(folder)}
     else:
         raise ConvertError(f"{folder} is a lazy stack of rows. Call contiguous() before memmap().")
-    tags = (*tags, f"{TENSORDICT} {json.dumps(details)}" if details else TENSORDICT)
+    tags = (*tags, _tag(details))
     for name in RESERVED_NAMES:
         if paths.is_file(file := folder / f"{name}.memmap"):
             raise ConvertError(f"tensordict kept no dtype or shape for {file}. Rename that key.")
@@ -119,7 +122,7 @@ def of_tensordict(folder: Path, lead: Shape, key: Key = (), tags: Key = ()) -> I
             _refuse_pickles(place := _path_of(folder, name))
             yield KeyFile(Field(inner, JSON, (), tags), TextStack(place / METADATA, lead).read)
         elif entry["type"] in ("NonTensorData", "MetaData"):
-            yield _constant(_path_of(folder, name), Field(inner, JSON, (), tags), extra)
+            yield _constant(Field(inner, JSON, (), tags), _value_in(_path_of(folder, name)), extra)
         else:
             yield from of_tensordict(_path_of(folder, name), lead, inner, tags)
 
@@ -140,10 +143,18 @@ def _path_of(folder: Path, name: str, suffix: str = "") -> Path:
     return plain if is_child and not paths.exists(escaped) and paths.exists(plain) else escaped
 
 
-def _constant(folder: Path, field: Field, extra: Shape) -> KeyFile:
+def _tag(details: dict[str, Any]) -> str:
+    return f"{TENSORDICT} {json.dumps(details)}" if details else TENSORDICT
+
+
+def _value_in(folder: Path) -> Any:
     _refuse_pickles(folder)
     with parsing(folder / METADATA) as metadata:
-        value = metadata["data"]
+        return metadata["data"]
+
+
+def _constant(field: Field, value: Any, extra: Shape) -> KeyFile:
+    """One value for every row, and for every place along the `extra` axes of its tensordict."""
     for side in reversed(extra):
         value = [value] * side
     return KeyFile(field, lambda rows: encode_values(field.key, [value], rows.shape))

@@ -26,6 +26,10 @@ class StoreSource(Source):
         self.stacks = {
             key: stack for key, column in self._columns.items() if (stack := _declared(column))
         }
+        self.shares_all = not self.stacks and any(
+            column.layout and not find_layout(column.field, None, find_images=True)
+            for column in manifest.columns
+        )
         self.before_gaps = finished.before_gaps
         self.notes = [str(each.message) for each in losses if each.category is StorageWarning]
 

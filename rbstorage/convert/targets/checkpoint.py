@@ -17,7 +17,7 @@ from rbstorage.convert.source import Progress, Source
 from rbstorage.errors import StorageWarning
 from rbstorage.format.ids import ID
 from rbstorage.format.schema import Leaf
-from rbstorage.geometry import find_layout, stack_for
+from rbstorage.geometry import SMALLEST_SHARED_BYTES, find_layout, stack_for
 from rbstorage.snapshot import record_buffer_files
 from rbstorage.store import Write
 from rbstorage.system import io
@@ -38,7 +38,8 @@ class CheckpointTarget:
         source, size = self._source, _RECORD_BYTES
         for key, field in source.fields.items():
             layout = find_layout(field, stack_for(key, source.stacks), find_images=True)
-            size += field.row_bytes if layout is None else ID.itemsize
+            is_shared = layout or (source.shares_all and field.row_bytes >= SMALLEST_SHARED_BYTES)
+            size += ID.itemsize if is_shared else field.row_bytes
         return 2 * size * source.rows
 
     def write(self, directory: Path, progress: Progress) -> None:
@@ -50,7 +51,7 @@ class CheckpointTarget:
                 source.rows,
                 scratch_dir=directory / _SCRATCH,
                 ndim=len(source.shape),
-                frames=source.stacks or "auto",
+                frames=source.stacks or ("all" if source.shares_all else "auto"),
                 auto_cleanup=True,
                 ram_budget=0,
                 sync_every=None,

@@ -1,0 +1,41 @@
+import re
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from tensordict import TensorDict
+
+from tests.convert.formats import FORMATS, convert, memmap
+
+ROWS, VALUES = 6_000, 1024
+
+
+def peak_bytes(action):
+    """The resident memory, with mapped pages, that `action` adds at most."""
+
+    def peak():
+        return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        pytest.skip("the peak of the resident memory cannot be reset here")
+    before = peak()
+    action()
+    return peak() - before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMATS)
+def test_ten_times_the_rows_take_no_more_memory(cli, tmp_path_factory, name):
+    def there_and_back(rows):
+        with tempfile.TemporaryDirectory(dir=tmp_path_factory.getbasetemp()) as directory:
+            a, b, c = (Path(directory, each) for each in "abc")
+            memmap(a, TensorDict(state=torch.ones(VALUES).expand(rows, -1), batch_size=[rows]))
+            return peak_bytes(
+                lambda: (convert(cli, a, b, "--to", name), convert(cli, b, c, "--to", "memmap"))
+            )
+
+    usual, large = there_and_back(ROWS), there_and_back(10 * ROWS)
+    assert large - usual < 10 * ROWS * VALUES * 4 / 2
