@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rbstorage.format.manifest import Column, Manifest
-from rbstorage.format.schema import Batch, Key
+from rbstorage.format.manifest import Manifest
+from rbstorage.format.schema import Batch, Key, is_next_of
 from rbstorage.format.shards.codecs import trial_ratio
 from rbstorage.format.shards.record import ENTRY
 from rbstorage.kernel import find_distinct
@@ -45,7 +45,7 @@ def trial_rate(manifest: Manifest, rows: Rows, codec: str, *, trusts_next: bool 
             continue
         is_few = count < FEWEST_ROWS_TO_MEASURE
         if is_few and trusts_next:
-            columns = [column for column in columns if not _has_own_twin(column, rows)]
+            columns = [column for column in columns if not is_next_of(column.field.key, rows)]
         arrays = [
             c.layout.arrange(rows[c.field.key], len(c.field.shape)) for c in columns if c.layout
         ]
@@ -58,7 +58,3 @@ def trial_rate(manifest: Manifest, rows: Rows, codec: str, *, trusts_next: bool 
         sizes = (share * kind.plane_bytes + ENTRY.itemsize for share in (1, ratio))
         rate = rate.plus(Rate(1, *sizes).times(float(planes)))
     return rate
-
-
-def _has_own_twin(column: Column, rows: Rows) -> bool:
-    return column.field.key[:1] == ("next",) and column.field.key[1:] in rows

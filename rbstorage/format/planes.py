@@ -8,6 +8,9 @@ import numpy as np
 
 from rbstorage.format.schema import dense_bytes
 
+# The planes of a colour frame.
+COLOURS = 3
+
 
 @dataclass(frozen=True)
 class PlaneKind:

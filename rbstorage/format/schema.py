@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -76,6 +76,20 @@ class Leaf(NamedTuple):
 
 
 Batch = dict[Key, Leaf]
+
+
+def is_next(key: Key) -> bool:
+    """torchrl keeps the outcome of a step under "next"."""
+    return key[:1] == ("next",)
+
+
+def without_next(key: Key) -> Key:
+    return key[1:] if is_next(key) else key
+
+
+def is_next_of(key: Key, keys: Container[Key]) -> bool:
+    """Whether it is one of `keys`, a step later."""
+    return is_next(key) and key[1:] in keys
 
 
 def show_key(key: Key) -> str:

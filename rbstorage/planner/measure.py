@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rbstorage.format.manifest import Column, Manifest
-from rbstorage.format.schema import Batch, show_keys
+from rbstorage.format.schema import Batch, is_next_of, show_keys
 from rbstorage.geometry import planes_per_frame, planes_per_row, sharing_all
 from rbstorage.options import Options
 from rbstorage.planner.planes import PlaneCounter
@@ -135,7 +135,7 @@ class _Meter:
         for key, column in columns.items():
             twin = columns.get(("next", *key))
             twin = twin if twin and twin.row_shape == column.row_shape else None
-            if key[:1] == ("next",) and key[1:] in columns:
+            if is_next_of(key, columns):
                 continue
             before, after = self._planes(column), self._planes(twin or column)
             if twin is None:

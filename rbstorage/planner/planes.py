@@ -7,7 +7,7 @@ import numpy as np
 
 from rbstorage.format.manifest import Column
 from rbstorage.format.planes import PlaneKind
-from rbstorage.format.schema import Batch
+from rbstorage.format.schema import Batch, is_next
 from rbstorage.format.shards.codecs import CODECS, trial_ratio
 from rbstorage.geometry import planes_per_frame
 from rbstorage.kernel import digests_of, find_distinct, find_distinct_texts
@@ -28,7 +28,7 @@ class PlaneCounter:
 
     def __init__(self, kind: PlaneKind, columns: list[Column], codec: str, width: int) -> None:
         self._kind, self._columns, self._codec = kind, columns, codec
-        own = [column for column in columns if column.field.key[:1] != ("next",)]
+        own = [column for column in columns if not is_next(column.field.key)]
         self._colours = planes_per_frame(columns[0].layout)
         self._least_lag = width * max(len(own), 1) * self._colours
         self._first: dict[bytes, int] = {}

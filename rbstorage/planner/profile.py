@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from rbstorage.format.manifest import Column, Manifest
-from rbstorage.format.schema import Batch, Field, Key, show_key, show_keys
+from rbstorage.format.schema import Batch, Field, Key, is_next, is_next_of, show_key, show_keys
 from rbstorage.geometry import (
     find_layout,
     likely_depth,
@@ -79,7 +79,7 @@ def trial_codec(options: Options) -> str:
 def columns_of(manifest: Manifest, kind: int) -> list[Column]:
     """Those under "next" come last, so that a frame is counted under the key that it came from."""
     columns = (column for column in manifest.columns if column.kind == kind)
-    return sorted(columns, key=lambda column: column.field.key[:1] == ("next",))
+    return sorted(columns, key=lambda column: is_next(column.field.key))
 
 
 def _is_surely_a_stack(column: Column) -> bool:
@@ -116,7 +116,7 @@ def assume_kind(
     new_planes, notes = {}, []
     for column in columns:
         key, name = column.field.key, show_key(column.field.key)
-        if key[:1] == ("next",) and key[1:] in keys:
+        if is_next_of(key, keys):
             new_planes[column.number] = 0.0
             continue
         depth = _depth(column, options, stack)

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from rbstorage.format.planes import COLOURS
 from rbstorage.format.schema import Key, show_keys
 
 # `frames="all"` is named if the buffer would then take at most this share.
 WORTHWHILE_SHARE = 2 / 3
 
 _FEWEST_PLANES_IN_A_STACK = 3
-_COLOURS = 3
 _CLOSER_THAN_NEXT, _CLOSER_THAN_A_CLIP = 0.9, 0.5
 # A row that adds this share of its planes or more shares few.
 _POOR_SHARE = 0.75
@@ -30,7 +30,7 @@ def is_spoiled_stack(
     if count < _FEWEST_PLANES_IN_A_STACK or new_planes <= _POOR_SHARE * count or not len(before):
         return False
     stride = before.shape[2] // _MOST_ELEMENTS_COMPARED + 1
-    shifts = [shift for shift in (1, _COLOURS) if shift < count and count % shift == 0]
+    shifts = [shift for shift in (1, COLOURS) if shift < count and count % shift == 0]
     if any(np.array_equal(before[:, shift:], after[:, :-shift]) for shift in shifts):
         return False  # It shares well, and its rows are clips, shuffled, or the first ones.
     if after_is_next and any(_slides(each, shift) for each in (before, after) for shift in shifts):

@@ -43,7 +43,8 @@ class Writer:
             self._check_step_shape(write)
             space.maintain(count)
         if planes is None:
-            planes = self._with_new_keys(write)
+            self._add_keys(write)
+            planes = cast(Planes, find_planes(write, table.schema))
         overwrites = table.overwrites(write)
         ids = space.place(planes.by_kind, count, overwrites) if planes.by_kind else {}
         if write.whole and count:
@@ -64,10 +65,6 @@ class Writer:
                 f"Each time step holds {step_shape} rows, but received {write.step_shape}. "
                 "Nothing was written. Keep the number of environments fixed."
             )
-
-    def _with_new_keys(self, write: Write) -> Planes:
-        self._add_keys(write)
-        return cast(Planes, find_planes(write, self._table.schema))
 
     def _add_keys(self, write: Write) -> None:
         manifest, options, known = self._catalog.manifest, self._options, self._table.schema.by_key

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rbstorage.cli.drawing.keys import END_FLAGS, dotted, without_next
+from rbstorage.cli.drawing.keys import END_FLAGS, dotted
 from rbstorage.cli.drawing.rows import read
 from rbstorage.format.manifest import Column
-from rbstorage.format.schema import JSON
+from rbstorage.format.schema import JSON, without_next
 from rbstorage.snapshot import Snapshot
 
 _MOST_NUMBERS = 16

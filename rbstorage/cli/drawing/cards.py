@@ -65,8 +65,8 @@ class Cards:
         self._captions = {row: caption(snapshot, written, row) for row in rows}
         self._frames = []
         for column in images:
-            own = keys.without_next(column.field.key)
-            twins = [each for each in images if keys.without_next(each.field.key) == own]
+            own = without_next(column.field.key)
+            twins = [each for each in images if without_next(each.field.key) == own]
             self._frames.append(Frames(snapshot, column, twins, rows, newest_only=is_animated))
 
     def arrange(self, widest: int, shortest: int, longest: int) -> Arrangement:

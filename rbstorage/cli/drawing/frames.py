@@ -6,6 +6,7 @@ from PIL import Image
 from rbstorage.cli.drawing import brightness, keys
 from rbstorage.cli.drawing.rows import is_on_disk, read, spread
 from rbstorage.format.manifest import Column
+from rbstorage.format.schema import without_next
 from rbstorage.geometry import planes_per_frame
 from rbstorage.snapshot import Snapshot
 
@@ -65,7 +66,7 @@ class Frames:
             for c in snapshot.manifest.columns
             if c.layout == self._column.layout and c.field.shape == self._column.field.shape
         }
-        own = keys.without_next(self._column.field.key)
+        own = without_next(self._column.field.key)
         twin = ("next", *own)
         if own in alike and twin in alike:
             before, after, rows_on = alike[own], alike[twin], 0

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rbstorage.cli.output import UsageError
 from rbstorage.format.manifest import Column
 from rbstorage.format.planes import Layout
-from rbstorage.format.schema import JSON, Key, show_key
+from rbstorage.format.schema import JSON, Key, is_next, show_key
 from rbstorage.geometry import find_layout
 
 END_FLAGS = ("done", "terminated", "truncated")
@@ -15,10 +15,6 @@ _MOST_UNASKED = 6
 
 def dotted(key: Key) -> str:
     return ".".join(key) or "data"
-
-
-def without_next(key: Key) -> Key:
-    return key[1:] if key[:1] == ("next",) else key
 
 
 def _is_readable(column: Column) -> bool:
@@ -64,7 +60,7 @@ def choose(
             raise UsageError(f"{show_key(field.key)} holds {field.dtype}, which cannot be shown.")
     images = [column for column in asked if image_layout(column)]
     if not images:
-        images = sorted(filter(image_layout, columns), key=lambda c: c.field.key[:1] == ("next",))
+        images = sorted(filter(image_layout, columns), key=lambda c: is_next(c.field.key))
         images = images if with_next else _without_twins(images)
     if not images:
         raise UsageError("There is nothing to draw: no key of this store holds images.")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from rbstorage import trial
 from rbstorage.format.manifest import Manifest
 from rbstorage.format.placement import RAM
-from rbstorage.format.schema import show_keys
+from rbstorage.format.schema import is_next_of, show_keys
 from rbstorage.geometry import guessed_rate, with_all_frames
 from rbstorage.options import Options
 from rbstorage.pool import Pool
@@ -27,7 +27,7 @@ _SCATTERED_EXCESS = 1.25
 
 def frame_keys(manifest: Manifest) -> str:
     keys = [column.field.key for column in manifest.columns if column.kind is not None]
-    return show_keys(key for key in keys if key[:1] != ("next",) or key[1:] not in keys)
+    return show_keys(key for key in keys if not is_next_of(key, keys))
 
 
 class Outlook:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rbstorage.format.manifest import Column, Manifest
+from rbstorage.format.schema import is_next
 
 
 class KindPlan(NamedTuple):
@@ -42,12 +43,12 @@ def _plan_kind(number: int, given: Sequence[Column], manifest: Manifest) -> Kind
     Any other was in its own place in the previous time step.
     """
     own = (column for column in given if column.kind == number)
-    columns = sorted(own, key=lambda column: column.field.key[:1] == ("next",))
+    columns = sorted(own, key=lambda column: is_next(column.field.key))
     edges = np.cumsum([0, *(column.row_shape[0] for column in columns)]).tolist()
     parts = {c.field.key: slice(*edges[at : at + 2]) for at, c in enumerate(columns)}
     lags = np.full(edges[-1], manifest.width * edges[-1])
     for key, part in parts.items():
-        earlier = parts.get(key[1:]) if key[:1] == ("next",) else None
+        earlier = parts.get(key[1:]) if is_next(key) else None
         if earlier and earlier.stop <= part.start and len(lags[earlier]) == len(lags[part]):
             lags[part] = part.start - earlier.start
     kind = manifest.kinds[number]

@@ -1,29 +1,18 @@
-"""The shape of a store for a set of keys: which are cut into planes, and how large shards are.
+"""Which keys are cut into planes, and along which axes."""
 
-The live store and the planner share it, so that a plan describes the store that a run will make.
-"""
-
-import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from rbstorage import trial
 from rbstorage.errors import SchemaError
-from rbstorage.format.backends import BACKENDS
-from rbstorage.format.ids import MAX_SLOTS
-from rbstorage.format.manifest import MAX_KINDS, Column, Manifest, checksums_column
+from rbstorage.format.manifest import MAX_KINDS
 from rbstorage.format.planes import Layout, PlaneKind
-from rbstorage.format.schema import JSON, Batch, Field, Key, check_fields, show_key
+from rbstorage.format.schema import JSON, Batch, Field, Key, show_key, without_next
 from rbstorage.format.shards.codecs import WORTHWHILE_RATIO, trial_ratio
-from rbstorage.format.shards.record import ENTRY, MAX_SHARD_BYTES
 from rbstorage.options import FrameStack, Options
-from rbstorage.space.forecast import SHARDS_PER_BUFFER, Rate
-from rbstorage.units import round_up
 
 _SHORTEST_SIDE = 16
-_COLOURS = 3
 # The keys that `frames="all"` shares. It leaves some kinds for the keys of later writes.
 SMALLEST_SHARED_BYTES = 256
 _MOST_KINDS_FOR_ALL = MAX_KINDS - 4
@@ -32,54 +21,6 @@ _FEWEST_FEATURES, _LARGEST_FEATURE_BYTES = 32, 2**11
 _TRIAL_BYTES = 2**20
 # Other axes than the shape suggests are taken only if the share of new planes differs this clearly.
 _MANY_NEW, _FEW_NEW = 0.5, 0.25
-_FEWEST_SLOTS = 8
-_FEWEST_JSON_SLOTS = 256
-# Small planes would otherwise make files that are mostly padding.
-_SMALLEST_SHARD_BYTES = 2**16
-# The planes that are stored include garbage, so they are spread over more shards.
-_SHARDS_WITH_GARBAGE = SHARDS_PER_BUFFER * 5 // 4
-
-
-def ring_shape(max_size: int, step_shape: Sequence[int]) -> tuple[int, ...]:
-    """Like torchrl, round the capacity up to whole time steps."""
-    return (-(-max_size // math.prod(step_shape)), *step_shape)
-
-
-def planes_per_row(columns: Iterable[Column], kind: int) -> int:
-    return sum(column.row_shape[0] for column in columns if column.kind == kind)
-
-
-def planes_per_frame(layout: Layout | None) -> int:
-    """3 where the planes come in threes, as colours do. It is a hint for messages and the codec."""
-    outer = layout.arranged[: -layout.plane_ndim] if layout else ()
-    return _COLOURS if outer and outer[-1] % _COLOURS == 0 else 1
-
-
-def likely_new_planes(row_planes: int) -> float:
-    """A guess from shapes alone: stacks of four, with "next", of up to three channels."""
-    return max(1, min(row_planes / 8, 3), row_planes / 32)
-
-
-def sized(kind: PlaneKind, row_planes: int, max_rows: int) -> PlaneKind:
-    """`kind` with the slots that give a full ring a sensible number of shards."""
-    slots = math.ceil(max_rows * likely_new_planes(row_planes) / SHARDS_PER_BUFFER)
-    if kind.dtype == JSON:
-        return replace(kind, slots=min(max(slots, _FEWEST_JSON_SLOTS), MAX_SLOTS))
-    slots = max(slots, _FEWEST_SLOTS, min(_SMALLEST_SHARD_BYTES // kind.plane_bytes, max_rows))
-    slots = min(slots, MAX_SHARD_BYTES // kind.plane_bytes, MAX_SLOTS // 2)
-    return replace(kind, slots=round_up(slots, kind.unit_planes))
-
-
-def corrected_slots(kind: PlaneKind, planes: int, filled_share: float) -> int:
-    """The slots of a new shard, given the `planes` stored for a `filled_share` of the ring.
-
-    `sized` goes by shapes alone, and rows that share less than it guessed would make thousands of
-    shards. The first rows say little, so no shard is enlarged past half of what is stored.
-    """
-    if kind.has_fixed_slots:
-        return kind.slots
-    wanted = int(planes / min(filled_share, 1) / _SHARDS_WITH_GARBAGE)
-    return max(kind.slots, min(wanted, planes // 2, MAX_SLOTS // 2))
 
 
 def _long_pairs(shape: Sequence[int]) -> list[int]:
@@ -106,28 +47,8 @@ def _image_axis(shape: list[int]) -> int | None:
     return at
 
 
-def likely_depth(column: Column) -> int:
-    """The frames in a stack: the last axis outside the image, unless it holds only colours."""
-    if column.layout is None:
-        return 1
-    before, last = [1, 1, *column.layout.arranged[: -column.layout.plane_ndim]][-2:]
-    if last in (1, _COLOURS):
-        return before
-    return last // _COLOURS if last % _COLOURS == 0 else last
-
-
-def guessed_rate(manifest: Manifest) -> Rate:
-    """What a row adds, by its shapes alone, with no compression."""
-    rate = Rate()
-    for number, kind in enumerate(manifest.kinds):
-        size = kind.plane_bytes + ENTRY.itemsize
-        planes = likely_new_planes(planes_per_row(manifest.columns, number))
-        rate = rate.plus(Rate(1, size, size).times(planes))
-    return rate
-
-
 def stack_for(key: Key, stacks: Mapping[Key, FrameStack]) -> FrameStack | None:
-    return stacks.get(key) or (stacks.get(key[1:]) if key[:1] == ("next",) else None)
+    return stacks.get(key) or stacks.get(without_next(key))
 
 
 def find_layout(field: Field, stack: FrameStack | None, find_images: bool) -> Layout | None:
@@ -161,7 +82,7 @@ def _whole_value(field: Field, *, may_split: bool) -> Layout:
 
 def _first_values(field: Field, batch: Batch) -> list[np.ndarray]:
     """A few rows of the key and of its twin under "next", in that order, where there are any."""
-    own = field.key[1:] if field.key[:1] == ("next",) else field.key
+    own = without_next(field.key)
     rows = trial.first_rows({key: batch[key] for key in (own, ("next", *own)) if key in batch})
     count = _TRIAL_BYTES // field.row_bytes + 2
     return [each[:count] for each in rows.values() if each.shape[1:] == field.shape and len(each)]
@@ -188,7 +109,7 @@ def _layout_that_shares(field: Field, by_shape: Layout, twins: list[np.ndarray])
     axes = range(len(field.shape))
     for at in _long_pairs(field.shape):
         layout = Layout(field.shape, (*axes[:at], *axes[at + 2 :], at, at + 1), 2)
-        if new_share(layout) <= _FEW_NEW:
+        if layout != by_shape and new_share(layout) <= _FEW_NEW:
             return layout
     return by_shape
 
@@ -226,13 +147,17 @@ def _layout_for(field: Field, options: Options, batch: Batch) -> Layout | None:
     return layout
 
 
-def _within_kinds(
+def choose_layouts(
     fields: Sequence[Field],
-    layouts: list[Layout | None],
     known: Iterable[tuple[str, tuple[int, ...]]],
     options: Options,
+    batch: Batch,
 ) -> list[Layout | None]:
-    """Keys that only `frames="all"` shares stay dense once images and text would lack kinds."""
+    """For new keys, whose first rows are in `batch`. `known` are the store's kinds of planes.
+
+    Keys that only `frames="all"` shares stay dense once images and text would lack kinds.
+    """
+    layouts = [_layout_for(field, options, batch) for field in fields]
     kinds, optional = {*known, (JSON, ())}, {}
     for at, (field, layout) in enumerate(zip(fields, layouts, strict=True)):
         if layout and options.shares_all and not _long_pairs(field.shape):
@@ -244,51 +169,3 @@ def _within_kinds(
             kinds.add(kind)
     dense = {at for at, kind in optional.items() if kind not in kinds}
     return [None if at in dense else layout for at, layout in enumerate(layouts)]
-
-
-def sharing_all(options: Options) -> Options:
-    """As if the user had passed `frames="all"`."""
-    return replace(options, find_images=True, shares_all=True, stacks={})
-
-
-def with_all_frames(manifest: Manifest, options: Options) -> Manifest:
-    """The manifest that `frames="all"` would have given; the same if that has too many kinds."""
-    fields = [column.field for column in manifest.columns]
-    blank = replace(manifest, kinds=(), shards=()).with_columns(())
-    try:
-        return with_fields(blank, fields, sharing_all(options), {})
-    except SchemaError:
-        return manifest
-
-
-def with_fields(
-    manifest: Manifest, fields: Sequence[Field], options: Options, batch: Batch
-) -> Manifest:
-    """`manifest` with a column for each of the new `fields`, all of them on disk.
-
-    `batch` has their first rows, if there are any.
-    """
-    check_fields([*(column.field for column in manifest.columns), *fields])
-    numbers = {(kind.dtype, kind.shape): number for number, kind in enumerate(manifest.kinds)}
-    backend, columns = BACKENDS[manifest.backend], list(manifest.columns)
-    layouts = _within_kinds(
-        fields, [_layout_for(each, options, batch) for each in fields], numbers, options
-    )
-    for field, layout in zip(fields, layouts, strict=True):
-        kind = None
-        if layout is not None or field.dtype == JSON:
-            shape = layout.plane_shape if layout else ()
-            kind = numbers.setdefault((field.dtype, shape), len(numbers))
-        if len(numbers) > MAX_KINDS:
-            raise SchemaError(
-                f"{show_key(field.key)} would make {len(numbers)} different sizes or dtypes of "
-                f"image, but the limit is {MAX_KINDS}. Use frames=None, or drop some keys."
-            )
-        columns.append(backend.new_column(len(columns), field, layout, kind, manifest.max_rows))
-    kinds = list(manifest.kinds)
-    for dtype, shape in list(numbers)[len(kinds) :]:
-        row_planes = planes_per_row(columns, len(kinds))
-        new = backend.new_kind(PlaneKind(dtype, shape, 1), row_planes, options.codec)
-        kinds.append(sized(new, row_planes, manifest.max_rows))
-    checksums = manifest.checksums or checksums_column(manifest.max_rows)
-    return replace(manifest, kinds=tuple(kinds), columns=tuple(columns), checksums=checksums)
