@@ -10,6 +10,7 @@ from benchmarks import docs, machine, results
 from benchmarks.recordings import CACHE_DIR
 from benchmarks.scale import FULL, QUICK
 from benchmarks.suites import (
+    convert,
     durability,
     memory,
     opening,
@@ -34,6 +35,7 @@ SUITES = {
     "restart": restart,
     "save": save,
     "open": opening,
+    "convert": convert,
     "planner": planner,
 }
 

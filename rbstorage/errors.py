@@ -23,6 +23,17 @@ class StorageWarning(UserWarning):
     """The storage carries on, but not in the way that was probably intended."""
 
 
+def damage_error(fault: str, remedy: str = "Use another checkpoint.") -> CorruptStoreError:
+    """A caller that has a better remedy can get the `fault` back with `fault_of`."""
+    error = CorruptStoreError(f"{fault} {remedy}")
+    vars(error)["fault"] = fault
+    return error
+
+
+def fault_of(error: Exception) -> str:
+    return str(vars(error).get("fault", error))
+
+
 def warn(message: str) -> None:
     """Give a StorageWarning that points at the user's own line."""
     frame: FrameType | None = sys._getframe()

@@ -14,7 +14,7 @@ from rbstorage.adapter.episodes import TRAJECTORY_IDS, end_flags, marks_of
 from rbstorage.adapter.stock import stock_numbers
 from rbstorage.adapter.storage import SafeMemmapStorage
 from rbstorage.adapter.tree import check_containers
-from rbstorage.errors import CorruptStoreError, warn
+from rbstorage.errors import CorruptStoreError, fault_of, warn
 from rbstorage.format.durability.checksums import CHECKSUM, NUMBER, lead_in_latest_rows
 from rbstorage.format.history import History
 from rbstorage.format.paths import PRIVATE_DIR, SNAPSHOT_DIR, STOCK_METADATA
@@ -54,7 +54,7 @@ class Restart:
         except CorruptStoreError as error:
             if not is_saved and not isinstance(error, LostStoreError):
                 raise _refusal(error) from None
-            why_not = f" The store was of no use, and is replaced: {_reason(error)}"
+            why_not = f" The store was of no use, and is replaced: {fault_of(error)}"
         kept = found.kept_rows if found else 0
         if is_saved and not (found and _store_is_ahead(found, checkpoint)):
             try:
@@ -62,7 +62,7 @@ class Restart:
             except CorruptStoreError as error:
                 if not kept or self._store.has_files:
                     raise
-                warn(f"The checkpoint cannot be loaded: {_reason(error)}")
+                warn(f"The checkpoint cannot be loaded: {fault_of(error)}")
             else:
                 if found and kept:
                     why_not = f" It replaces {_describe(found, checkpoint)} in {self._store.root}."
@@ -142,7 +142,7 @@ class Restart:
             saved = _snapshot(checkpoint)
             theirs = _identities(saved, stored_records(saved))
         except CorruptStoreError as error:
-            warn(f"The priorities and transforms may not be as they were saved: {_reason(error)}")
+            warn(f"The priorities and transforms may not be as they were saved: {fault_of(error)}")
             return None
         ours = _identities(found.snapshot, found.records)[found.rows]
         _, kept, saved_rows = np.intersect1d(ours, theirs, return_indices=True)
@@ -227,13 +227,9 @@ def _count(rows: int, rows_written: int) -> str:
     return f"{rows:,} rows ({rows_written:,} written so far)"
 
 
-def _reason(error: CorruptStoreError) -> str:
-    return str(error).replace(" Use another checkpoint.", "").partition(" Nothing was changed.")[0]
-
-
 def _refusal(error: CorruptStoreError) -> CorruptStoreError:
     return CorruptStoreError(
-        f"{_reason(error)} Nothing was changed. Give rbstorage.resume a checkpoint to fall back "
+        f"{fault_of(error)} Nothing was changed. Give rbstorage.resume a checkpoint to fall back "
         "on, or start afresh in another scratch_dir."
     )
 

@@ -22,7 +22,7 @@ from rbstorage.adapter.compat.restore import replace_rows
 from rbstorage.adapter.compat.storage_attrs import StoreBacked
 from rbstorage.adapter.indexing import Shape, lead_shape
 from rbstorage.adapter.tree import TORCH_DTYPES, Flattener, Unflattener, to_tensor
-from rbstorage.errors import CorruptStoreError
+from rbstorage.errors import damage_error
 from rbstorage.format.durability.checksums import numbers_in_ring_order
 from rbstorage.format.manifest import Column
 from rbstorage.format.paths import SNAPSHOT_DIR, STOCK_METADATA
@@ -86,9 +86,9 @@ def parsing(file: Path) -> Iterator[Any]:
     try:
         yield json.loads(paths.read_text(file))
     except FileNotFoundError:
-        raise CorruptStoreError(f"{file} is missing. Use another checkpoint.") from None
+        raise damage_error(f"{file} is missing.") from None
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise CorruptStoreError(f"{file} is damaged: {error!r}. Use another checkpoint.") from None
+        raise damage_error(f"{file} is damaged: {error!r}.") from None
 
 
 def read_counts(path: Path) -> tuple[int, Position]:
@@ -137,9 +137,8 @@ def check_size(file: Path, description: dict[str, Any]) -> None:
     wanted = _stored_bytes(description)
     size = paths.file_bytes(file)
     if size < wanted:
-        raise CorruptStoreError(
-            f"{file} is missing or cut short: it has {size:,} bytes, not {wanted:,}. "
-            "Use another checkpoint."
+        raise damage_error(
+            f"{file} is missing or cut short: it has {size:,} bytes, not {wanted:,}."
         )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rbstorage.cli import output
 from rbstorage.cli.output import BAD_NEWS, FINE, UsageError
 from rbstorage.convert import convert
-from rbstorage.errors import CorruptStoreError, StorageFullError
+from rbstorage.errors import CorruptStoreError, StorageFullError, fault_of
 
 
 def run(sources: Sequence[str], target: str, target_format: str) -> int:
@@ -15,7 +15,7 @@ def run(sources: Sequence[str], target: str, target_format: str) -> int:
     try:
         done = convert(sources, target, target_format, output.progress)
     except (CorruptStoreError, StorageFullError) as error:
-        output.complain(str(error).removesuffix(" Use another checkpoint."))
+        output.complain(fault_of(error))
         return BAD_NEWS
     except (ValueError, RuntimeError) as error:
         raise UsageError(str(error)) from None

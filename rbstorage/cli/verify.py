@@ -8,7 +8,7 @@ from rich.console import Console
 
 from rbstorage.cli import output, values
 from rbstorage.cli.output import BAD_NEWS, FINE
-from rbstorage.errors import CorruptStoreError
+from rbstorage.errors import CorruptStoreError, fault_of
 from rbstorage.snapshot import (
     Finding,
     bytes_to_check,
@@ -36,7 +36,7 @@ def _entry(finding: Finding) -> dict[str, Any]:
     rows = finding.rows
     return {
         "file": finding.file,
-        "error": finding.error.removesuffix(" Use another checkpoint."),
+        "error": finding.error,
         "row_count": None if rows is None else len(rows),
         "row_ranges": None if rows is None else _ranges(rows),
     }
@@ -52,7 +52,9 @@ def check(root: Path) -> dict[str, Any]:
         status = status_of(root, snapshot)
         for checkpoint in root.parents[1:2] if root.parent.name == "storage" else ():
             damaged = damaged_buffer_files(checkpoint)
-            found += (Finding(name, str(error), np.zeros(0, np.int64)) for name, error in damaged)
+            found += (
+                Finding(name, fault_of(error), np.zeros(0, np.int64)) for name, error in damaged
+            )
         if snapshot is not None:
             rows, checked_bytes = snapshot.length, bytes_to_check(snapshot)
             checks_values = snapshot.is_clean or has_checksums(snapshot)
@@ -65,7 +67,7 @@ def check(root: Path) -> dict[str, Any]:
                 found.extend(findings(root, snapshot, was_held, advance))
     except CorruptStoreError as error:
         status = "damaged"
-        found.append(Finding(None, str(error), None))
+        found.append(Finding(None, fault_of(error), None))
     return {
         "path": str(root),
         "status": status,

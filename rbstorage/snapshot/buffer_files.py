@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from rbstorage.errors import CorruptStoreError
+from rbstorage.errors import CorruptStoreError, damage_error, fault_of
 from rbstorage.format.paths import BUFFER_DIGESTS_FILE, STATE_FILE, STOCK_METADATA, TORCHRL_ENTRIES
 from rbstorage.format.shards.shard import PIECE_BYTES
 from rbstorage.snapshot.discover import stores_below
@@ -79,8 +79,9 @@ def damaged_buffer_files(root: Path) -> Iterator[tuple[str, CorruptStoreError]]:
 
 def check_buffer_files(root: Path) -> None:
     for _, error in damaged_buffer_files(root):
-        raise CorruptStoreError(
-            f"{error} Nothing was changed. To load the rows alone, call "
+        raise damage_error(
+            fault_of(error),
+            "Nothing was changed. Use another checkpoint. To load the rows alone, call "
             f"rb.storage.loads({str(root / _STORAGE)!r}). If you replaced that file yourself, "
-            f"delete {BUFFER_DIGESTS_FILE}."
+            f"delete {BUFFER_DIGESTS_FILE}.",
         )

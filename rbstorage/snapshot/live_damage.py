@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rbstorage.errors import CorruptStoreError
+from rbstorage.errors import CorruptStoreError, fault_of
 from rbstorage.format.manifest import Column
 from rbstorage.format.paths import CHECKSUMS_FILE, REDO_FILE
 from rbstorage.snapshot.damage import Damage, Progress, column_damage, find_damage, rows_in_ram
@@ -42,7 +42,7 @@ def findings(
         rows = _confirmed(root, snapshot, damage) if may_have_moved else damage.rows
         if rows is not None:
             is_reported[rows[rows < snapshot.length]] = True
-            yield Finding(damage.name, str(damage.error), rows)
+            yield Finding(damage.name, fault_of(damage.error), rows)
     if not snapshot.is_clean and not is_reported.all():
         rows = _failing_rows(
             root, snapshot, was_held or is_held(root) or state_bytes(root) != state

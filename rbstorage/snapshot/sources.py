@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from rbstorage.errors import CorruptStoreError
+from rbstorage.errors import CorruptStoreError, damage_error
 from rbstorage.format.shards.codecs import CODECS
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.shards.shard import PIECE_BYTES
@@ -111,4 +111,4 @@ def whole_file(source: Source, record: ShardRecord) -> Bytes:
 
 def damaged(source: Source, name: str, reason: str) -> CorruptStoreError:
     verb = "is missing" if source.size(name) is None else f"is damaged: {reason}"
-    return CorruptStoreError(f"{source.label(name)} {verb}. Use another checkpoint.")
+    return damage_error(f"{source.label(name)} {verb}.")

@@ -119,3 +119,10 @@ def test_a_ranking_writer_refuses_another_writers_checkpoint(root):
     with pytest.raises(ValueError, match="another writer"):
         rb.loads(root / "buffer")
     assert sorted(rb[:]["step"].tolist()) == [50, 51]
+
+
+def test_a_checkpoint_with_no_batch_size_leaves_the_buffers_own(tmp_path):
+    rb = write(TensorDictReplayBuffer(storage=rbstorage.SafeMemmapStorage(64)), 0, 20)
+    rbstorage.save(rb, tmp_path / "saved")
+    (rb := buffer()).loads(tmp_path / "saved")
+    assert len(rb.sample()) == 8

@@ -60,12 +60,16 @@ def _dumping(method: Method) -> Method:
 def _loading(method: Method) -> Method:
     @functools.wraps(method)
     def wrapper(self: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_ours(self):
-            atomic_dir.put_back(path := paths.expanded(path))
-            if not paths.is_present(path / "storage") and contents_of(path) is not Contents.BUFFER:
-                raise no_checkpoint_error(path)
-            check_buffer_files(path)
-        return method(self, path, *args, **kwargs)
+        if not _is_ours(self):
+            return method(self, path, *args, **kwargs)
+        atomic_dir.put_back(path := paths.expanded(path))
+        if not paths.is_present(path / "storage") and contents_of(path) is not Contents.BUFFER:
+            raise no_checkpoint_error(path)
+        check_buffer_files(path)
+        batch_size, result = self._batch_size, method(self, path, *args, **kwargs)
+        # A checkpoint that `convert` made has none, and `sample()` must go on working.
+        self._batch_size = self._batch_size or batch_size
+        return result
 
     return wrapper
 

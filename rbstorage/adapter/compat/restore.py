@@ -29,7 +29,7 @@ from rbstorage.adapter.compat.buffers import (
 from rbstorage.adapter.compat.caller import LoadMethod, calling_buffer
 from rbstorage.adapter.compat.priorities import Priorities, read_priorities
 from rbstorage.adapter.compat.storage_attrs import StoreBacked, StoreReading
-from rbstorage.errors import CorruptStoreError, warn
+from rbstorage.errors import damage_error, warn
 from rbstorage.format.manifest import Column
 from rbstorage.system import paths
 
@@ -127,9 +127,10 @@ def _check_other_parts(rb: Any, path: Path) -> None:
         names += _PRIORITY_FILES if any(paths.exists(path / n) for n in _PRIORITY_FILES) else ()
     for name in names:
         if not paths.file_bytes(path / name):
-            raise CorruptStoreError(
-                f"{path / name} is missing or empty. Nothing was changed. Use another checkpoint, "
-                f"or load the rows alone with rb.storage.loads({str(path / 'storage')!r})."
+            raise damage_error(
+                f"{path / name} is missing or empty.",
+                "Nothing was changed. Use another checkpoint, or load the rows alone with "
+                f"rb.storage.loads({str(path / 'storage')!r}).",
             )
     is_ranking = type(rb._writer) is TensorDictMaxValueWriter
     if is_ranking and "rank_key" not in paths.read_text(path / "writer" / "metadata.json"):

@@ -11,6 +11,7 @@ from rbstorage.cli.drawing.frames import Frames
 from rbstorage.cli.drawing.rows import check_on_disk
 from rbstorage.cli.drawing.text import LINE_HEIGHT
 from rbstorage.cli.output import UsageError
+from rbstorage.format.schema import without_next
 from rbstorage.snapshot import Snapshot
 
 # Greys, so that a card of grey frames needs no more colours than a GIF has.

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from rbstorage import kernel
-from rbstorage.errors import CorruptStoreError
+from rbstorage.errors import CorruptStoreError, damage_error
 from rbstorage.format.ids import MAX_SLOTS, first_id
 from rbstorage.format.planes import PlaneKind
 from rbstorage.format.shards.chains import with_bases
@@ -85,7 +85,7 @@ class Shard:
         self.unit_planes = kind.chunk_planes if record.is_zarr else 1
 
     def damaged(self, reason: str) -> CorruptStoreError:
-        return CorruptStoreError(f"{self.label} is damaged: {reason}. Use another checkpoint.")
+        return damage_error(f"{self.label} is damaged: {reason}.")
 
     @cached_property
     def is_direct(self) -> bool:
