@@ -102,3 +102,18 @@ def du(path):
     """Allocated bytes under `path`, as the `du` program counts them."""
     done = subprocess.run(["du", "-s", "-B1", str(path)], capture_output=True, check=True)
     return int(done.stdout.split()[0])
+
+
+@contextlib.contextmanager
+def overlay(root):
+    for name in ("upper", "work", "merged"):
+        (root / name).mkdir()
+    options = f"lowerdir={root}/lower,upperdir={root}/upper,workdir={root}/work,redirect_dir=off"
+    command = ["mount", "-t", "overlay", "overlay", "-o", options, root / "merged"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        pytest.skip(f"no overlayfs: {done.stderr.strip()}")
+    try:
+        yield root / "merged"
+    finally:
+        subprocess.run(["umount", "--lazy", root / "merged"], check=True)

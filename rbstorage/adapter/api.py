@@ -6,7 +6,7 @@ from typing import Any
 from torchrl.data import ReplayBuffer, RoundRobinWriter, TensorDictReplayBuffer
 
 from rbstorage.adapter.checkpointer import CURRENT_SAVE, BufferSave, note_checkpoint
-from rbstorage.adapter.compat import buffers, restore
+from rbstorage.adapter.compat import buffers, catch_up
 from rbstorage.adapter.episodes import end_cut_episodes
 from rbstorage.adapter.read_only import ReadOnlyStorage, ReadOnlyWriter
 from rbstorage.adapter.restart import Restart, is_checkpoint
@@ -228,7 +228,7 @@ def open(path: paths.StrPath, **buffer_options: Any) -> ReplayBuffer:
         rb = (TensorDictReplayBuffer if is_tensordict else ReplayBuffer)(
             storage=storage, writer=ReadOnlyWriter(), **buffer_options
         )
-        restore.show_every_row(rb, storage)
+        catch_up.show_every_row(rb, storage)
     except BaseException:
         storage.close()
         raise

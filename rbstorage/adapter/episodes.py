@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rbstorage.adapter.compat import buffers, restore
+from rbstorage.adapter.compat import buffers, catch_up
 from rbstorage.errors import warn
 from rbstorage.format.manifest import Column
 from rbstorage.store import RowMarks, Store
@@ -31,7 +31,7 @@ def end_flags(columns: Sequence[Column]) -> list[Column]:
 
 
 def marks_of(columns: Sequence[Column]) -> RowMarks:
-    return RowMarks(end_flags(columns), restore.index_column(columns))
+    return RowMarks(end_flags(columns), catch_up.index_column(columns))
 
 
 def end_cut_episodes(rb: Any, store: Store, truncate: bool | None) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torchrl.data import RoundRobinWriter
 
-from rbstorage.adapter.compat import buffers, restore
+from rbstorage.adapter.compat import buffers, catch_up
 from rbstorage.adapter.compat.priorities import Priorities, has_priorities, saved_priorities
 from rbstorage.adapter.episodes import TRAJECTORY_IDS, end_flags, marks_of
 from rbstorage.adapter.stock import stock_numbers
@@ -124,7 +124,7 @@ class Restart:
         with buffers.locked(rb):
             self._store.take_up(found, marks)
             if found.kept_rows:
-                restore.continue_after_resume(rb, self._storage, priorities)
+                catch_up.continue_after_resume(rb, self._storage, priorities)
         if found.dropped_rows:
             warn(_loss(found))
         if priorities is None:
@@ -135,7 +135,7 @@ class Restart:
         """The state of the transforms, and the priorities of the rows that both hold."""
         try:
             check_buffer_files(checkpoint)
-            restore.load_transforms(self._rb, checkpoint)
+            catch_up.load_transforms(self._rb, checkpoint)
             is_ours = paths.is_present(checkpoint / "storage" / SNAPSHOT_DIR)
             if not is_ours or not has_priorities(self._rb.sampler, checkpoint):
                 return None
@@ -188,7 +188,7 @@ def _describe(found: Survivors, checkpoint: Path) -> str:
 def _identities(snapshot: Snapshot, records: np.ndarray) -> np.ndarray:
     """A checksum for each row, without the keys that a restart may have changed."""
     columns = snapshot.manifest.columns
-    changing = [*end_flags(columns), restore.index_column(columns)]
+    changing = [*end_flags(columns), catch_up.index_column(columns)]
     lasting = [c for c in columns if c not in changing and c.field.key != TRAJECTORY_IDS]
     return true_records(snapshot, records, lasting)[:, CHECKSUM]
 

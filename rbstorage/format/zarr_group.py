@@ -60,9 +60,18 @@ def _array(
     }
 
 
+def _dtype_attributes(dtype: str) -> dict[str, str]:
+    """Readers of version 1 look for "dtype". Where that is "bool", xarray would cast the array."""
+    return {"value_dtype": dtype} | ({} if dtype == "bool" else {"dtype": dtype})
+
+
 def _describe(column: Column) -> dict[str, Any]:
     field, layout = column.field, column.layout
-    description = {"key": list(field.key), "value_dtype": field.dtype, "shape": list(field.shape)}
+    description = {
+        "key": list(field.key),
+        **_dtype_attributes(field.dtype),
+        "shape": list(field.shape),
+    }
     if layout is not None and column.kind is not None:
         planes = planes_array(column.kind)
         return {**description, "planes": planes, "view": layout.view, "order": layout.order}
@@ -82,7 +91,7 @@ def group_files(manifest: Manifest, tally: Tally) -> dict[str, bytes]:
                 CARRIERS[kind.dtype],
                 (kind.chunk_planes, kind.slots),
                 [f"{name}_{axis}" for axis in ("plane", "y", "x")],
-                {"value_dtype": kind.dtype, "slots": kind.slots, "slot_bits": SLOT_BITS},
+                {**_dtype_attributes(kind.dtype), "slots": kind.slots, "slot_bits": SLOT_BITS},
                 zstd=kind.chunk_zstd,
             )
     for column in (column for column in manifest.columns if column.row_bytes):

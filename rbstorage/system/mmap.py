@@ -58,9 +58,11 @@ def map_range(fd: int, offset: int, size: int, *, writable: bool) -> np.ndarray:
     return np.asarray(_map(fd, offset, size, protection, mmap.MAP_SHARED))
 
 
-def map_private(fd: int, size: int) -> np.ndarray:
+def map_private(fd: int, size: int, keeps_alive: object) -> np.ndarray:
     """The bytes of a file, which may be read-only. Writes to them stay in this process."""
-    return np.asarray(_map(fd, 0, size, _WRITABLE, mmap.MAP_PRIVATE | _MAP_NORESERVE))
+    mapping = _map(fd, 0, size, _WRITABLE, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    vars(mapping)["kept_alive"] = keeps_alive
+    return np.asarray(mapping)
 
 
 def _advise(address: int, size: int, advice: int) -> None:

@@ -190,6 +190,9 @@ WRITES = {
     "into a view": lambda rb: rb[:]["step"][3:].view(-1, 1).__setitem__(0, 7),
     "out": lambda rb: torch.add(torch.arange(64), 1, out=rb[:]["step"]),
     "data": lambda rb: rb[:]["step"].data.zero_(),
+    "apply_": lambda rb: rb[:]["step"].apply_(lambda value: 0),
+    "set_ from it": lambda rb: torch.zeros(1).long().set_(rb[:]["step"]).zero_(),
+    "unsafe view": lambda rb: rb[:]["step"].unsafe_chunk(2)[0].zero_(),
     "frames": lambda rb: rb[:]["pixels"][0].zero_(),
     "storage": lambda rb: rb.storage.set(0, episodes(0, 1)[0]),
 }

@@ -126,3 +126,10 @@ def test_a_checkpoint_with_no_batch_size_leaves_the_buffers_own(tmp_path):
     rbstorage.save(rb, tmp_path / "saved")
     (rb := buffer()).loads(tmp_path / "saved")
     assert len(rb.sample()) == 8
+
+
+def test_a_samplers_own_state_that_lacks_a_part_is_not_taken_for_anothers():
+    state = write(buffer(sampler=SAMPLERS[2]()), 0, 20).state_dict()
+    del state["_sampler"]["_max_priority"]
+    with pytest.raises(KeyError, match="_max_priority"):
+        buffer(sampler=SAMPLERS[2]()).load_state_dict(state)

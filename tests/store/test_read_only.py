@@ -27,6 +27,7 @@ from tests.buffers import (
     write,
 )
 from tests.oracle import assert_same, steps
+from tests.volumes import overlay, volume
 
 
 def test_a_live_run_is_refused_and_undisturbed(tmp_path):
@@ -74,6 +75,20 @@ def test_a_reader_is_safe_without_descriptors_or_locks(tmp_path, monkeypatch, wh
         assert_holds(opened, ring(100))
 
     assert exit_code(fork(read_while_resumed)) == 0
+
+
+def test_a_view_outlasts_its_buffer_and_a_resume_even_on_overlayfs():
+    """There, unlike elsewhere, a mapping does not keep its file's lock."""
+    with volume() as root:
+        (root / "lower").mkdir()
+        with overlay(root) as merged:
+            write(buffer(scratch_dir=merged), 0, 100).storage.close()
+            with rbstorage.open(merged).storage as storage:
+                view = storage[:]["step"]
+            with (rb := buffer(scratch_dir=merged)).storage:
+                rbstorage.resume(rb)
+                write(rb, 100, 200)
+            assert view.tolist() == ring(100)
 
 
 def test_without_a_reader_resume_copies_no_column(tmp_path):

@@ -24,7 +24,7 @@ from tests.buffers import assert_holds, buffer, contents, exit_code, fork, kille
 from tests.injection import Intercepted, Quota, failure, inject, real
 from tests.oracle import assert_same_rows
 from tests.runs import FRAME_BYTES, Run, noise, states
-from tests.volumes import MB, fill, volume
+from tests.volumes import MB, fill, overlay, volume
 
 pytestmark = pytest.mark.filterwarnings("ignore::rbstorage.StorageWarning")
 MADV_POPULATE_WRITE = 23
@@ -176,21 +176,6 @@ def test_a_new_column_is_zero_where_holes_cannot_be_punched(monkeypatch):
         run.write(700)
         run.rb.extend(noise(0, 1).set("late", torch.ones(1, 64)))
         assert run.rb[:]["late"].sum() == 64
-
-
-@contextlib.contextmanager
-def overlay(root):
-    for name in ("upper", "work", "merged"):
-        (root / name).mkdir()
-    options = f"lowerdir={root}/lower,upperdir={root}/upper,workdir={root}/work,redirect_dir=off"
-    command = ["mount", "-t", "overlay", "overlay", "-o", options, root / "merged"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        pytest.skip(f"no overlayfs: {done.stderr.strip()}")
-    try:
-        yield root / "merged"
-    finally:
-        subprocess.run(["umount", "--lazy", root / "merged"], check=True)
 
 
 @pytest.mark.usefixtures("cleaned_up")

@@ -5,10 +5,10 @@ saves (`adapter/stock.py` and `adapter/state_dicts.py`).
 
 - `caller`: which of torchrl's methods is calling the storage.
 - `tensordicts`: building and taking apart tensordicts.
-- `text_view`, `text_leaves`: the tensordicts and non-tensor data of a view that has text.
+- `text`: the tensordicts and non-tensor data of a view that has text.
 - `buffers`: a replay buffer's parts and locks.
 - `storage_attrs`: the private attributes that torchrl expects of a storage.
-- `writers`, `restore`, `renumber`, `priorities`: keeping writers and samplers in step after a
-  failed write, a load or a resume.
+- `writers`, `restore`, `renumber`, `priorities`, `catch_up`: keeping writers and samplers in step
+  after a failed write, a load or a resume.
 - `buffer_methods`: the methods of `ReplayBuffer` that are wrapped.
 """

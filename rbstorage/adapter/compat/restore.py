@@ -6,7 +6,8 @@ would point at the wrong ones. torchrl has no hook after a load, so their own lo
 wrapped, for one call, with the correction. If the load fails first, `buffer_methods` unwraps them.
 """
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +23,14 @@ from torchrl.data import (
 from rbstorage.adapter.compat import renumber, writers
 from rbstorage.adapter.compat.buffers import (
     buffers_of,
-    has_transforms,
     is_consuming,
     member_buffers,
 )
 from rbstorage.adapter.compat.caller import LoadMethod, calling_buffer
-from rbstorage.adapter.compat.priorities import Priorities, read_priorities
-from rbstorage.adapter.compat.storage_attrs import StoreBacked, StoreReading
+from rbstorage.adapter.compat.catch_up import index_column, show_every_row
+from rbstorage.adapter.compat.priorities import read_priorities
+from rbstorage.adapter.compat.storage_attrs import StoreBacked
 from rbstorage.errors import damage_error, warn
-from rbstorage.format.manifest import Column
 from rbstorage.system import paths
 
 # Told whether rows must keep their numbers; returns what `Store.load` does.
@@ -141,42 +141,6 @@ def _check_other_parts(rb: Any, path: Path) -> None:
         )
 
 
-def continue_after_resume(rb: Any, storage: StoreBacked, saved: Priorities | None) -> None:
-    """Bring a new writer and sampler to where they would be had they written the resumed rows.
-
-    Rows that have no `saved` priority get the highest, as new rows do.
-    """
-    writer, sampler = rb._writer, rb._sampler
-    if saved is not None:
-        saved.restore_highest(sampler)
-    cursor = storage._len_along_dim0
-    if storage._is_full:
-        cursor = (storage._store.last_step + 1) % cursor
-    storage._last_cursor = storage._last_cursor_index
-    writers.move_cursor(writer, cursor)
-    writers.restore_write_count(writer, storage)
-    steps = torch.arange(storage._len_along_dim0)
-    if getattr(writer, "tracks_generations", False):
-        writer._bump_generation(steps, None)
-    show_every_row(rb, storage)
-    if saved is not None:
-        saved.restore(sampler)
-    storage._bump_mutation_revision()
-
-
-def show_every_row(rb: Any, storage: StoreReading) -> None:
-    """Tell a new sampler of the rows, as the writer would have."""
-    sampler = rb.sampler
-    if getattr(sampler, "_max_capacity", len(storage)) < len(storage):
-        raise ValueError(
-            f"The sampler has max_capacity={sampler._max_capacity:,}, but there are "
-            f"{len(storage):,} rows. Pass max_capacity={len(storage):_} or more."
-        )
-    index = rb.writer._replicate_index(torch.arange(storage._len_along_dim0))
-    sampler.extend(index)
-    sampler.mark_update(index, storage=storage)
-
-
 def _needs_row_numbers(buffer: Any) -> bool:
     """Whether the saved writer or sampler refers to rows in a way that cannot be renumbered."""
     return not isinstance(buffer._writer, RoundRobinWriter) or is_consuming(buffer)
@@ -194,7 +158,8 @@ def _correct_sampler(rb: Any, storage: StoreBacked, method: str, order: np.ndarr
             load(source, **kwargs)
         except (FileNotFoundError, KeyError):
             # That is all that torchrl's own samplers say of another's state.
-            if not getattr(type(sampler), method).__module__.startswith("torchrl."):
+            is_torchrls = getattr(type(sampler), method).__module__.startswith("torchrl.")
+            if not is_torchrls or _saved_names(source) & sampler.state_dict().keys():
                 raise
             sampler._empty()
             show_every_row(rb, storage)
@@ -209,6 +174,16 @@ def _correct_sampler(rb: Any, storage: StoreBacked, method: str, order: np.ndarr
     _Correction(sampler, method, load_sampler)
 
 
+def _saved_names(source: Any) -> set[str]:
+    """Those in a sampler's state, which is a state dict or a folder."""
+    if isinstance(source, Mapping):
+        return set(source)
+    files = (Path(source) / name for name in ("meta.json", "sampler_metadata.json"))
+    return {
+        name for file in files if paths.exists(file) for name in json.loads(paths.read_text(file))
+    }
+
+
 def _carry_priorities(
     sampler: Any, load: Callable[[], None], folder: Path | None, order: np.ndarray | None
 ) -> None:
@@ -218,18 +193,6 @@ def _carry_priorities(
         load()
     else:
         read_priorities(sampler, load, folder, order, np.arange(len(order))).restore(sampler)
-
-
-def load_transforms(rb: Any, checkpoint: Path) -> None:
-    """As `rb.loads` does."""
-    if has_transforms(rb) and paths.is_present(file := checkpoint / "transform.t"):
-        rb._transform.load_state_dict(torch.load(file))
-
-
-def index_column(columns: Sequence[Column]) -> Column | None:
-    """torchrl's writers keep each row's place in its "index" key."""
-    named = (column for column in columns if column.field.key == ("index",))
-    return next((c for c in named if c.kind is None and c.field.dtype == "int64"), None)
 
 
 def _renumber_index(storage: StoreBacked) -> None:

@@ -15,7 +15,7 @@ import torch
 from tensordict import LazyStackedTensorDict, is_tensorclass
 
 from rbstorage.adapter.compat import tensordicts
-from rbstorage.adapter.compat.text_view import uncached, with_text
+from rbstorage.adapter.compat.text.view import uncached, with_text
 from rbstorage.adapter.indexing import Shape
 from rbstorage.errors import SchemaError
 

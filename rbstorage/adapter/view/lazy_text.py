@@ -14,8 +14,8 @@ import torch
 from tensordict import NonTensorData, NonTensorStack
 from tensordict.utils import is_non_tensor
 
-from rbstorage.adapter.compat.text_leaves import Names, ReadOnlyStack, named, read_only, stack_of
-from rbstorage.adapter.compat.text_view import Text
+from rbstorage.adapter.compat.text.leaves import Names, ReadOnlyStack, named, read_only, stack_of
+from rbstorage.adapter.compat.text.view import Text
 from rbstorage.adapter.indexing import Shape
 from rbstorage.adapter.tree.json_values import decode_value, encode_values
 from rbstorage.adapter.view.lazy_frames import LazyFrames, lazy_frames

@@ -16,7 +16,7 @@ from rbstorage.adapter.tree import LazyTensor
 
 
 class ReadOnlyTensor(LazyTensor):
-    """Pickles and DLPack exports are copies, and a NumPy export is read-only."""
+    """Pickles and NumPy or DLPack exports are copies."""
 
     _plain: torch.Tensor
     _refuse: Callable[[], NoReturn]
@@ -40,16 +40,14 @@ class ReadOnlyTensor(LazyTensor):
         if func._schema.is_mutable:
             _refuse_if_written(func, args, kwargs)
         result = func(*map(_plain, args), **{name: _plain(each) for name, each in kwargs.items()})
-        if not func.is_view or not isinstance(first, cls):
+        if not isinstance(first, cls):
             return result
-        return (
-            first._as_view(result)
-            if isinstance(result, torch.Tensor)
-            else list(map(first._as_view, result))
-        )
+        if isinstance(result, torch.Tensor):
+            return first._as_view(result)
+        return tree_map_only(torch.Tensor, first._as_view, result)
 
     def _as_view(self, result: torch.Tensor) -> torch.Tensor:
-        # Inference mode sends reshape, to and the like here whole, and they may copy.
+        # `func.is_view` cannot tell: `reshape` may copy, and `unsafe_chunk` does not.
         if not torch._C._is_alias_of(result, self._plain):
             return result
         # A view shares its base's version counter, which an inference tensor cannot.
@@ -74,15 +72,20 @@ class ReadOnlyTensor(LazyTensor):
         return self._plain.tolist()
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
-        array = self._plain.numpy()
+        array = self.materialize().numpy()
         array.flags.writeable = False
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.numpy(), dtype) if copy else np.asarray(self.numpy(), dtype)
+        return np.asarray(self.materialize().numpy() if copy else self.numpy(), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
         return self.materialize().__dlpack__(**options)
+
+    def apply_(self, *args: Any) -> NoReturn:
+        self._refuse()
+
+    map_ = map2_ = apply_
 
     def is_shared(self) -> bool:
         """Every process that holds the storage sees the same rows."""
@@ -106,7 +109,9 @@ def _refuse_if_written(func: Any, args: tuple, kwargs: dict[str, Any]) -> None:
     arguments = func._schema.arguments
     given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
     for argument in arguments:
-        if argument.alias_info is not None and argument.alias_info.is_write:
+        is_written = argument.alias_info is not None and argument.alias_info.is_write
+        # `set_` would give its target the memory of its source.
+        if is_written or func.overloadpacket is torch.ops.aten.set_:
             for leaf in tree_leaves(given.get(argument.name)):
                 if isinstance(leaf, ReadOnlyTensor):
                     leaf._refuse()

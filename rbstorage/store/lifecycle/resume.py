@@ -162,11 +162,12 @@ class Resumer:
         """Where a reader's lock may not show, the columns are copied too, if there is room."""
         directory, tiers = self._directory, self._pool.tiers
         allocator = ColumnAllocator(left.manifest, self._space.budget, tiers)
-        may_hide_readers = directory.file_system().network
-        for column in (column for column in left.manifest.columns if column.size):
-            is_read = directory.is_locked(column.name)
-            if is_read is False and not may_hide_readers:
-                continue
+        columns = [column for column in left.manifest.columns if column.size]
+        is_read = bool(columns) and directory.is_locked(columns[0].name)
+        if is_read is False and not directory.file_system().network:
+            return
+        # The locked one comes last, so that a later try would still see the readers.
+        for column in reversed(columns):
             rows = tiers.map(column, writable=False)[: left.tally.length * column.row_bytes]
             if allocator.rewrite(column, rows):
                 directory.sync(column.name.partition("/")[0])

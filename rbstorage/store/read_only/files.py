@@ -1,8 +1,8 @@
 """The mapped files of a finished store, which keep their bytes whatever happens to its directory.
 
 A mapping outlasts the removal of its file, and a sealed shard is never rewritten. That leaves the
-columns, which `resume` would go on to overwrite. So each is mapped with a shared `flock`, which
-lasts as long as the mapping does, and `resume` replaces a locked column by a copy.
+columns, which `resume` would go on to overwrite. So the first column has a shared `flock` for as
+long as any is mapped, and `resume` then replaces them all by copies.
 
 A child that is spawned later cannot find removed files by their names. So the files are also kept
 open, and the child opens them through this process.
@@ -31,15 +31,17 @@ class MappedFiles:
     def __init__(
         self, root: Path, state: bytes, items: Items, parent: process.OpenFiles | None = None
     ) -> None:
-        """`state` is the state file of `items`. Raises ChangedError if it has changed."""
+        """`items` start with the columns. Raises ChangedError unless `state` is still current."""
         self._directory = Directory(root)
         # It comes first, so that it is also closed first when this object is collected.
         self._token = process.new_token()
         self.mapped: dict[str, np.ndarray] = {}
         self._kept: dict[str, OpenFile] = {}
+        self._locked: OpenFile | None = None
         # The rest of the program needs descriptors too.
         self._keeps_open = 2 * len(items) < process.spare_descriptors()
         if parent is None or not self._map_from(parent, items):
+            self.mapped = {}
             try:
                 for item in items:
                     self._map(item, self._open(item.name))
@@ -68,9 +70,11 @@ class MappedFiles:
                 f"{label} is damaged: it has {size:,} bytes, not {item.size:,}."
             )
         if isinstance(item, Column):
-            if locks.try_flock(file.fd, shared=True) is False:
-                raise ChangedError(f"{label} is being taken up by another run.")
-            self.mapped[item.name] = mmap.map_private(file.fd, item.size)
+            if not self.mapped:
+                if locks.try_flock(file.fd, shared=True) is False:
+                    raise ChangedError(f"{label} is being taken up by another run.")
+                self._locked = file
+            self.mapped[item.name] = mmap.map_private(file.fd, item.size, keeps_alive=self._locked)
         else:
             self.mapped[item.name] = mmap.map_range(file.fd, 0, item.size, writable=False)
             mmap.expect_random_reads(self.mapped[item.name])
@@ -81,7 +85,6 @@ class MappedFiles:
         return process.OpenFiles.of(self._kept, self._token)
 
     def close(self) -> None:
-        """The mappings go once no view uses them."""
-        for file in (self._token, *self._kept.values()):
-            file.close()
-        self.mapped, self._kept = {}, {}
+        """The mappings, and with them the lock, go once no view uses them."""
+        self._token.close()
+        self.mapped, self._kept, self._locked = {}, {}, None

@@ -21,7 +21,7 @@ from tensordict.utils import is_non_tensor, unravel_key
 from torch.utils import _pytree
 
 from rbstorage.adapter.compat.tensordicts import from_entries, unwrap_tensorclass
-from rbstorage.adapter.compat.text_leaves import Names
+from rbstorage.adapter.compat.text.leaves import Names
 from rbstorage.format.schema import Key
 
 # Their results have the same keys, or some of them.
