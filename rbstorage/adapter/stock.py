@@ -8,7 +8,7 @@ import contextlib
 import inspect
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +30,10 @@ from rbstorage.format.schema import CARRIERS, MAX_NDIM, Batch, Key
 from rbstorage.system import paths
 
 _BARE_TENSOR = "_-single-tensor-_"
+COMPACTED = (
+    "was saved with FlatStorageCheckpointer or NestedStorageCheckpointer. Load it with rb.loads "
+    "into a buffer that has the same checkpointer"
+)
 
 
 class Position(NamedTuple):
@@ -70,6 +74,8 @@ def load_dense(
     if not length:
         storage._store.empty()
         return
+    if is_tensor_collection(data) and is_compacted(data.keys()):
+        raise ValueError(f"This checkpoint {COMPACTED}.")
     saved_shape = lead_shape(data, storage.ndim)
     if not 0 < length <= math.prod(saved_shape):
         raise ValueError(
@@ -100,6 +106,11 @@ def read_counts(path: Path) -> tuple[int, Position]:
         return length, Position()
     with parsing(writer_file) as writer:
         return length, Position(*(int(writer.get(name, 0)) for name in Position._fields))
+
+
+def is_compacted(keys: Container[str]) -> bool:
+    """Whether these keys are those that torchrl's flat and nested checkpointers write."""
+    return "_storage_shape" in keys
 
 
 def stock_numbers(path: Path, width: int) -> np.ndarray:

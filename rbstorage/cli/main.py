@@ -169,10 +169,9 @@ def verify(directory: str, as_json: bool) -> int:
     "--to",
     "target_format",
     type=click.Choice(["rbstorage", "zarr", "memmap"], case_sensitive=False),
-    default="rbstorage",
     help="The format of TARGET (default: rbstorage).",
 )
-def convert(sources: tuple[str, ...], target: str, target_format: str) -> int:
+def convert(sources: tuple[str, ...], target: str, target_format: str | None) -> int:
     """Write the rows of every SOURCE, oldest first, to TARGET, which must not exist yet.
 
     A SOURCE is a checkpoint of this or of the stock storage, the scratch_dir of a run that has

@@ -9,10 +9,11 @@ from pathlib import Path
 from rbstorage.cli.output import UsageError
 from rbstorage.format.paths import PRIVATE_DIR
 from rbstorage.format.schema import CARRIERS, MAX_ROWS
-from rbstorage.snapshot import stores_below
+from rbstorage.snapshot import Contents, contents_of, stores_below
 from rbstorage.units import parse_count, parse_size
 
 _DTYPE_ALIASES = {"byte": "uint8", "half": "float16", "double": "float64", "long": "int64"}
+_FOREIGN = (Contents.STOCK_BUFFER, Contents.STOCK_STORAGE, Contents.TENSORDICT, Contents.ZARR)
 _SMALLEST_BARE_SIZE = 10**6
 
 
@@ -74,6 +75,8 @@ def directory(text: str) -> Path:
 def stores(text: str) -> list[Path]:
     """The stores in a scratch_dir or a checkpoint."""
     folder = directory(text)
+    if (contents := contents_of(folder)) in _FOREIGN:
+        raise UsageError(contents.describe(folder))
     roots = list(stores_below(folder))
     if not roots and folder.resolve().name == PRIVATE_DIR:
         return [folder.resolve().parent]

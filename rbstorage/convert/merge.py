@@ -2,12 +2,13 @@
 
 Sources with the same environments follow each other in time. Otherwise the result has one axis,
 along which each environment of each source follows the last. A single source keeps every value,
-unless some of its steps were lost.
+unless some of its steps were lost, or its ring had turned.
 """
 
 import bisect
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -37,7 +38,8 @@ class Merged(Source):
     def __init__(self, sources: Sequence[Source]) -> None:
         first, is_merge = sources[0], len(sources) > 1
         indexes = [each.fields[_INDEX] for each in sources if _INDEX in each.fields]
-        self._renumbers = is_merge and bool(indexes) and all(map(_is_row_number, indexes))
+        moves_rows = is_merge or first.is_reordered
+        self._renumbers = moves_rows and bool(indexes) and all(map(_is_row_number, indexes))
         fields = dict(first.fields)
         if self._renumbers:
             fields.setdefault(_INDEX, indexes[0])
@@ -55,6 +57,8 @@ class Merged(Source):
                 steps += source.steps
         self._starts = [part.start for part in self._parts]
         shape = (steps, *first.shape[1:]) if keeps_envs else (steps,)
+        if not keeps_envs:
+            fields = {key: _flattened(field) for key, field in fields.items()}
         super().__init__(first.path, shape, fields.values())
 
         self._flags = _end_flags(fields)
@@ -108,6 +112,20 @@ class Merged(Source):
     def check_unchanged(self) -> None:
         for source in self._sources:
             source.check_unchanged()
+
+
+def _flattened(field: Field) -> Field:
+    """`field` in rows that lie along one axis, which has no name."""
+    return replace(field, containers=tuple(map(_without_lead_names, field.containers)))
+
+
+def _without_lead_names(tag: str) -> str:
+    kind, _, text = tag.partition(" ")
+    details = json.loads(text or "{}")
+    names = details.pop("names", [])
+    if any(inner := names[len(names) - len(details.get("batch", ())) :]):
+        details["names"] = [None, *inner]
+    return f"{kind} {json.dumps(details)}" if details else kind
 
 
 def _is_row_number(field: Field) -> bool:

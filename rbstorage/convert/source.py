@@ -50,6 +50,8 @@ class Source(abc.ABC):
         self.shares_all = False
         # The time steps whose next step was lost.
         self.before_gaps = np.zeros(0, np.int64)
+        # Whether time steps are read at other places than they had in their ring.
+        self.is_reordered = False
         # What the user should know, though it is no error.
         self.notes: list[str] = []
         self._check(listed)

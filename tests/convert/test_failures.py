@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from tensordict import NonTensorData, TensorDict, lazy_stack
-from torchrl.data import ReplayBuffer
+from torchrl.data import FlatStorageCheckpointer, LazyMemmapStorage, ReplayBuffer
 
 from rbstorage import SafeMemmapStorage
 from rbstorage.cli import output
@@ -65,6 +65,18 @@ def test_a_checkpoint_that_is_saved_again_meanwhile(cli, tmp_path, rows, monkeyp
     path = checkpoint(tmp_path / "a", rows)
     while_converting(monkeypatch, lambda: checkpoint(path, rows[:3]))
     assert_fails(cli, path, path, "again")
+
+
+def test_a_flat_stock_checkpoint(cli, tmp_path):
+    rb = ReplayBuffer(storage=LazyMemmapStorage(9), checkpointer=FlatStorageCheckpointer())
+    rb.extend(oracle.steps(0, 8))
+    rb.dumps(path := tmp_path / "a")
+    assert_fails(cli, path, "FlatStorageCheckpointer", status=2)
+    with SafeMemmapStorage(9) as storage, pytest.raises(ValueError, match="FlatStorage"):
+        ReplayBuffer(storage=storage).loads(path)
+    assert "8 rows" in convert(cli, memmap(tmp_path / "b", rb[:]), tmp_path / "c").out
+    cli("verify", path).assert_refused("stock storage")
+    cli("convert", tmp_path / "b", tmp_path / "d.zarr").assert_refused("--to zarr")
 
 
 def test_foreign_sources(cli, tmp_path):

@@ -15,6 +15,7 @@ from tests.convert.formats import (
     loaded,
     memmap,
     read,
+    stock,
 )
 from tests.oracle import assert_same
 
@@ -109,3 +110,17 @@ def test_ids_that_would_overflow(cli, tmp_path):
 def test_rows_with_nothing_to_mark(cli, tmp_path):
     path = memmap(tmp_path / "a", oracle.steps(0, 2).select("step"))
     assert "nothing marks" in convert(cli, path, path, tmp_path / "b").err
+
+
+@pytest.mark.parametrize("make", [checkpoint, stock])
+def test_a_turned_ring_is_renumbered(cli, tmp_path, make):
+    rows = oracle.steps(0, 7).set("index", torch.arange(7) % 5)
+    convert(cli, make(tmp_path / "a", rows[:4], rows[4:], max_size=5), tmp_path / "b")
+    assert_same(loaded(tmp_path / "b"), rows[2:].set("index", torch.arange(5)))
+
+
+def test_named_environments_are_flattened(cli, tmp_path):
+    for name, envs in (("a", 2), ("b", 3)):
+        checkpoint(tmp_path / name, grid(envs, 4).refine_names("env", "time"), ndim=2)
+    convert(cli, *(tmp_path / name for name in "abc"))
+    assert loaded(tmp_path / "c")["step"].tolist() == [*range(8), *range(12)]

@@ -9,12 +9,13 @@ from rbstorage.convert.sources.store import StoreSource
 from rbstorage.convert.zarr_layout import require_zarr
 from rbstorage.format.paths import PRIVATE_DIR, STOCK_METADATA, ZARR_METADATA
 from rbstorage.snapshot import Contents, contents_of, stores_below
-from rbstorage.system import paths
+from rbstorage.system import atomic_dir, paths
 
 _ZARR_MARKS = (ZARR_METADATA, ".zgroup", ".zarray")
 
 
 def open_source(path: Path) -> Source:
+    path = atomic_dir.whereabouts(path)
     if not paths.is_present(path):
         raise ConvertError(f"{path} does not exist.")
     if paths.is_directory(path):

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from rbstorage.adapter.indexing import Shape
-from rbstorage.adapter.stock import Position, parsing, read_counts
-from rbstorage.convert.memmap_layout import env_places, swap_time
+from rbstorage.adapter.stock import COMPACTED, Position, is_compacted, parsing, read_counts
+from rbstorage.convert.memmap_layout import METADATA, env_places, swap_time
 from rbstorage.convert.source import ConvertError, Source, Values
 from rbstorage.convert.sources import memmap_files
 from rbstorage.convert.sources.memmap_files import KeyFile
@@ -65,6 +65,10 @@ def open_stock(path: Path, folder: Path) -> Source:
         entries = dict(metadata["metadata"]) if metadata["is_pytree"] else None
         shapes = [tuple(map(int, entry["shape"])) for entry in (entries or {}).values()]
     if entries is None:
+        with parsing(folder / METADATA) as keys:
+            needs_checkpointer = is_compacted(keys)
+        if needs_checkpointer:
+            raise ConvertError(f"{path} {COMPACTED}, and save its rows with rb[:].memmap(path).")
         ring = _ring_shape(folder, memmap_files.batch_size(folder), length, position)
         files = list(memmap_files.of_tensordict(folder, ring))
     else:
@@ -73,6 +77,7 @@ def open_stock(path: Path, folder: Path) -> Source:
     source = _Stock(path, (length // math.prod(ring[1:]), *ring[1:]), files)
     if source.steps == ring[0]:
         source.oldest_step = position.cursor
+        source.is_reordered = position.cursor % source.steps != 0
         if not paths.is_present(folder.parent / "writer"):
             source.notes.append(
                 f"{path} is full and was saved without its writer, so its oldest row is not "

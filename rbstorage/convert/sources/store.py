@@ -1,11 +1,14 @@
 """One of our own checkpoints, or the scratch_dir of a run that has ended."""
 
+import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from rbstorage.convert.source import Progress, Source, Values
-from rbstorage.errors import StorageWarning
+from rbstorage.errors import CorruptStoreError, StorageWarning
 from rbstorage.format.manifest import Column
 from rbstorage.format.schema import Key
 from rbstorage.geometry import find_layout
@@ -30,16 +33,28 @@ class StoreSource(Source):
             column.layout and not find_layout(column.field, None, find_images=True)
             for column in manifest.columns
         )
+        self.is_reordered = not np.array_equal(self._order, np.arange(self.steps))
         self.before_gaps = finished.before_gaps
         self.notes = [str(each.message) for each in losses if each.category is StorageWarning]
 
     def check(self, progress: Progress) -> None:
-        verify(self._snapshot)
+        with self._blaming_changes():
+            verify(self._snapshot)
 
     def read(self, steps: range, keys: Sequence[Key], env: int | None = None) -> Values:
         rows = self.rows_of(self._order[steps.start : steps.stop], env)
-        batch = self._snapshot.read(rows, [self._columns[key] for key in keys])
+        with self._blaming_changes():
+            batch = self._snapshot.read(rows, [self._columns[key] for key in keys])
         return {key: leaf.values for key, leaf in batch.items()}
+
+    @contextlib.contextmanager
+    def _blaming_changes(self) -> Iterator[None]:
+        """Files are read by name, so a save to the same path looks like damage."""
+        try:
+            yield
+        except CorruptStoreError:
+            self.check_unchanged()
+            raise
 
     def check_unchanged(self) -> None:
         check_still_finished(self._finished.root, self._finished.state)

@@ -172,7 +172,9 @@ def _ours(path: Path, arrays: dict[str, Any], description: Description) -> Sourc
         if field.is_empty_container:
             continue
         if name not in arrays:
-            raise CorruptStoreError(f"{label} is missing.")
+            raise CorruptStoreError(
+                f"{label} is missing. If you removed it, delete the group's attribute {ATTRIBUTE}."
+            )
         actual = (dtype_of(arrays[name], label), arrays[name].shape)
         wanted = (JSON if field.dtype == JSON else CARRIERS[field.dtype].name, lead + field.shape)
         if actual != wanted:

@@ -16,6 +16,7 @@ from rbstorage.adapter.storage import SafeMemmapStorage
 from rbstorage.convert.source import Progress, Source
 from rbstorage.errors import StorageWarning
 from rbstorage.format.ids import ID
+from rbstorage.format.manifest import checksums_column
 from rbstorage.format.schema import Leaf
 from rbstorage.geometry import SMALLEST_SHARED_BYTES, find_layout, stack_for
 from rbstorage.snapshot import record_buffer_files
@@ -25,7 +26,6 @@ from rbstorage.system.directory import Directory
 from rbstorage.threads import Periodic
 
 _SCRATCH = "scratch"
-_RECORD_BYTES = 16
 _PAGE_OUT_SECONDS = 0.02
 
 
@@ -35,7 +35,7 @@ class CheckpointTarget:
 
     def least_bytes(self) -> int:
         """The columns, twice. The store forecasts its frames from the first rows."""
-        source, size = self._source, _RECORD_BYTES
+        source, size = self._source, checksums_column(rows=1).row_bytes
         for key, field in source.fields.items():
             layout = find_layout(field, stack_for(key, source.stacks), find_images=True)
             is_shared = layout or (source.shares_all and field.row_bytes >= SMALLEST_SHARED_BYTES)
