@@ -7,7 +7,7 @@ import numpy as np
 from rich.console import Console
 
 from rbstorage.cli import output, values
-from rbstorage.cli.output import BAD_NEWS, FINE
+from rbstorage.cli.output import BAD_NEWS, FINE, UsageError
 from rbstorage.errors import CorruptStoreError, fault_of
 from rbstorage.snapshot import (
     Finding,
@@ -20,10 +20,12 @@ from rbstorage.snapshot import (
     rows_in_ram,
     status_of,
 )
+from rbstorage.system import paths
 from rbstorage.terminal import progress_bar
 from rbstorage.units import format_size
 
 _MOST_RANGES_SHOWN = 8
+_ATTEMPTS = 5
 
 
 def _ranges(rows: np.ndarray) -> list[tuple[int, int]]:
@@ -43,6 +45,16 @@ def _entry(finding: Finding) -> dict[str, Any]:
 
 
 def check(root: Path) -> dict[str, Any]:
+    """A save to the same path looks like damage, so a check that one overtook is made again."""
+    for _ in range(_ATTEMPTS):
+        before = paths.identity(root)
+        result = _check_once(root)
+        if result["ok"] or paths.identity(root) == before or is_held(root):
+            return result
+    raise UsageError(f"{root} was written again during each of {_ATTEMPTS} checks. Verify a copy.")
+
+
+def _check_once(root: Path) -> dict[str, Any]:
     rows = checked_bytes = unchecked_rows = 0
     checks_values = True
     found: list[Finding] = []

@@ -19,18 +19,15 @@ Values = dict[Key, np.ndarray]
 Progress = Callable[[float], None]
 
 _BATCH_BYTES = 2**23
-# The size of a text is not known until it is read, so this stands in for it.
-_TEXT_BYTES = 2**10
+# Even a short text is a Python object.
+_LEAST_TEXT_BYTES = 2**10
+# Texts are measured in reads of this many rows, since their size is not yet known.
+_MEASURED_ROWS = 32
 _MOST_BATCH_ROWS = 2**16
 
 
 class ConvertError(ValueError):
     """A source or a target that cannot be used. The message is one line, which names it."""
-
-
-def row_bytes(field: Field) -> int:
-    """The memory that one value is taken to need."""
-    return _TEXT_BYTES if field.dtype == JSON else field.row_bytes
 
 
 class Source(abc.ABC):
@@ -54,6 +51,7 @@ class Source(abc.ABC):
         self.is_reordered = False
         # What the user should know, though it is no error.
         self.notes: list[str] = []
+        self._longest_texts: dict[Key, int] = {}
         self._check(listed)
 
     def _check(self, fields: list[Field]) -> None:
@@ -84,9 +82,19 @@ class Source(abc.ABC):
     def check_unchanged(self) -> None:  # noqa: B027
         """Raise if what was read may be a mix of old and new files."""
 
+    def row_bytes(self, key: Key) -> int:
+        """The memory that the largest value of a key needs."""
+        if self.fields[key].dtype != JSON:
+            return self.fields[key].row_bytes
+        if key not in self._longest_texts:
+            count, steps = max(_MEASURED_ROWS // self.width, 1), range(self.steps)
+            pieces = (self.read(steps[at : at + count], [key])[key] for at in steps[::count])
+            self._longest_texts[key] = max(len(text) for texts in pieces for text in texts)
+        return max(self._longest_texts[key], _LEAST_TEXT_BYTES)
+
     def ranges(self, keys: Sequence[Key], env: int | None = None) -> Iterator[range]:
         """All the time steps, in ranges that take a few megabytes."""
-        size = sum(row_bytes(self.fields[key]) for key in keys)
+        size = sum(self.row_bytes(key) for key in keys)
         rows = min(_BATCH_BYTES // max(size, 1), _MOST_BATCH_ROWS)
         count = max(rows // (self.width if env is None else 1), 1)
         for start in range(0, self.steps, count):

@@ -1,7 +1,7 @@
 """Where the files of a snapshot are read from: a directory, or memory."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -10,7 +10,7 @@ from rbstorage.errors import CorruptStoreError, damage_error
 from rbstorage.format.shards.codecs import CODECS
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.shards.shard import PIECE_BYTES
-from rbstorage.system import io
+from rbstorage.system import io, locks, process
 from rbstorage.system.directory import Directory
 from rbstorage.system.io import Bytes, OpenFile
 
@@ -37,20 +37,40 @@ class Folder:
         self.directory = directory
         # Only the latest file stays open, because a store may have thousands.
         self._latest: tuple[str, OpenFile] | None = None
+        self._held: dict[str, OpenFile] = {}
+
+    def hold(self, names: Sequence[str]) -> bool:
+        """Keep these files open, so that a save to the directory does not change what is read.
+
+        The first is a store's first column, whose shared `flock` makes `resume` work on copies.
+        False, with nothing held, if descriptors are short or the lock cannot be had.
+        """
+        if not names or 2 * len(names) >= process.spare_descriptors():
+            return False
+        with contextlib.suppress(FileNotFoundError):
+            held = {name: self.directory.open_to_read(name) for name in names}
+            if locks.try_flock(held[names[0]].fd, shared=True):
+                self._held = held
+        return bool(self._held)
 
     def label(self, name: str) -> str:
         return self.directory.label(name)
 
     def size(self, name: str) -> int | None:
-        return self.directory.size(name)
+        held = self._held.get(name)
+        return io.size_of(held.fd) if held else self.directory.size(name)
 
     def read(self, name: str, offset: int, size: int) -> bytes:
         size = min(size, (self.size(name) or 0) - offset)
+        if held := self._held.get(name):
+            return io.read_at(held.fd, offset, size)
         with contextlib.suppress(FileNotFoundError):
             return self.directory.read(name, offset, size) if size > 0 else b""
         return b""
 
     def read_part(self, name: str, offset: int, size: int) -> bytes:
+        if name in self._held:
+            return self.read(name, offset, size)
         if self._latest is None or self._latest[0] != name:
             self._latest = None
             with contextlib.suppress(FileNotFoundError):

@@ -81,6 +81,20 @@ def test_a_ring_that_turns_during_the_check_is_not_damage(tmp_path, options):
     assert list(findings(tmp_path, open_live(tmp_path), True, write)) == []
 
 
+def test_a_checkpoint_that_is_saved_again_during_the_check(cli, tmp_path, monkeypatch):
+    rbstorage.save(filled(tmp_path / "run"), tmp_path / "saved")
+    later = [filled(tmp_path / "other", 50, noise=True)]
+
+    def overtaken(*arguments):
+        while later:
+            rbstorage.save(later.pop(), tmp_path / "saved")
+        monkeypatch.setattr("rbstorage.cli.verify.findings", findings)
+        raise rbstorage.CorruptStoreError("1.shard is missing.")
+
+    monkeypatch.setattr("rbstorage.cli.verify.findings", overtaken)
+    assert "is intact: 50 rows" in cli("verify", tmp_path / "saved").out
+
+
 def test_commands_beside_a_busy_writer(cli, tmp_path):
     rb, stop = filled(tmp_path / "run", 60, 60), threading.Event()
     rows = oracle.steps(0, 400)

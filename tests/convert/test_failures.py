@@ -11,10 +11,20 @@ from torchrl.data import FlatStorageCheckpointer, LazyMemmapStorage, ReplayBuffe
 
 from rbstorage import SafeMemmapStorage
 from rbstorage.cli import output
-from rbstorage.system import io, libc
+from rbstorage.convert import source
+from rbstorage.system import io, libc, process
 from tests import oracle, volumes
 from tests.cli.conftest import flip
-from tests.convert.formats import FORMATS, assert_fails, checkpoint, convert, memmap, stock, texts
+from tests.convert.formats import (
+    FORMATS,
+    assert_fails,
+    checkpoint,
+    convert,
+    loaded,
+    memmap,
+    stock,
+    texts,
+)
 
 
 @pytest.fixture
@@ -64,7 +74,17 @@ def test_a_live_run(cli, tmp_path, rows):
 def test_a_checkpoint_that_is_saved_again_meanwhile(cli, tmp_path, rows, monkeypatch):
     path = checkpoint(tmp_path / "a", rows)
     while_converting(monkeypatch, lambda: checkpoint(path, rows[:3]))
-    assert_fails(cli, path, path, "again")
+    monkeypatch.setattr(source, "_BATCH_BYTES", 1)
+    convert(cli, path, tmp_path / "b")
+    oracle.assert_same(loaded(tmp_path / "b").exclude("task"), rows.exclude("task"))
+    checkpoint(path, rows)
+    monkeypatch.setattr(process, "spare_descriptors", lambda: 4)
+    assert_fails(cli, path, path, "written again", status=2)
+
+
+def test_rows_that_may_be_unwritten(cli, tmp_path):
+    path = memmap(tmp_path / "a", TensorDict(step=torch.tensor([1, 0]), batch_size=[2]))
+    assert "rb.dumps" in convert(cli, path, tmp_path / "b").err
 
 
 def test_a_flat_stock_checkpoint(cli, tmp_path):

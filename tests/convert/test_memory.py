@@ -6,7 +6,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from tests.convert.formats import FORMATS, convert, memmap
+from tests.convert.formats import FORMATS, checkpoint, convert, memmap, texts
 
 ROWS, VALUES = 6_000, 1024
 
@@ -24,6 +24,14 @@ def peak_bytes(action):
     before = peak()
     action()
     return peak() - before
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_long_texts_are_read_a_few_at_a_time(cli, tmp_path, name):
+    path = checkpoint(
+        tmp_path / "a", TensorDict(task=texts(["x" * 2**16] * 2048), batch_size=[2048])
+    )
+    assert peak_bytes(lambda: convert(cli, path, tmp_path / "b", "--to", name)) < 2**27
 
 
 @pytest.mark.slow

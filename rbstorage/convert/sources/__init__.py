@@ -22,6 +22,12 @@ def open_source(path: Path) -> Source:
         for folder in (path, path / "storage"):
             if paths.is_file(folder / STOCK_METADATA):
                 return open_stock(path, folder)
+            if paths.is_file(file := folder / "checkpoint.h5"):
+                raise ConvertError(
+                    f"{file} was saved with H5StorageCheckpointer. Load it with rb.loads into a "
+                    "buffer that has the same checkpointer, and save its rows with "
+                    "rb[:].memmap(path)."
+                )
         # A store of the zarr backend is a Zarr group too, and a key may have its folder's name.
         if any(not _is_other_format(root / PRIVATE_DIR) for root in stores_below(path)):
             return StoreSource(path)

@@ -53,7 +53,16 @@ def open_memmap(path: Path) -> Source:
             f"{path} has the batch size [], so it has no rows. Set the tensordict's batch_size "
             "before saving it."
         )
-    return _Memmap(path, swap_time(lead), list(memmap_files.of_tensordict(path, lead)))
+    source = _Memmap(path, swap_time(lead), list(memmap_files.of_tensordict(path, lead)))
+    # The files' last row is the last that a stock storage writes, whatever its ndim.
+    keys = [key for key, field in source.fields.items() if field.row_bytes]
+    last = source.read(range(source.steps - 1, source.steps), keys, source.width - 1)
+    if keys and not any(any(values.tobytes()) for values in last.values()):
+        source.notes.append(
+            f"{path} ends in a row that is all zero. If it is a stock scratch_dir, its unwritten "
+            "rows were copied too: convert what rb.dumps wrote instead."
+        )
+    return source
 
 
 def open_stock(path: Path, folder: Path) -> Source:

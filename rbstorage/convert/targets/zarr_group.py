@@ -16,7 +16,7 @@ import zarr
 import zstandard
 
 from rbstorage.adapter.indexing import Shape
-from rbstorage.convert.source import Progress, Source, row_bytes
+from rbstorage.convert.source import Progress, Source
 from rbstorage.convert.targets.zarr_names import array_path, dimension_names
 from rbstorage.convert.zarr_layout import ATTRIBUTE, Description, Entry
 from rbstorage.format.paths import ZARR_METADATA
@@ -100,11 +100,12 @@ class ZarrTarget:
             if field.is_empty_container:
                 root.require_group(path)
                 continue
+            size = source.row_bytes(field.key)
             array = root.create_array(
                 path,
                 shape=source.shape + field.shape,
                 dtype=str if field.dtype == JSON else CARRIERS[field.dtype],
-                chunks=_chunk_shape(source.shape, field, chunk_bytes),
+                chunks=_chunk_shape(source.shape, field, chunk_bytes // max(size, 1)),
                 compressors=[zarr.codecs.ZstdCodec(level=_ZSTD_LEVEL, checksum=True)],
                 # With "/" between its numbers, each chunk would take folders of its own.
                 chunk_key_encoding={"name": "default", "separator": "."},
@@ -113,7 +114,7 @@ class ZarrTarget:
                 # So that a chunk without a file is known to be lost.
                 config={"write_empty_chunks": True},
             )
-            if row_bytes(field):
+            if size:
                 writers[field.key] = _ChunkWriter(array, entry)
         return writers
 
@@ -142,9 +143,8 @@ def _attributes(entry: Entry) -> dict[str, str]:
     return {} if CARRIERS[dtype].name == dtype else {"torch_dtype": dtype}
 
 
-def _chunk_shape(lead: Shape, field: Field, chunk_bytes: int) -> Shape:
+def _chunk_shape(lead: Shape, field: Field, rows: int) -> Shape:
     """Whole rows, and whole time steps unless one is larger than a chunk."""
-    rows = max(chunk_bytes // max(row_bytes(field), 1), 1)
     sides = [
         min(max(rows // math.prod(lead[axis + 1 :]), 1), side) for axis, side in enumerate(lead)
     ]
