@@ -9,6 +9,7 @@ import torch
 from tensordict import NonTensorData, TensorDict, lazy_stack
 from torchrl.data import FlatStorageCheckpointer, LazyMemmapStorage, ReplayBuffer
 
+import rbstorage
 from rbstorage import SafeMemmapStorage
 from rbstorage.cli import output
 from rbstorage.convert import source
@@ -97,6 +98,26 @@ def test_a_flat_stock_checkpoint(cli, tmp_path):
     assert "8 rows" in convert(cli, memmap(tmp_path / "b", rb[:]), tmp_path / "c").out
     cli("verify", path).assert_refused("stock storage")
     cli("convert", tmp_path / "b", tmp_path / "d.zarr").assert_refused("--to zarr")
+
+
+def test_a_checkpoint_that_a_killed_save_set_aside(cli, tmp_path, rows):
+    checkpoint(tmp_path / "a", rows).rename(tmp_path / ".a.rbstorage-old")
+    assert "8 rows" in convert(cli, tmp_path / "a", tmp_path / "b").out
+
+
+def test_a_run_that_resumes_meanwhile(cli, tmp_path, monkeypatch):
+    def run(rows, resumes):
+        with SafeMemmapStorage(8, scratch_dir=tmp_path / "a") as storage:
+            rb = ReplayBuffer(storage=storage)
+            if resumes:
+                rbstorage.resume(rb)
+            rb.extend(rows)
+
+    run(oracle.steps(0, 8), resumes=False)
+    monkeypatch.setattr(source, "_BATCH_BYTES", 1)
+    while_converting(monkeypatch, lambda: run(oracle.steps(50, 58), resumes=True))
+    convert(cli, tmp_path / "a", tmp_path / "b")
+    oracle.assert_same(loaded(tmp_path / "b"), oracle.steps(0, 8))
 
 
 def test_foreign_sources(cli, tmp_path):

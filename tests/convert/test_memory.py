@@ -46,4 +46,4 @@ def test_ten_times_the_rows_take_no_more_memory(cli, tmp_path_factory, name):
             )
 
     usual, large = there_and_back(ROWS), there_and_back(10 * ROWS)
-    assert large - usual < 10 * ROWS * VALUES * 4 / 2
+    assert large - usual < 9 * ROWS * VALUES * 4 / 4
