@@ -6,7 +6,7 @@ from typing import Any
 from torchrl.data import ReplayBuffer, RoundRobinWriter, TensorDictReplayBuffer
 
 from rbstorage.adapter.checkpointer import CURRENT_SAVE, BufferSave, note_checkpoint
-from rbstorage.adapter.compat import buffers, catch_up
+from rbstorage.adapter.compat import buffers, catch_up, writers
 from rbstorage.adapter.episodes import end_cut_episodes
 from rbstorage.adapter.read_only import ReadOnlyStorage, ReadOnlyWriter
 from rbstorage.adapter.restart import Restart, is_checkpoint
@@ -225,9 +225,13 @@ def open(path: paths.StrPath, **buffer_options: Any) -> ReplayBuffer:
     tags = storage._store.schema.columns[0].field.containers
     is_tensordict = bool(tags) and tags[0].startswith(TENSORDICT)
     try:
+        if callable(sampler := buffer_options.get("sampler")):
+            buffer_options["sampler"] = sampler = sampler()
+        catch_up.check_capacity(sampler, len(storage))  # A new buffer fills its sampler at once.
         rb = (TensorDictReplayBuffer if is_tensordict else ReplayBuffer)(
             storage=storage, writer=ReadOnlyWriter(), **buffer_options
         )
+        writers.restore_write_count(rb.writer, storage)
         catch_up.show_every_row(rb, storage)
     except BaseException:
         storage.close()

@@ -103,6 +103,10 @@ class Checkpointer(TensorStorageCheckpointer):
             self._load_through_hooks(storage, data, length, position)
         elif paths.is_present(ours):
             self._load_ours(storage, ours)
+        elif paths.is_present(path / "checkpoint.h5"):
+            raise ValueError(
+                f"{path} was saved by an H5StorageCheckpointer. Give the buffer that checkpointer."
+            )
         elif paths.is_present(path.parent / BUFFER_METADATA) and path.name == "storage":
             raise CorruptStoreError(f"{ours} is missing, so {path} holds no saved storage.")
         else:

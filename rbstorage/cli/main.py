@@ -163,15 +163,14 @@ def verify(directory: str, as_json: bool) -> int:
         "convert checkpoint rows.zarr --to zarr",
     ),
 )
-@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
-@click.argument("target", metavar="TARGET")
+@click.argument("paths", metavar="SOURCE... TARGET", nargs=-1)
 @click.option(
     "--to",
     "target_format",
     type=click.Choice(["rbstorage", "zarr", "memmap"], case_sensitive=False),
     help="The format of TARGET (default: rbstorage).",
 )
-def convert(sources: tuple[str, ...], target: str, target_format: str | None) -> int:
+def convert(paths: tuple[str, ...], target_format: str | None) -> int:
     """Write the rows of every SOURCE, oldest first, to TARGET, which must not exist yet.
 
     A SOURCE is a checkpoint of this or of the stock storage, the scratch_dir of a run that has
@@ -179,7 +178,9 @@ def convert(sources: tuple[str, ...], target: str, target_format: str | None) ->
     """
     from rbstorage.cli import convert
 
-    return convert.run(sources, target, target_format)
+    if len(paths) < 2:
+        raise UsageError(f"convert needs a SOURCE and a TARGET, but got {len(paths)} path(s).")
+    return convert.run(paths[:-1], paths[-1], target_format)
 
 
 @commands.command(

@@ -67,7 +67,10 @@ class Contents(enum.Enum):
         "rb.storage.loads, or make it a checkpoint that rbstorage.open reads with the command "
         "`rbstorage convert`"
     )
-    TENSORDICT = f"holds a memory-mapped TensorDict, as a stock scratch_dir does. {_IMPORT}"
+    TENSORDICT = (
+        f"holds a memory-mapped TensorDict. {_IMPORT}. If it is a stock scratch_dir, convert what "
+        "rb.dumps wrote instead, since only that says which rows are written"
+    )
     ZARR = f"is a Zarr group of other arrays than a store's. {_IMPORT}"
     OTHER = "holds no checkpoint and no store"
 

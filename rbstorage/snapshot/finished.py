@@ -46,7 +46,13 @@ class Finished:
     @classmethod
     def find(cls, path: Path) -> "Finished":
         """`path` is as a user gives it. Raises ChangedError, which is worth another try."""
-        root = _only_store(path)
+        before = paths.identity(path)
+        try:
+            root = _only_store(path)
+        except (OSError, CorruptStoreError):
+            if paths.identity(path) != before:
+                raise _changed_error(path) from None
+            raise
         state = state_bytes(root)
         refuse_if_live(root)
         try:
@@ -86,7 +92,11 @@ def check_still_finished(root: Path, state: bytes) -> None:
     """Raise unless all that was read by name since `state` belongs to one unchanged store."""
     refuse_if_live(root)
     if state_bytes(root) != state:
-        raise ChangedError(f"{root} was written again while it was being read. Read it anew.")
+        raise _changed_error(root)
+
+
+def _changed_error(path: Path) -> ChangedError:
+    return ChangedError(f"{path} was written again while it was being read. Read it anew.")
 
 
 def _only_store(given: Path) -> Path:

@@ -38,6 +38,15 @@ def is_present(path: StrPath) -> bool:
     return Path(path).exists()
 
 
+def identity(path: StrPath) -> tuple[int, int] | None:
+    """It changes when another directory takes the path. None if there is none."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_ctime_ns
+
+
 def is_file(path: StrPath) -> bool:
     return os.path.isfile(path)
 

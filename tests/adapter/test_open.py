@@ -60,6 +60,7 @@ def test_every_kind_of_directory_gives_the_rows_and_is_left_as_it_was(tmp_path, 
         assert type(opened) is TensorDictReplayBuffer
         assert_holds(opened, ring(written), with_text)
         assert opened[:]["task"] == rows_of(opened)["task"]
+        assert opened.write_count == written
         assert opened.storage.stats().rows == min(written, 64)
     assert contents(tmp_path) == before
 
@@ -121,8 +122,11 @@ def test_priorities_can_be_updated(tmp_path):
     opened = rbstorage.open(saved(tmp_path / "s"), sampler=PrioritizedSampler(64, 1, 1))
     opened.update_priority(torch.tensor([5]), torch.tensor([1e9]))
     assert opened.sample(20)["index"].tolist() == [5] * 20
-    with pytest.raises(ValueError, match="max_capacity=64"):
-        rbstorage.open(tmp_path / "s", sampler=PrioritizedSampler(10, 1, 1))
+    small = PrioritizedSampler(10, 1, 1)
+    for sampler in (small, lambda: small):
+        with pytest.raises(ValueError, match="max_capacity=64"):
+            rbstorage.open(tmp_path / "s", sampler=sampler)
+    assert small._sum_tree.query(0, 10) == 0, "torchrl has written to it, and so past its end"
 
 
 @pytest.mark.parametrize("name", ["prioritized", "slices by flags"])
@@ -176,6 +180,29 @@ def test_workers_read_the_same_rows_even_after_the_checkpoint_is_replaced(tmp_pa
         multiprocessing_context=method,
     )
     assert_same(torch.cat(list(loader)).exclude("index"), episodes(0, 50))
+
+
+@skip_on_torchrl_0_13("has no as_dataset")
+def test_a_worker_reads_several_environments_flat_without_a_copy_of_the_frames(tmp_path):
+    from torchrl.data import tensordict_collate
+
+    rows = torch.stack([episodes(0, 100), episodes(200, 300)])
+    rb = TensorDictReplayBuffer(storage=SafeMemmapStorage(400, ndim=2))
+    rb.extend(rows.clone())
+    rbstorage.save(rb, tmp_path / "saved")
+    expected = rows.transpose(0, 1).flatten()
+    flat = [
+        each.storage.flatten().as_dataset() for each in (rb, rbstorage.open(tmp_path / "saved"))
+    ]
+    assert len(pickle.dumps(flat[1])) < expected["pixels"].nbytes / 50
+    loader = DataLoader(
+        torch.utils.data.ConcatDataset(flat),
+        batch_size=50,
+        num_workers=1,
+        collate_fn=tensordict_collate,
+        multiprocessing_context="spawn",
+    )
+    assert_same(torch.cat(list(loader)).exclude("index"), torch.cat([expected] * 2))
 
 
 WRITES = {

@@ -13,6 +13,7 @@ from torchrl.data import (
 
 import rbstorage
 from rbstorage import CorruptStoreError, StorageWarning
+from rbstorage.cli.main import main
 from tests.buffers import assert_holds, buffer, contents, write
 
 
@@ -133,3 +134,18 @@ def test_a_samplers_own_state_that_lacks_a_part_is_not_taken_for_anothers():
     del state["_sampler"]["_max_priority"]
     with pytest.raises(KeyError, match="_max_priority"):
         buffer(sampler=SAMPLERS[2]()).load_state_dict(state)
+
+
+def test_an_hdf5_checkpoint_is_not_called_corrupt(tmp_path):
+    (tmp_path / "storage").mkdir()
+    (tmp_path / "storage" / "checkpoint.h5").touch()
+    (tmp_path / "buffer_metadata.json").write_text("{}")
+    with pytest.raises(ValueError, match="H5StorageCheckpointer"):
+        buffer().loads(tmp_path)
+
+
+@pytest.mark.parametrize("command", ["verify", "inspect"])
+def test_the_commands_name_a_stock_checkpoint_even_with_a_stray_lock(root, command, capsys):
+    with buffer(scratch_dir=root / "stock").storage:
+        assert main([command, str(root / "stock")]) == 2
+    assert "stock storage" in capsys.readouterr().err

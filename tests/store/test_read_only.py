@@ -10,6 +10,7 @@ import torch
 
 import rbstorage
 from rbstorage import CorruptStoreError, StorageFullError, StorageWarning
+from rbstorage.snapshot import finished
 from rbstorage.store.read_only import files
 from rbstorage.system import locks
 from tests.buffers import (
@@ -123,6 +124,19 @@ def test_a_save_in_the_midst_of_opening_gives_one_checkpoint(tmp_path, monkeypat
         return open_file(self, name)
 
     monkeypatch.setattr(files.MappedFiles, "_open", saving_first)
+    assert_holds(rbstorage.open(tmp_path / "saved"), ring(300))
+
+
+def test_a_save_while_the_store_is_looked_for_is_no_damage(tmp_path, monkeypatch):
+    rb = write(buffer(), 0, 100)
+    rbstorage.save(rb, tmp_path / "saved")
+
+    def finding_nothing_once(root):
+        monkeypatch.undo()
+        rbstorage.save(write(rb, 100, 300), tmp_path / "saved")
+        return False
+
+    monkeypatch.setattr(finished, "has_store_files", finding_nothing_once)
     assert_holds(rbstorage.open(tmp_path / "saved"), ring(300))
 
 

@@ -7,7 +7,7 @@ saves (`adapter/stock.py` and `adapter/state_dicts.py`).
 - `tensordicts`: building and taking apart tensordicts.
 - `text`: the tensordicts and non-tensor data of a view that has text.
 - `buffers`: a replay buffer's parts and locks.
-- `storage_attrs`: the private attributes that torchrl expects of a storage.
+- `storage_attrs`, `flat_storage`: the private attributes that torchrl expects of a storage.
 - `writers`, `restore`, `renumber`, `priorities`, `catch_up`: keeping writers and samplers in step
   after a failed write, a load or a resume.
 - `buffer_methods`: the methods of `ReplayBuffer` that are wrapped.

@@ -39,14 +39,19 @@ def continue_after_resume(rb: Any, storage: StoreBacked, saved: Priorities | Non
     storage._bump_mutation_revision()
 
 
+def check_capacity(sampler: Any, rows: int) -> None:
+    """torchrl would write past the end of a prioritized sampler's trees, and corrupt the heap."""
+    if getattr(sampler, "_max_capacity", rows) < rows:
+        raise ValueError(
+            f"The sampler has max_capacity={sampler._max_capacity:,}, but it must cover "
+            f"{rows:,} rows. Pass max_capacity={rows:_} or more."
+        )
+
+
 def show_every_row(rb: Any, storage: StoreReading) -> None:
     """Tell a new sampler of the rows, as the writer would have."""
     sampler = rb.sampler
-    if getattr(sampler, "_max_capacity", len(storage)) < len(storage):
-        raise ValueError(
-            f"The sampler has max_capacity={sampler._max_capacity:,}, but there are "
-            f"{len(storage):,} rows. Pass max_capacity={len(storage):_} or more."
-        )
+    check_capacity(sampler, len(storage))
     index = rb.writer._replicate_index(torch.arange(storage._len_along_dim0))
     sampler.extend(index)
     sampler.mark_update(index, storage=storage)

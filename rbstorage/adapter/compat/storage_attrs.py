@@ -15,6 +15,7 @@ import torch
 from tensordict import TensorDict
 from torchrl.data import LazyMemmapStorage
 
+from rbstorage.adapter.compat.flat_storage import FlatStorage
 from rbstorage.adapter.indexing import any_rows, lead_shape
 from rbstorage.geometry import ring_shape
 from rbstorage.options import Options
@@ -90,6 +91,12 @@ class StoreReading(LazyMemmapStorage):
     def _apply_conditional_patch(self, index: torch.Tensor, patch: dict[Any, Any]) -> None:
         cursor = tuple(index.unbind(-1)) if index.ndim > 1 else index
         self.set(cursor, TensorDict(patch, [len(index)]), set_cursor=False)
+
+    def flatten(self) -> Any:
+        """The written rows along one axis, with no copy."""
+        if self.ndim == 1 or not self.initialized:
+            return super().flatten()
+        return FlatStorage(self, self._len_along_dim0)
 
     def _share_memory_(self) -> None:
         """Every byte is shared already."""

@@ -8,11 +8,16 @@ import math
 from typing import Any
 
 import torch
-from torchrl.data import RoundRobinWriter, TensorDictMaxValueWriter, TensorDictRoundRobinWriter
+from torchrl.data import (
+    ImmutableDatasetWriter,
+    RoundRobinWriter,
+    TensorDictMaxValueWriter,
+    TensorDictRoundRobinWriter,
+)
 
 from rbstorage.adapter.compat.buffers import buffers_of, is_consuming
 from rbstorage.adapter.compat.caller import calling_writer
-from rbstorage.adapter.compat.storage_attrs import StoreBacked
+from rbstorage.adapter.compat.storage_attrs import StoreBacked, StoreReading
 from rbstorage.geometry import ring_shape
 
 
@@ -105,6 +110,6 @@ def move_cursor(writer: Any, cursor: int) -> None:
         writer._cursor = cursor
 
 
-def restore_write_count(writer: Any, storage: StoreBacked) -> None:
-    if isinstance(writer, RoundRobinWriter):
+def restore_write_count(writer: Any, storage: StoreReading) -> None:
+    if isinstance(writer, RoundRobinWriter | ImmutableDatasetWriter):
         writer._write_count = storage._store.rows_written // storage._width

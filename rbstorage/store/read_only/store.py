@@ -41,6 +41,7 @@ class _Metadata:
     # Its `shape` is that of the rows that are kept.
     manifest: Manifest
     last_step: int
+    rows_written: int
     stats: Stats
     # The rows and the values, by column, of a write that a kill cut off.
     redo: tuple[np.ndarray, Mapping[int, np.ndarray]]
@@ -60,7 +61,7 @@ class ReadOnlyStore:
         self._metadata, manifest = metadata, metadata.manifest
         self.root, self.state = metadata.root, metadata.state
         self.length, self.last_step = manifest.max_rows, metadata.last_step
-        self.schema = Schema(manifest)
+        self.schema, self.rows_written = Schema(manifest), metadata.rows_written
         self._files = mapped_files = MappedFiles(self.root, self.state, manifest.placed, parent)
         self._arrays: list[np.ndarray] | None = list(map(self._rows_of, manifest.columns))
 
@@ -185,6 +186,7 @@ def _metadata_of(found: Finished, marks_of: MarksOf) -> _Metadata:
         found.state,
         manifest,
         last_step=int(steps[-1]) if len(steps) else -1,
+        rows_written=survivors.rows_written if survivors else snapshot.tally.rows_written,
         stats=replace(
             stats,
             rows=rows,
