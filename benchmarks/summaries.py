@@ -18,7 +18,8 @@ _Measures = dict[tuple[str, str], list[str]]  # the results by the measure's nam
 
 def sections(reports: dict[str, Report]) -> dict[str, str]:
     """Markdown by the name of its section. A section that has no report is left out."""
-    summarizers = {"speed": _speed, "memory": _memory, "size": _size, "readers": _notes}
+    summarizers = {"speed": _speed, "memory": _memory, "size": _first_table, "readers": _notes}
+    summarizers["sharded"] = _first_table
     found = {"machine": _machine(reports), "targets": _targets(reports)}
     found |= {name: short(reports[name]) for name, short in summarizers.items() if name in reports}
     if runs := {name: report for name, report in reports.items() if name.startswith(_MILLION)}:
@@ -93,7 +94,7 @@ def _memory(report: Report) -> str:
     return Table("", ["Peak", *_BUFFERS], rows).compact()
 
 
-def _size(report: Report) -> str:
+def _first_table(report: Report) -> str:
     return "\n\n".join([report.tables[0].compact(), *report.notes])
 
 

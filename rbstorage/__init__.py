@@ -42,6 +42,8 @@ class _Unsupported:
 
 
 def __getattr__(name: str) -> Any:
+    if name == "distributed":
+        return importlib.import_module("rbstorage.distributed")
     if name not in _HOMES:
         raise AttributeError(f"module 'rbstorage' has no attribute {name!r}")
     if sys.platform == "win32":

@@ -1,5 +1,6 @@
 """`save`, `resume` and `open`, which act on a whole replay buffer."""
 
+import abc
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,18 @@ from rbstorage.format.paths import BUFFER_DIGESTS_FILE, BUFFER_METADATA, TORCHRL
 from rbstorage.system import atomic_dir, paths
 
 _WRITTEN_BY_DUMPS = TORCHRL_ENTRIES | {BUFFER_DIGESTS_FILE}
+
+
+class SavesItself(abc.ABC):
+    """A buffer whose rows are in other processes. `save` and `resume` leave the work to it."""
+
+    @abc.abstractmethod
+    def save(self, path: paths.StrPath) -> None: ...
+
+    @abc.abstractmethod
+    def resume(
+        self, checkpoint: paths.StrPath | None = None, *, truncate: bool | None = None
+    ) -> int: ...
 
 
 def _storages(rb: Any, function: str) -> list[SafeMemmapStorage]:
@@ -65,6 +78,8 @@ def save(rb: Any, path: paths.StrPath) -> None:
         >>> len(restored)
         5
     """
+    if isinstance(rb, SavesItself):
+        return rb.save(path)
     storages = _storages(rb, "save")
     final = paths.resolved(paths.expanded(path))
     _check_target(final, storages)
@@ -145,6 +160,8 @@ def resume(
         0
         5
     """
+    if isinstance(rb, SavesItself):
+        return rb.resume(checkpoint, truncate=truncate)
     storage = _storages(rb, "resume")[0]
     _check_resumable(rb, storage, has_checkpoint=checkpoint is not None)
     if truncate not in (None, True, False):

@@ -1,5 +1,6 @@
 """From planes to ids and back: each distinct plane is stored once, in some shard."""
 
+from rbstorage.pool.buffers import Recycler
 from rbstorage.pool.compaction import Move, Sweep, Usage, compact, finalize, sweep
 from rbstorage.pool.decode import RowDecoder
 from rbstorage.pool.pool import Placement, Pool
@@ -12,6 +13,7 @@ __all__ = [
     "Placement",
     "PlaneReader",
     "Pool",
+    "Recycler",
     "RowDecoder",
     "Sweep",
     "Tiers",

@@ -28,8 +28,8 @@ from rbstorage.system.directory import Directory
 
 T = TypeVar("T")
 
-_RANK = re.compile(r"rank-\d+")
-# Ranks, the parts of a buffer's checkpoint, and the members of an ensemble.
+_RANK = re.compile(r"(rank|shard)-\d+")
+# Ranks and shards, the parts of a buffer's checkpoint, and the members of an ensemble.
 _ON_THE_WAY = re.compile(rf"{_RANK.pattern}|storage|{SNAPSHOT_DIR}|\d+")
 _LONGEST_METADATA_BYTES = 2**22
 _ATTEMPTS = 200

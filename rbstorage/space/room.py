@@ -19,6 +19,8 @@ class Limits:
     ram_budget: int | None = None
     min_free: int | None = None
     runs: int = 1
+    # Those that share the disk, if that is another number.
+    runs_on_disk: int | None = None
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,9 @@ def room_for(
     limits: Limits, disk: Disk, memory: Memory, *, disk_is_ram: bool = False, held: Room = NOTHING
 ) -> Room:
     """The most that a storage may occupy, including what it has `held` so far."""
-    disk_spare = (disk.free_bytes - min_free_of(limits, disk)) // limits.runs
+    disk_spare = (disk.free_bytes - min_free_of(limits, disk)) // (
+        limits.runs_on_disk or limits.runs
+    )
     if lacks_inodes(disk):
         disk_spare = min(disk_spare, 0)
     if limits.disk_budget is not None:

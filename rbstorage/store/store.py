@@ -296,6 +296,10 @@ class Store:
         """This process's writer keeps the best rows, which will not be neighbours in time."""
         self._space.outlook.has_ranking_writer = True
 
+    def share_machine(self, runs: int, runs_on_disk: int) -> None:
+        """In this process, take only a share of the memory and of the disk."""
+        self._lock.hold(lambda: self._space.budget.share(runs, runs_on_disk))
+
     def set_last_step(self, step: int) -> None:
         self._lock.hold(lambda: self._table.set_position(step, self.rows_written))
 

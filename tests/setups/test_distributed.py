@@ -1,9 +1,10 @@
-"""torchrun and Ray, each on a network of its own that has only loopback."""
+"""torchrun and Ray, each on a network of its own."""
 
 import importlib.util
 
 import pytest
 
+from tests.oracle import skip_on_torchrl_0_13
 from tests.setups.sandbox import run_python
 
 pytestmark = pytest.mark.slow
@@ -16,6 +17,15 @@ def test_two_ranks_share_a_directory_a_disk_and_memory():
     assert "passed rank 1" in finished.output
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs rbstorage[ray]")
-def test_two_ray_actors_hold_one_buffer():
+needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs rbstorage[ray]")
+
+
+@needs_ray
+@skip_on_torchrl_0_13("gives all the workers of a RayCollector one buffer")
+def test_the_ray_example_runs_on_one_machine():
     assert "passed" in run_python("-m", "tests.setups.on_ray").output
+
+
+@needs_ray
+def test_a_sharded_buffer_on_two_nodes_outlasts_an_actor_and_a_node():
+    assert "passed all" in run_python("-m", "tests.setups.on_cluster").output

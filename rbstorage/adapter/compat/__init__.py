@@ -10,5 +10,6 @@ saves (`adapter/stock.py` and `adapter/state_dicts.py`).
 - `storage_attrs`, `flat_storage`: the private attributes that torchrl expects of a storage.
 - `writers`, `restore`, `renumber`, `priorities`, `catch_up`: keeping writers and samplers in step
   after a failed write, a load or a resume.
+- `sharding`: sampling several buffers as one, and a handle on a Ray actor.
 - `buffer_methods`: the methods of `ReplayBuffer` that are wrapped.
 """

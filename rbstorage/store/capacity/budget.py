@@ -72,6 +72,10 @@ class Budget:
             lambda: self._in_use().disk_bytes,
         )
 
+    def share(self, runs: int, runs_on_disk: int) -> None:
+        self.limits = replace(self.limits, runs=runs, runs_on_disk=runs_on_disk)
+        self._probed, self._had_room_at = (-math.inf, Room()), -math.inf
+
     def _footprint(self) -> Footprint:
         manifest = self._catalog.manifest
         if self._measured is None or self._measured.manifest is not manifest:

@@ -1,0 +1,124 @@
+"""What it takes to sample several buffers as one. `distributed/sampling.py` has the terms."""
+
+import abc
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torchrl.data import PrioritizedSampler, RayReplayBuffer, SliceSampler
+
+WEIGHT_KEY = "priority_weight"
+
+
+class Offer(NamedTuple):
+    """What one buffer has to sample from. The last three are for a prioritized sampler."""
+
+    rows: int
+    mass: float
+    unit_rows: int
+    lowest: float | None = None
+    highest: float | None = None
+    beta: float | None = None
+
+
+def offer_of(rb: Any, batch_size: int) -> Offer:
+    sampler, storage, rows = rb.sampler, rb.storage, len(rb)
+    is_slices = isinstance(sampler, SliceSampler)
+    unit_rows = sampler._adjusted_batch_size(batch_size)[0] if is_slices else 1
+    if not rows:
+        return Offer(0, 0, unit_rows)
+    if isinstance(sampler, PrioritizedSampler):
+        if is_slices:
+            mass = _mass_of_starts(sampler, storage, unit_rows)
+        else:
+            mass = sampler._sum_tree.query(0, len(storage))
+        priorities = (lowest_priority(rb), highest_priority(sampler))
+        return Offer(rows, float(mass), unit_rows, *priorities, float(sampler.beta))
+    if not is_slices or getattr(sampler, "fragmented", False):
+        return Offer(rows, rows, unit_rows)
+    # torchrl draws a trajectory, and then a slice of it.
+    lengths = sampler._get_stop_and_length(storage)[2]
+    return Offer(
+        rows, int((lengths >= (unit_rows if sampler.strict_length else 0)).sum()), unit_rows
+    )
+
+
+def _mass_of_starts(sampler: Any, storage: Any, slice_len: int) -> float:
+    """A slice cannot start in the last steps of a trajectory."""
+    starts, _, lengths = sampler._get_stop_and_length(storage)
+    too_late = sampler._preceding_stop_idx(storage, lengths, slice_len, starts).cpu().numpy()
+    # torchrl has counted those along time first, and the tree counts along time last.
+    environment, step = np.divmod(too_late, storage.shape[0])
+    too_late = step * storage.shape[1:].numel() + environment
+    if len(too_late) == len(storage):
+        return 0
+    lost = np.sum(sampler._sum_tree[too_late], dtype=np.float64)
+    return max(float(sampler._sum_tree.query(0, len(storage)) - lost), 0)
+
+
+@contextlib.contextmanager
+def slices_of(sampler: Any, slice_len: int) -> Iterator[None]:
+    """A sampler with a fixed number of slices would cut a part of a batch into shorter ones."""
+    if not isinstance(sampler, SliceSampler):
+        yield
+        return
+    saved = sampler.num_slices, sampler.slice_len
+    sampler.num_slices, sampler.slice_len = None, slice_len
+    try:
+        yield
+    finally:
+        sampler.num_slices, sampler.slice_len = saved
+
+
+def lowest_priority(rb: Any) -> float | None:
+    """To the power of alpha, as the trees hold it."""
+    if not isinstance(rb.sampler, PrioritizedSampler):
+        return None
+    return float(rb.sampler._min_tree.query(0, len(rb.storage)))
+
+
+def _keeps_highest(sampler: Any) -> bool:
+    """Whether new rows get the highest priority that was ever seen."""
+    return isinstance(sampler, PrioritizedSampler) and not sampler._max_priority_within_buffer
+
+
+def highest_priority(sampler: Any) -> float | None:
+    priority = sampler._max_priority[0] if _keeps_highest(sampler) else None
+    return None if priority is None else float(priority)
+
+
+def raise_highest_priority(sampler: Any, priority: float | None) -> None:
+    if (
+        priority is not None
+        and _keeps_highest(sampler)
+        and priority > (highest_priority(sampler) or 0)
+    ):
+        sampler._max_priority = (torch.tensor(priority), torch.tensor(0))
+
+
+def index_of_write(rb: Any, method: str, data: Any, rows_before: int) -> Any:
+    """What a round-robin writer's "add" or "extend" returned, when it wrote `data`."""
+    storage = rb.storage
+    capacity, first = storage._max_size_along_dim0(), rows_before // storage._width
+    steps = first if method == "add" else first + torch.arange(data.shape[storage.ndim - 1])
+    return rb.writer._replicate_index(steps % capacity)
+
+
+class ActorHandleBuffer(RayReplayBuffer):
+    """A `RayReplayBuffer` on an actor that another object starts, and may replace."""
+
+    has_gpu, _delayed_init, _transport_kind = False, False, "ray"
+
+    @abc.abstractmethod
+    def _current_actor(self) -> Any: ...
+
+    @property
+    def _rb(self) -> Any:
+        return self._current_actor()
+
+    @property
+    def _client(self) -> Any:
+        """torchrl 0.15 makes some of its calls through one."""
+        return RayReplayBuffer.client(self)

@@ -1,0 +1,378 @@
+"""`ShardedReplayBuffer`."""
+
+import atexit
+import collections
+import dataclasses
+import inspect
+import itertools
+import math
+import sys
+import threading
+import uuid
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import ray
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.data import PrioritizedSampler
+from torchrl.data.replay_buffers import Sampler
+
+from rbstorage.adapter import SafeMemmapStorage, SavesItself
+from rbstorage.adapter.compat.catch_up import check_capacity
+from rbstorage.distributed.actor import NOWHERE, Config, Report
+from rbstorage.distributed.routing import Router
+from rbstorage.distributed.sampling import PATIENCE_SECONDS, Indices, ShardSampler
+from rbstorage.distributed.shard import Shard
+from rbstorage.distributed.supervisor import Supervisor
+from rbstorage.errors import warn
+from rbstorage.format.schema import MAX_ROWS
+from rbstorage.options import parse_options, parse_whole_number
+from rbstorage.snapshot import Stats
+from rbstorage.system import paths
+
+_MOST_SHARDS = 2**12
+
+
+class ShardedReplayBuffer(SavesItself):
+    """One buffer of tensordicts over several Ray actors, which are spread over the nodes.
+
+    Each actor is a *shard*: a replay buffer on a `SafeMemmapStorage`, with its share of the rows.
+    One that dies is started again, and gets its rows back.
+
+    Args:
+        shard_count: the number of shards.
+        max_size: the rows of all shards together. Each gets an equal share, rounded up.
+        scratch_dir: a path on each node. Shard N keeps its files in the folder `shard-N` there.
+        sampler: makes the sampler of one shard, when called without arguments. None is uniform.
+        batch_size: that of `sample()`.
+        prefetch: how many such batches to fetch ahead, in the background.
+        priority_key: as for `TensorDictReplayBuffer`.
+        remote_config: Ray's options for each actor, such as `num_cpus` and `resources`.
+        timeout: the most seconds that a call waits for a shard.
+        **storage_options: as for `SafeMemmapStorage`. Budgets are for each shard.
+
+    Attributes:
+        shards: a `RayReplayBuffer` for each shard, which a collector can write to.
+        beta: set it to replace the `beta` of prioritized samplers.
+
+    Raises:
+        TypeError, ValueError: for an argument that is unknown, or has a wrong value.
+        RuntimeError: if a shard cannot start, as when its directory cannot be made.
+
+    Examples:
+        >>> ray.init()  # doctest: +SKIP
+        >>> with ShardedReplayBuffer(4, 1_000_000, "/scratch/replay") as rb:  # doctest: +SKIP
+        ...     for _ in RayCollector([make_env] * 4, replay_buffer=rb, frames_per_batch=200):
+        ...         train(rb.sample(256))
+    """
+
+    # With `client` and `clients`, this is what torchrl's `RayCollector` looks for.
+    service_backend = "ray"
+
+    def __init__(
+        self,
+        shard_count: int,
+        max_size: int,
+        scratch_dir: paths.StrPath,
+        *,
+        sampler: Callable[[], Sampler] | None = None,
+        batch_size: int | None = None,
+        prefetch: int | None = None,
+        priority_key: str = "td_error",
+        remote_config: Mapping[str, Any] | None = None,
+        timeout: float = 300.0,
+        **storage_options: Any,
+    ) -> None:
+        count = parse_whole_number("shard_count", shard_count, 1, _MOST_SHARDS)
+        shard_rows = -(-parse_whole_number("max_size", max_size, 1, count * MAX_ROWS) // count)
+        directory = _on_every_node("scratch_dir", scratch_dir)
+        self._ndim = _check_storage_options(shard_rows, directory, storage_options)
+        self._is_prioritized = _check_sampler(sampler, shard_rows)
+        self.batch_size = None if batch_size is None else _batch_size(batch_size)
+        self._prefetch = parse_whole_number("prefetch", prefetch or 0, 0, 2**10)
+        if self._prefetch and self.batch_size is None:
+            raise ValueError("prefetch needs a batch_size.")
+        if not 0 < (timeout := float(timeout)) < math.inf:
+            raise ValueError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+        self.priority_key, self.max_size = priority_key, count * shard_rows
+        self.beta: float | None = None
+
+        if not ray.is_initialized():
+            ray.init()
+        run = uuid.uuid4().bytes
+        config = Config(run, count, shard_rows, directory, storage_options, sampler, priority_key)
+        self._supervisor = supervisor = Supervisor(config, remote_config or {}, timeout)
+        # Also at exit, and before Ray's own handler ends the actors.
+        self._close_shards = weakref.finalize(self, supervisor.close)
+        atexit.register(self._close_shards)
+        self.shards: tuple[Shard, ...] = tuple(supervisor.shards)
+        self._directory, self._indices = directory, Indices(shard_rows, self._ndim)
+        self._sampler = ShardSampler(supervisor, self._indices, timeout)
+        self._router = Router(count, shard_rows, lambda: supervisor.serving)
+        self._next_clients = itertools.cycle(self.shards)
+        self._prefetched: collections.deque[Future[TensorDict]] = collections.deque()
+        self._prefetcher = ThreadPoolExecutor(1, "rbstorage-prefetch")
+        self._prefetch_lock, self._write_lock = threading.Lock(), threading.Lock()
+
+    def client(self) -> Shard:
+        """The next shard in turn, for a collector to write to."""
+        return next(self._next_clients)
+
+    def clients(self, num_clients: int) -> list[Shard]:
+        return [self.client() for _ in range(num_clients)]
+
+    def extend(self, data: TensorDictBase, **options: Any) -> torch.Tensor:
+        """Write rows from this process. Each episode, or each environment, stays in one shard.
+
+        Each shard takes its part whole or not at all, but if one raises, others may have theirs.
+
+        Returns:
+            The rows' indices, for `update_priority`.
+
+        Raises:
+            StorageFullError: if a shard has no room. It names the node.
+            TimeoutError: if a shard stays away for longer than `timeout`.
+        """
+        if not isinstance(data, TensorDictBase) or data.ndim < self._ndim:
+            given = (
+                f"the batch size {tuple(data.shape)}" if isinstance(data, TensorDictBase) else ""
+            )
+            raise ValueError(
+                f"extend takes a tensordict with {self._ndim} or more batch dimensions, not "
+                f"{given or 'a ' + type(data).__name__}."
+            )
+        router, written = self._router, []
+        with self._write_lock:
+            pieces = router.by_episodes(data) if self._ndim == 1 else router.by_environments(data)
+            for number, piece in pieces:
+                index = self.shards[number].extend(piece, **options)
+                written.append(self._indices.shifted(index, number))
+        self._supervisor.give_warnings()
+        if self._ndim == 1:
+            return torch.cat(written) if written else torch.zeros(0, dtype=torch.int64)
+        # As torchrl orders them: by time step, and then by environment.
+        steps = data.shape[self._ndim - 1]
+        return torch.cat([each.view(steps, -1, self._ndim) for each in written], 1).flatten(0, 1)
+
+    def add(self, data: TensorDictBase) -> torch.Tensor:
+        """As `extend`, for one time step."""
+        index = self.extend(data.unsqueeze(self._ndim - 1))
+        return index[0] if self._ndim == 1 else index
+
+    def sample(self, batch_size: int | None = None) -> TensorDict:
+        """Sample from all shards at once, as one buffer with the same rows would.
+
+        Returns:
+            A batch with the key "index", and with a prioritized sampler "priority_weight".
+
+        Raises:
+            RuntimeError: if there is nothing to sample.
+            TimeoutError: if every shard that has rows stays away for longer than `timeout`.
+        """
+        if batch_size is None and self.batch_size is None:
+            raise ValueError("Give a batch_size, either to sample or to the constructor.")
+        size = _batch_size(self.batch_size if batch_size is None else batch_size)
+        try:
+            if self._prefetch and size == self.batch_size and not self._supervisor.is_closed:
+                return self._next_prefetched(size)
+            return self._sampler.sample(size, _new_seed(), self.beta)
+        finally:
+            self._supervisor.give_warnings()
+
+    def _next_prefetched(self, size: int) -> TensorDict:
+        with self._prefetch_lock:
+            while len(self._prefetched) <= self._prefetch:
+                arguments = (size, _new_seed(), self.beta)
+                self._prefetched.append(self._prefetcher.submit(self._sampler.sample, *arguments))
+            future = self._prefetched.popleft()
+        try:
+            return future.result()
+        except Exception:
+            self._drop_prefetched()  # They have failed too, perhaps for a reason that will pass.
+            raise
+
+    def _drop_prefetched(self) -> None:
+        """Returns once none is being fetched."""
+        with self._prefetch_lock:
+            while self._prefetched:
+                if not (future := self._prefetched.pop()).cancel():
+                    future.exception()
+
+    def __iter__(self) -> Iterator[TensorDict]:
+        while True:
+            yield self.sample()
+
+    def update_priority(self, index: Any, priority: Any) -> None:
+        """Set the priorities of rows, by the indices that `sample` or `extend` gave."""
+        index = torch.stack(index, -1) if isinstance(index, tuple) else torch.as_tensor(index)
+        index, priority = index.cpu().reshape(-1, self._ndim), torch.as_tensor(priority).detach()
+        if priority.numel() not in (1, len(index)):
+            raise ValueError(
+                f"There are {len(index):,} indices, but {priority.numel():,} priorities."
+            )
+        if self._ndim > 1 and priority.ndim >= self._ndim:
+            priority = priority.transpose(0, self._ndim - 1)  # To the order of `extend`'s indices.
+        data = {"index": index, self.priority_key: priority.cpu().flatten().expand(len(index))}
+        self._update_priorities(TensorDict(data, [len(index)]), from_sample=False)
+
+    def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        """Set the priorities of a sample's rows to what it has under `priority_key`."""
+        if self._is_prioritized:
+            data = data.select("index", self.priority_key).detach().cpu()
+            self._update_priorities(data if data.ndim else data[None], from_sample=True)
+
+    def _update_priorities(self, data: TensorDict, *, from_sample: bool) -> None:
+        if self._is_prioritized and len(data):
+            self._sampler.update_priorities(data, from_sample=from_sample)
+        self._supervisor.give_warnings()
+
+    def __len__(self) -> int:
+        """The rows that can be sampled now, which leaves out those of a shard that is away."""
+        everyone = dict.fromkeys(range(len(self.shards)), ())
+        lengths = self._supervisor.ask("__len__", everyone, PATIENCE_SECONDS)
+        self._supervisor.give_warnings()
+        return sum(lengths.values())
+
+    @property
+    def write_count(self) -> int:
+        return sum(self._call_all("_getattr", "write_count"))
+
+    def _call_all(self, method: str, *args: Any) -> list[Any]:
+        """It waits for shards that are away. If some fail, the others still finish."""
+        outcomes = []
+        for call in [shard.submit(method, *args) for shard in self.shards]:
+            try:
+                outcomes.append(call.result())
+            except Exception as error:
+                outcomes.append(error)
+        self._supervisor.give_warnings()
+        for failure in (each for each in outcomes if isinstance(each, Exception)):
+            raise failure
+        return outcomes
+
+    def stats(self) -> Stats:
+        """The sums of the shards' `SafeMemmapStorage.stats`."""
+        each = [dataclasses.asdict(stats) for stats in self._call_all("storage_stats")]
+        totals: dict[str, Any] = {name: sum(one[name] for one in each) for name in each[0]}
+        return Stats(**totals | {"compressed": totals["compressed"] > 0})
+
+    def save(self, path: paths.StrPath) -> None:
+        """Have each shard write a checkpoint, as `rbstorage.save` does, to `path/shard-N`.
+
+        Collectors may be writing meanwhile. For a checkpoint to outlast a node, `path` must be on
+        a file system that the other nodes see.
+
+        Raises:
+            StorageFullError: if a shard's checkpoint has no room. The other shards are saved.
+        """
+        checkpoint = _on_every_node("path", path)
+        if checkpoint == self._directory:
+            raise ValueError(f"{checkpoint} is the scratch_dir. Save to another path.")
+        self._drop_prefetched()  # It would take the saving shards for lost.
+        self._call_all("save_to", checkpoint)
+        self._supervisor.checkpoint = checkpoint
+
+    def resume(
+        self, checkpoint: paths.StrPath | None = None, *, truncate: bool | None = None
+    ) -> int:
+        """Get back an earlier run's rows: each shard does as `rbstorage.resume` does.
+
+        Call it before the first write. One line on stderr says where the rows came from.
+
+        Returns:
+            The number of rows.
+
+        Raises:
+            ValueError: if the earlier run had more shards, or shards of another size.
+        """
+        path = None if checkpoint is None else _on_every_node("checkpoint", checkpoint)
+        saved = itertools.chain(*self._call_all("shards_saved_in", path)) if path else ()
+        count = max([*self._supervisor.earlier_shards, *saved], default=0) + 1
+        if count > len(self.shards):
+            raise ValueError(
+                f"The earlier run had {count} shards, but this buffer has {len(self.shards)}. "
+                f"Nothing was changed. Resume with shard_count={count}."
+            )
+        self._drop_prefetched()
+        reports: list[Report] = self._call_all("resume_from", path, truncate)
+        self._supervisor.checkpoint, self._supervisor.has_resumed = path, True
+        _tell_of_resume(reports)
+        return sum(report.rows for report in reports)
+
+    def close(self) -> None:
+        """Close every shard's storage, and end the actors. A second call does nothing."""
+        self._prefetcher.shutdown(wait=False, cancel_futures=True)
+        self._close_shards()
+        self._supervisor.give_warnings()
+
+    def __enter__(self) -> "ShardedReplayBuffer":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "A ShardedReplayBuffer stays in the process that made it. Give other processes one of "
+            "rb.shards to write to."
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"ShardedReplayBuffer(shard_count={len(self.shards)}, max_size={self.max_size:_}, "
+            f"scratch_dir={self._directory!r})"
+        )
+
+
+def _new_seed() -> int:
+    """From torch's generator, so that `torch.manual_seed` makes samples repeat."""
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def _batch_size(value: Any) -> int:
+    return parse_whole_number("batch_size", value, 1, MAX_ROWS)
+
+
+def _on_every_node(name: str, path: Any) -> str:
+    """Nodes have other working directories than this process, and perhaps other homes."""
+    text = paths.as_text(path)
+    if not text or "://" in text:
+        raise ValueError(f"{name} must be a path on a mounted file system, not {path!r}.")
+    return text if text.startswith("~") else str(paths.absolute(text))
+
+
+def _check_storage_options(rows: int, directory: str, options: dict[str, Any]) -> int:
+    """Here, where the error is quick and plain. Returns `ndim`."""
+    inspect.signature(SafeMemmapStorage).bind(rows, **options)
+    known = inspect.signature(parse_options).parameters
+    ours = {name: value for name, value in options.items() if name in known}
+    return parse_options(rows, scratch_dir=directory, **ours).ndim
+
+
+def _check_sampler(sampler: Any, rows: int) -> bool:
+    """Returns whether it is prioritized."""
+    made = sampler() if callable(sampler) else sampler
+    if made is not None and not isinstance(made, Sampler):
+        raise TypeError(f"sampler must make a torchrl sampler, not a {type(made).__name__}.")
+    check_capacity(made, rows)
+    return isinstance(made, PrioritizedSampler)
+
+
+def _tell_of_resume(reports: list[Report]) -> None:
+    by_source = collections.defaultdict(list)
+    for number, report in enumerate(reports):
+        by_source[report.source].append(number)
+        for message in report.warnings:
+            warn(f"Shard {number}: {message}")
+    empty = by_source.pop(NOWHERE, [])
+    parts = [f"shards {numbers} from their {source}" for source, numbers in by_source.items()]
+    rows = sum(report.rows for report in reports)
+    line = f"resumed {rows:,} rows: {', '.join(parts)}" if parts else "found no rows to resume"
+    print(f"rbstorage {line}.", file=sys.stderr, flush=True)
+    if parts and empty:
+        warn(
+            f"Shards {empty} start empty: no node has rows in their directory or their checkpoint."
+        )
