@@ -1,8 +1,12 @@
 """Work in the background. The threads are daemons, so none keeps a program from ending."""
 
+import collections
 import contextlib
+import queue
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
 
 
 class Job:
@@ -61,3 +65,57 @@ class Periodic:
     def stop(self) -> None:
         """A call that is under way goes on to its end."""
         self._stopped.set()
+
+
+class Prefetcher:
+    """Makes calls ahead of their use, in order. An executor's thread would hold up an exit."""
+
+    def __init__(self, depth: int) -> None:
+        self._depth, self._lock = depth, threading.Lock()
+        self._futures: collections.deque[Future[Any]] = collections.deque()
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+        self._calls = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="rbstorage-prefetch", daemon=True)
+        self._is_stopped = False
+        if depth:
+            self._thread.start()
+
+    def _run(self) -> None:
+        for future, call in iter(self._calls.get, None):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(call())
+                except BaseException as error:
+                    future.set_exception(error)
+
+    def next(self, make_call: Callable[[], Callable[[], Any]]) -> Any:
+        """The oldest call's result. `make_call` runs in this thread, to replace that call."""
+        with self._lock:
+            if self._is_stopped or not self._depth:
+                future = None
+            else:
+                while len(self._futures) <= self._depth:
+                    self._futures.append(Future())
+                    self._calls.put((self._futures[-1], make_call()))
+                future = self._futures.popleft()
+        if future is None:
+            return make_call()()
+        try:
+            return future.result()
+        except Exception:
+            self.drop()  # The later calls have failed too, perhaps for a reason that will pass.
+            raise
+
+    def drop(self) -> None:
+        """Forget the calls that were made ahead. Returns once none is under way."""
+        with self._lock:
+            while self._futures:
+                if not (future := self._futures.pop()).cancel():
+                    future.exception()
+
+    def stop(self) -> None:
+        """A call that is under way goes on to its end. Later ones run in their caller's thread."""
+        self._is_stopped = True
+        for future in self._futures.copy():
+            future.cancel()
+        self._calls.put(None)

@@ -6,7 +6,8 @@ From the bottom, where each module imports only those before it:
 - `batches`: tensordicts as the arrays that Ray moves without pickling them.
 - `write_log`, `actor`: what runs on a shard's node.
 - `shard`: the handle that collectors write to.
-- `supervisor`: starting the actors, and starting them again.
+- `recovery`: what a new run resumes from, and what a restarted actor is told.
+- `member`, `supervisor`: starting an actor and watching it, for one shard and for all.
 - `sampling`, `routing`: which shards a batch is read from, and written to.
 - `buffer`: `ShardedReplayBuffer`.
 """

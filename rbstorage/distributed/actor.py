@@ -14,21 +14,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torchrl.data import TensorDictReplayBuffer
+from tensordict import TensorDict
+from torchrl.data import PrioritizedSampler
 
 from rbstorage.adapter import SafeMemmapStorage, resume, save
 from rbstorage.adapter.compat import sharding
 from rbstorage.adapter.episodes import end_cut_episodes
+from rbstorage.adapter.tree import to_tensor
 from rbstorage.distributed import batches
-from rbstorage.distributed.placement import Node, shard_path, shards_in
+from rbstorage.distributed.placement import Node, checkpoints_in, shard_path
 from rbstorage.distributed.write_log import WriteLog
 from rbstorage.errors import StorageFullError, StorageWarning
+from rbstorage.format.history import History
+from rbstorage.format.schema import Key
 from rbstorage.snapshot import Stats
 from rbstorage.system import atomic_dir, disk, paths, process
 from rbstorage.system.directory import Directory
 from rbstorage.system.io import is_no_space
 
 DIRECTORY, CHECKPOINT, NOWHERE = "directory", "checkpoint", "nowhere"
+ORIGIN_PREFIX = "sharded-"
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,11 @@ class Config:
     sampler: Any
     priority_key: str
 
+    @property
+    def origin(self) -> str:
+        """That of its stores' `History`, unless this run resumes an earlier one."""
+        return ORIGIN_PREFIX + self.run.hex()
+
 
 class Sharing(NamedTuple):
     """How many shards divide this one's RAM, and its disk."""
@@ -54,6 +64,7 @@ class Sharing(NamedTuple):
 class Restart(NamedTuple):
     """What an actor must know of the one that it replaces."""
 
+    origin: str
     checkpoint: str | None
     has_resumed: bool
     has_moved: bool
@@ -65,17 +76,21 @@ class Report(NamedTuple):
     rows: int
     # DIRECTORY, CHECKPOINT or NOWHERE.
     source: str
+    # All that this actor has had, each once.
     warnings: list[str]
     # Equal for the shards that share a disk.
     volume: str
 
 
-class ShardActor(TensorDictReplayBuffer):
+class ShardActor(sharding.ActorBuffer):
     def __init__(self, config: Config, number: int, node: Node, restart: Restart | None) -> None:
         self._config, self._number, self._node = config, number, node
-        self._source, self._warnings = NOWHERE, list[str]()
+        self._origin = config.origin if restart is None else restart.origin
+        self._source, self._warnings = NOWHERE, dict[str, None]()
         path = shard_path(config.scratch_dir, number)
-        storage = SafeMemmapStorage(config.shard_rows, scratch_dir=path, **config.storage_options)
+        with self._collecting_warnings():
+            options = config.storage_options
+            storage = SafeMemmapStorage(config.shard_rows, scratch_dir=path, **options)
         super().__init__(storage=storage, sampler=config.sampler, priority_key=config.priority_key)
         self._store = storage._store
         self._log = WriteLog(self._store.root, config.run)
@@ -85,6 +100,10 @@ class ShardActor(TensorDictReplayBuffer):
             with self._collecting_warnings():
                 self._recover(restart)
 
+    def __bool__(self) -> bool:
+        # Ray tests an actor whose constructor has raised. Its `len` would hide that error.
+        return True
+
     def __repr__(self) -> str:
         # Ray puts this before every line that the actor prints.
         return f"shard {getattr(self, '_number', '')}"
@@ -92,7 +111,7 @@ class ShardActor(TensorDictReplayBuffer):
     def _recover(self, restart: Restart) -> None:
         checkpoint = self._saved_path(restart.checkpoint)
         if self._log.is_of_this_run:
-            # Given a checkpoint's path, even of none, it starts empty where the rows are lost.
+            # Given any path, `resume` starts empty where the rows are lost, and does not raise.
             self._resume(checkpoint or self._store.root.with_suffix(".unsaved"), truncate=False)
         elif checkpoint or restart.has_resumed:
             # Any store here is an earlier run's. After `resume`, it is a copy that was left behind.
@@ -113,11 +132,13 @@ class ShardActor(TensorDictReplayBuffer):
         return path if path and paths.exists(atomic_dir.whereabouts(path)) else None
 
     def _resume(self, checkpoint: Path | None, truncate: bool | None) -> None:
-        self._source = DIRECTORY
         # The driver says what happened, for all shards together.
         with contextlib.redirect_stderr(io.StringIO()):
-            if not resume(self, checkpoint, truncate=truncate):
-                self._source = NOWHERE
+            rows = resume(self, checkpoint, truncate=truncate)
+        if not rows:
+            self._source = NOWHERE
+        elif self._source == NOWHERE:  # So it has not called `loads`.
+            self._source = DIRECTORY
         self._claim()
 
     def loads(self, path: Any) -> None:
@@ -125,7 +146,11 @@ class ShardActor(TensorDictReplayBuffer):
         self._source = CHECKPOINT
 
     def _claim(self) -> None:
+        """From here on, the directory is this run's."""
         self._store.claim()
+        self._store.set_origin(self._origin)
+        if self._log.is_started:
+            return
         try:
             self._log.start(self._store.rows_written)
         except OSError as error:
@@ -138,10 +163,19 @@ class ShardActor(TensorDictReplayBuffer):
 
     @contextlib.contextmanager
     def _collecting_warnings(self) -> Iterator[None]:
-        with warnings.catch_warnings(record=True) as caught:
+        """The trainer gives them. In a node's log nobody would see them."""
+        show = warnings.showwarning
+
+        def collect(message: Warning | str, category: type[Warning], *others: Any) -> None:
+            if category is StorageWarning:
+                self._warnings[str(message)] = None
+            else:
+                show(message, category, *others)
+
+        with warnings.catch_warnings():
             warnings.simplefilter("always", StorageWarning)
+            warnings.showwarning = collect  # type: ignore[assignment]
             yield
-        self._warnings = [str(each.message) for each in caught if each.category is StorageWarning]
 
     @contextlib.contextmanager
     def _naming_the_node(self) -> Iterator[None]:
@@ -154,8 +188,9 @@ class ShardActor(TensorDictReplayBuffer):
     def report(self) -> Report:
         root = self._store.root
         volume = f"{process.boot_id()}:{Directory(root).device()}"
-        is_shared = disk.file_system(root).network
-        return Report(len(self), self._source, self._warnings, "network" if is_shared else volume)
+        if disk.file_system(root).network:
+            volume = "network"
+        return Report(len(self), self._source, list(self._warnings), volume)
 
     def node_id(self) -> str:
         return self._node.id
@@ -164,15 +199,28 @@ class ShardActor(TensorDictReplayBuffer):
         self._store.share_machine(sharing.on_node, sharing.on_disk)
 
     def write_once(self, token: bytes, method: str, packed: Any, options: dict[str, Any]) -> Any:
-        """`method` is "add" or "extend". Returns its index, packed."""
+        """`method` is "add" or "extend". Returns its index."""
         data = batches.unpack(packed)
         if (rows_before := self._log.rows_before(token)) is not None:
-            return batches.pack(sharding.index_of_write(self, method, data, rows_before))
-        with self._naming_the_node():
-            if not self._log.is_started:
+            return sharding.index_of_write(self, method, data, rows_before)
+        priorities = data.get(self.priority_key, None) if hasattr(data, "get") else None
+        if priorities is not None and isinstance(self.sampler, PrioritizedSampler):
+            sharding.check_priorities(priorities)
+        with self._naming_the_node(), self._collecting_warnings():
+            if not self._log.is_started or not len(self):  # A failed first write resets the origin.
                 self._claim()
             with self._log.recording(token, self._store.rows_written):
-                return batches.pack(getattr(self, method)(data, **options))
+                return getattr(self, method)(data, **options)
+
+    def latest_rows(self, keys: list[Key], count: int) -> TensorDict:
+        """Those of `keys` that are stored as plain arrays, in the order of writing."""
+        store, count = self._store, min(count, len(self))
+        if not count:
+            return TensorDict(batch_size=[0])
+        rows = np.arange(store.last_step + 1 - count, store.last_step + 1) % len(self)
+        columns = [c for c in store.schema.columns if c.field.key in keys and c.kind is None]
+        pairs = zip(columns, store.read(rows, columns), strict=True)
+        return TensorDict({c.field.key: to_tensor(v, c.field.dtype) for c, v in pairs}, [count])
 
     def offer(self, batch_size: int, highest_priority: float | None) -> sharding.Offer:
         self.raise_highest_priority(highest_priority)
@@ -204,18 +252,29 @@ class ShardActor(TensorDictReplayBuffer):
         sharding.raise_highest_priority(self.sampler, priority)
 
     def save_to(self, checkpoint: str) -> None:
-        with self._naming_the_node():
+        with self._naming_the_node(), self._collecting_warnings():
             save(self, shard_path(checkpoint, self._number))
 
-    def shards_saved_in(self, checkpoint: str) -> list[int]:
-        return shards_in(checkpoint)
+    def checkpoints_in(self, checkpoint: str) -> dict[int, History]:
+        return checkpoints_in(checkpoint)
 
-    def resume_from(self, checkpoint: str | None, truncate: bool | None) -> Report:
-        """Safe to repeat on an actor that has replaced the one which was first asked."""
-        if self._source == NOWHERE:
-            path = None if checkpoint is None else shard_path(checkpoint, self._number)
-            with self._naming_the_node(), self._collecting_warnings():
+    def resume_from(
+        self, origin: str, checkpoint: str | None, is_stale: bool, truncate: bool | None
+    ) -> Report:
+        """`is_stale` says that the directory is another run's, which the checkpoint replaces.
+
+        It is safe to repeat: after an error, or on an actor that has replaced the one first asked.
+        """
+        self._origin = origin
+        path = None if checkpoint is None else shard_path(checkpoint, self._number)
+        with self._naming_the_node(), self._collecting_warnings():
+            if self._source == NOWHERE and is_stale:
+                with self._store.replacing_earlier_store():
+                    self.loads(path)
+                end_cut_episodes(self, self._store, truncate)
+            elif self._source == NOWHERE:
                 self._resume(path, truncate)
+            self._claim()
         return self.report()
 
     def storage_stats(self) -> Stats:
@@ -226,4 +285,4 @@ class ShardActor(TensorDictReplayBuffer):
         self._log.remove()
         with self._collecting_warnings():
             self.storage.close()
-        return self._warnings
+        return list(self._warnings)

@@ -1,17 +1,15 @@
 """`ShardedReplayBuffer`."""
 
 import atexit
-import collections
 import dataclasses
+import functools
 import inspect
 import itertools
 import math
-import sys
 import threading
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import ray
@@ -22,16 +20,18 @@ from torchrl.data.replay_buffers import Sampler
 
 from rbstorage.adapter import SafeMemmapStorage, SavesItself
 from rbstorage.adapter.compat.catch_up import check_capacity
-from rbstorage.distributed.actor import NOWHERE, Config, Report
-from rbstorage.distributed.routing import Router
-from rbstorage.distributed.sampling import PATIENCE_SECONDS, Indices, ShardSampler
-from rbstorage.distributed.shard import Shard
+from rbstorage.adapter.compat.sharding import check_priorities, episode_keys
+from rbstorage.distributed import placement, routing
+from rbstorage.distributed.actor import Config
+from rbstorage.distributed.recovery import Found, Recovery
+from rbstorage.distributed.sampling import Indices, ShardSampler
+from rbstorage.distributed.shard import Shard, results_of
 from rbstorage.distributed.supervisor import Supervisor
-from rbstorage.errors import warn
 from rbstorage.format.schema import MAX_ROWS
 from rbstorage.options import parse_options, parse_whole_number
 from rbstorage.snapshot import Stats
 from rbstorage.system import paths
+from rbstorage.threads import Prefetcher
 
 _MOST_SHARDS = 2**12
 
@@ -61,6 +61,7 @@ class ShardedReplayBuffer(SavesItself):
     Raises:
         TypeError, ValueError: for an argument that is unknown, or has a wrong value.
         RuntimeError: if a shard cannot start, as when its directory cannot be made.
+        TimeoutError: if one has not started within `timeout`.
 
     Examples:
         >>> ray.init()  # doctest: +SKIP
@@ -90,10 +91,11 @@ class ShardedReplayBuffer(SavesItself):
         shard_rows = -(-parse_whole_number("max_size", max_size, 1, count * MAX_ROWS) // count)
         directory = _on_every_node("scratch_dir", scratch_dir)
         self._ndim = _check_storage_options(shard_rows, directory, storage_options)
-        self._is_prioritized = _check_sampler(sampler, shard_rows)
+        example = _make_sampler(sampler, shard_rows)
+        self._is_prioritized = isinstance(example, PrioritizedSampler)
         self.batch_size = None if batch_size is None else _batch_size(batch_size)
-        self._prefetch = parse_whole_number("prefetch", prefetch or 0, 0, 2**10)
-        if self._prefetch and self.batch_size is None:
+        depth = parse_whole_number("prefetch", prefetch or 0, 0, 2**10)
+        if depth and self.batch_size is None:
             raise ValueError("prefetch needs a batch_size.")
         if not 0 < (timeout := float(timeout)) < math.inf:
             raise ValueError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
@@ -104,18 +106,18 @@ class ShardedReplayBuffer(SavesItself):
             ray.init()
         run = uuid.uuid4().bytes
         config = Config(run, count, shard_rows, directory, storage_options, sampler, priority_key)
-        self._supervisor = supervisor = Supervisor(config, remote_config or {}, timeout)
+        self._recovery = recovery = Recovery(config)
+        self._supervisor = supervisor = Supervisor(config, remote_config or {}, timeout, recovery)
+        self._prefetcher = Prefetcher(depth)
         # Also at exit, and before Ray's own handler ends the actors.
-        self._close_shards = weakref.finalize(self, supervisor.close)
-        atexit.register(self._close_shards)
-        self.shards: tuple[Shard, ...] = tuple(supervisor.shards)
+        self._close = weakref.finalize(self, _close, self._prefetcher, supervisor)
+        atexit.register(self._close)
+        self.shards: tuple[Shard, ...] = supervisor.shards
         self._directory, self._indices = directory, Indices(shard_rows, self._ndim)
-        self._sampler = ShardSampler(supervisor, self._indices, timeout)
-        self._router = Router(count, shard_rows, lambda: supervisor.serving)
-        self._next_clients = itertools.cycle(self.shards)
-        self._prefetched: collections.deque[Future[TensorDict]] = collections.deque()
-        self._prefetcher = ThreadPoolExecutor(1, "rbstorage-prefetch")
-        self._prefetch_lock, self._write_lock = threading.Lock(), threading.Lock()
+        self._sampler = ShardSampler(supervisor, recovery, self._indices, timeout)
+        keys = episode_keys(example)
+        self._router = routing.Router(count, shard_rows, keys, lambda: supervisor.serving)
+        self._next_clients, self._write_lock = itertools.cycle(self.shards), threading.Lock()
 
     def client(self) -> Shard:
         """The next shard in turn, for a collector to write to."""
@@ -144,18 +146,30 @@ class ShardedReplayBuffer(SavesItself):
                 f"extend takes a tensordict with {self._ndim} or more batch dimensions, not "
                 f"{given or 'a ' + type(data).__name__}."
             )
-        router, written = self._router, []
+        self._supervisor.check_open()
         with self._write_lock:
-            pieces = router.by_episodes(data) if self._ndim == 1 else router.by_environments(data)
-            for number, piece in pieces:
-                index = self.shards[number].extend(piece, **options)
-                written.append(self._indices.shifted(index, number))
+            write = self._write_episodes if self._ndim == 1 else self._write_environments
+            index = write(data, options)
         self._supervisor.give_warnings()
-        if self._ndim == 1:
-            return torch.cat(written) if written else torch.zeros(0, dtype=torch.int64)
+        return index
+
+    def _write(self, parts: dict[int, Any], options: dict[str, Any]) -> Iterator[tuple[int, Any]]:
+        calls = {n: self.shards[n].submit_write("extend", parts[n], options) for n in parts}
+        return ((n, self._indices.shifted(index, n)) for n, index in results_of(calls))
+
+    def _write_episodes(self, data: TensorDictBase, options: dict[str, Any]) -> torch.Tensor:
+        runs, index = self._router.route(data), torch.zeros(len(data), dtype=torch.int64)
+        places = {number: routing.places_of(each) for number, each in runs.items()}
+        for number, written in self._write({n: data[places[n]] for n in runs}, options):
+            index[places[number]] = written
+            self._router.note_written(number, runs[number])
+        return index
+
+    def _write_environments(self, data: TensorDictBase, options: dict[str, Any]) -> torch.Tensor:
+        written = self._write(routing.by_environments(data, len(self.shards)), options)
         # As torchrl orders them: by time step, and then by environment.
-        steps = data.shape[self._ndim - 1]
-        return torch.cat([each.view(steps, -1, self._ndim) for each in written], 1).flatten(0, 1)
+        shape = (data.shape[self._ndim - 1], -1, self._ndim)
+        return torch.cat([index.view(shape) for _, index in written], 1).flatten(0, 1)
 
     def add(self, data: TensorDictBase) -> torch.Tensor:
         """As `extend`, for one time step."""
@@ -175,45 +189,34 @@ class ShardedReplayBuffer(SavesItself):
         if batch_size is None and self.batch_size is None:
             raise ValueError("Give a batch_size, either to sample or to the constructor.")
         size = _batch_size(self.batch_size if batch_size is None else batch_size)
+        self._supervisor.check_open()
+
+        def make_call() -> Callable[[], TensorDict]:
+            return functools.partial(self._sampler.sample, size, _new_seed(), self.beta)
+
         try:
-            if self._prefetch and size == self.batch_size and not self._supervisor.is_closed:
-                return self._next_prefetched(size)
-            return self._sampler.sample(size, _new_seed(), self.beta)
+            return self._prefetcher.next(make_call) if size == self.batch_size else make_call()()
         finally:
             self._supervisor.give_warnings()
-
-    def _next_prefetched(self, size: int) -> TensorDict:
-        with self._prefetch_lock:
-            while len(self._prefetched) <= self._prefetch:
-                arguments = (size, _new_seed(), self.beta)
-                self._prefetched.append(self._prefetcher.submit(self._sampler.sample, *arguments))
-            future = self._prefetched.popleft()
-        try:
-            return future.result()
-        except Exception:
-            self._drop_prefetched()  # They have failed too, perhaps for a reason that will pass.
-            raise
-
-    def _drop_prefetched(self) -> None:
-        """Returns once none is being fetched."""
-        with self._prefetch_lock:
-            while self._prefetched:
-                if not (future := self._prefetched.pop()).cancel():
-                    future.exception()
 
     def __iter__(self) -> Iterator[TensorDict]:
         while True:
             yield self.sample()
 
     def update_priority(self, index: Any, priority: Any) -> None:
-        """Set the priorities of rows, by the indices that `sample` or `extend` gave."""
+        """Set the priorities of rows, by the indices that `sample` or `extend` gave.
+
+        Raises:
+            ValueError: if a priority is not finite, or the two numbers differ. Nothing is changed.
+        """
         index = torch.stack(index, -1) if isinstance(index, tuple) else torch.as_tensor(index)
+        is_list = index.ndim <= 2
         index, priority = index.cpu().reshape(-1, self._ndim), torch.as_tensor(priority).detach()
         if priority.numel() not in (1, len(index)):
             raise ValueError(
                 f"There are {len(index):,} indices, but {priority.numel():,} priorities."
             )
-        if self._ndim > 1 and priority.ndim >= self._ndim:
+        if is_list and self._ndim > 1 and priority.ndim >= self._ndim:
             priority = priority.transpose(0, self._ndim - 1)  # To the order of `extend`'s indices.
         data = {"index": index, self.priority_key: priority.cpu().flatten().expand(len(index))}
         self._update_priorities(TensorDict(data, [len(index)]), from_sample=False)
@@ -226,36 +229,36 @@ class ShardedReplayBuffer(SavesItself):
 
     def _update_priorities(self, data: TensorDict, *, from_sample: bool) -> None:
         if self._is_prioritized and len(data):
+            check_priorities(data[self.priority_key])
             self._sampler.update_priorities(data, from_sample=from_sample)
         self._supervisor.give_warnings()
 
     def __len__(self) -> int:
         """The rows that can be sampled now, which leaves out those of a shard that is away."""
-        everyone = dict.fromkeys(range(len(self.shards)), ())
-        lengths = self._supervisor.ask("__len__", everyone, PATIENCE_SECONDS)
+        rows = self._sampler.count_rows()
         self._supervisor.give_warnings()
-        return sum(lengths.values())
+        return rows
 
     @property
     def write_count(self) -> int:
-        return sum(self._call_all("_getattr", "write_count"))
+        return sum(self._ask_all("_getattr", "write_count"))
 
-    def _call_all(self, method: str, *args: Any) -> list[Any]:
+    def _call(self, method: str, arguments: Mapping[int, tuple]) -> Iterator[tuple[int, Any]]:
         """It waits for shards that are away. If some fail, the others still finish."""
-        outcomes = []
-        for call in [shard.submit(method, *args) for shard in self.shards]:
-            try:
-                outcomes.append(call.result())
-            except Exception as error:
-                outcomes.append(error)
+        self._supervisor.check_open()
+        calls = {n: self.shards[n].submit(method, *each) for n, each in arguments.items()}
+        yield from results_of(calls)
         self._supervisor.give_warnings()
-        for failure in (each for each in outcomes if isinstance(each, Exception)):
-            raise failure
-        return outcomes
+
+    def _for_all(self, *arguments: Any) -> dict[int, tuple]:
+        return dict.fromkeys(range(len(self.shards)), arguments)
+
+    def _ask_all(self, method: str, *arguments: Any) -> list[Any]:
+        return [answer for _, answer in self._call(method, self._for_all(*arguments))]
 
     def stats(self) -> Stats:
         """The sums of the shards' `SafeMemmapStorage.stats`."""
-        each = [dataclasses.asdict(stats) for stats in self._call_all("storage_stats")]
+        each = [dataclasses.asdict(stats) for stats in self._ask_all("storage_stats")]
         totals: dict[str, Any] = {name: sum(one[name] for one in each) for name in each[0]}
         return Stats(**totals | {"compressed": totals["compressed"] > 0})
 
@@ -271,9 +274,9 @@ class ShardedReplayBuffer(SavesItself):
         checkpoint = _on_every_node("path", path)
         if checkpoint == self._directory:
             raise ValueError(f"{checkpoint} is the scratch_dir. Save to another path.")
-        self._drop_prefetched()  # It would take the saving shards for lost.
-        self._call_all("save_to", checkpoint)
-        self._supervisor.checkpoint = checkpoint
+        self._prefetcher.drop()  # It would take the saving shards for lost.
+        for number, _ in self._call("save_to", self._for_all(checkpoint)):
+            self._recovery.note_saved(number, checkpoint)
 
     def resume(
         self, checkpoint: paths.StrPath | None = None, *, truncate: bool | None = None
@@ -286,26 +289,36 @@ class ShardedReplayBuffer(SavesItself):
             The number of rows.
 
         Raises:
-            ValueError: if the earlier run had more shards, or shards of another size.
+            ValueError: if the earlier run had more shards, or shards of another size, or if a
+                `shard-N` folder is another run's.
+            RuntimeError: if this buffer has been written to, or has resumed already.
         """
         path = None if checkpoint is None else _on_every_node("checkpoint", checkpoint)
-        saved = itertools.chain(*self._call_all("shards_saved_in", path)) if path else ()
-        count = max([*self._supervisor.earlier_shards, *saved], default=0) + 1
-        if count > len(self.shards):
-            raise ValueError(
-                f"The earlier run had {count} shards, but this buffer has {len(self.shards)}. "
-                f"Nothing was changed. Resume with shard_count={count}."
-            )
-        self._drop_prefetched()
-        reports: list[Report] = self._call_all("resume_from", path, truncate)
-        self._supervisor.checkpoint, self._supervisor.has_resumed = path, True
-        _tell_of_resume(reports)
-        return sum(report.rows for report in reports)
+        numbers, lengths = self._recovery.not_resumed, self._ask_all("__len__")
+        if not numbers or any(lengths[number] for number in numbers):
+            raise RuntimeError("Call resume only once, and before the first write.")
+        surveys = self._ask_all("checkpoints_in", path) if path else []
+        saved = Found(path, placement.newest_of_each(surveys))
+        origin, stale = self._recovery.choose_run(self._supervisor.earlier_stores, saved)
+        arguments = {number: (origin, path, number in stale, truncate) for number in numbers}
+        self._prefetcher.drop()
+        for number, report in self._call("resume_from", arguments):
+            self._recovery.note_resumed(number, path, report)
+            self._supervisor.forward(number, report.warnings)
+        if self._ndim == 1:
+            self._find_unfinished_episodes()
+        return self._recovery.tell_of_resume()
+
+    def _find_unfinished_episodes(self) -> None:
+        lengths = self._ask_all("__len__")
+        tails = self._ask_all("latest_rows", self._router.keys, routing.MOST_UNFINISHED)
+        with self._write_lock:
+            for number, (rows, latest) in enumerate(zip(lengths, tails, strict=True)):
+                self._router.note_resumed(number, rows, latest)
 
     def close(self) -> None:
         """Close every shard's storage, and end the actors. A second call does nothing."""
-        self._prefetcher.shutdown(wait=False, cancel_futures=True)
-        self._close_shards()
+        self._close()
         self._supervisor.give_warnings()
 
     def __enter__(self) -> "ShardedReplayBuffer":
@@ -325,6 +338,11 @@ class ShardedReplayBuffer(SavesItself):
             f"ShardedReplayBuffer(shard_count={len(self.shards)}, max_size={self.max_size:_}, "
             f"scratch_dir={self._directory!r})"
         )
+
+
+def _close(prefetcher: Prefetcher, supervisor: Supervisor) -> None:
+    prefetcher.stop()
+    supervisor.close()
 
 
 def _new_seed() -> int:
@@ -352,27 +370,10 @@ def _check_storage_options(rows: int, directory: str, options: dict[str, Any]) -
     return parse_options(rows, scratch_dir=directory, **ours).ndim
 
 
-def _check_sampler(sampler: Any, rows: int) -> bool:
-    """Returns whether it is prioritized."""
+def _make_sampler(sampler: Any, rows: int) -> Sampler | None:
+    """One like each shard's, to check it and read its settings."""
     made = sampler() if callable(sampler) else sampler
     if made is not None and not isinstance(made, Sampler):
         raise TypeError(f"sampler must make a torchrl sampler, not a {type(made).__name__}.")
     check_capacity(made, rows)
-    return isinstance(made, PrioritizedSampler)
-
-
-def _tell_of_resume(reports: list[Report]) -> None:
-    by_source = collections.defaultdict(list)
-    for number, report in enumerate(reports):
-        by_source[report.source].append(number)
-        for message in report.warnings:
-            warn(f"Shard {number}: {message}")
-    empty = by_source.pop(NOWHERE, [])
-    parts = [f"shards {numbers} from their {source}" for source, numbers in by_source.items()]
-    rows = sum(report.rows for report in reports)
-    line = f"resumed {rows:,} rows: {', '.join(parts)}" if parts else "found no rows to resume"
-    print(f"rbstorage {line}.", file=sys.stderr, flush=True)
-    if parts and empty:
-        warn(
-            f"Shards {empty} start empty: no node has rows in their directory or their checkpoint."
-        )
+    return made

@@ -5,6 +5,7 @@ cannot know that, and is told the node.
 """
 
 import collections
+import math
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,11 +14,14 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rbstorage.snapshot import manifest_in
-from rbstorage.system import paths
+from rbstorage.format.history import History
+from rbstorage.format.paths import SNAPSHOT_DIR
+from rbstorage.snapshot import is_blank, manifest_in
+from rbstorage.system import atomic_dir, paths
 from rbstorage.system.directory import Directory
 
-_SHARD_FOLDER = re.compile(r"shard-(\d+)")
+_SHARD_FOLDER = re.compile(r"shard-(0|[1-9][0-9]*)")
+_RESOURCE_OF_OPTION = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
 
 
 class Node(NamedTuple):
@@ -30,54 +34,104 @@ class Node(NamedTuple):
         return NodeAffinitySchedulingStrategy(self.id, soft=False)
 
 
+class Home(NamedTuple):
+    """A shard's newest store, and the nodes that see it. On a shared file system, all do."""
+
+    history: History
+    nodes: list[Node]
+
+
 def shard_path(parent: str, number: int) -> Path:
     """On the calling node, whose home directory a leading `~` stands for."""
     return paths.expanded(parent) / f"shard-{number}"
 
 
-def shards_in(parent: str) -> list[int]:
+def _shards_in(parent: str) -> list[int]:
     folder = paths.expanded(parent)
     names = paths.names_in(folder) if paths.is_directory(folder) else ()
     return sorted(int(found[1]) for name in names if (found := _SHARD_FOLDER.fullmatch(name)))
 
 
-def usable_nodes(remote_config: Mapping[str, Any]) -> list[Node]:
-    """A node without CPUs, as the head of a cluster often is, is meant to run nothing."""
-    wanted = {"CPU": remote_config.get("num_cpus", 0), **remote_config.get("resources", {})}
-    return [
-        Node(node["NodeID"], f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})")
-        for node in sorted(ray.nodes(), key=lambda node: node["NodeManagerAddress"])
-        if node["Alive"]
-        and all(0 < node["Resources"].get(name, 0) >= amount for name, amount in wanted.items())
-    ]
+def _histories(directories: Mapping[int, Path]) -> dict[int, History]:
+    """Stores that were never written to are left out. A damaged one's history is unknown."""
+    found = {}
+    for number, path in directories.items():
+        manifest = manifest_in(directory := Directory(path))
+        if manifest.columns if manifest else not is_blank(directory):
+            found[number] = manifest.history if manifest else History()
+    return found
 
 
-def least_used(nodes: Iterable[Node], taken: Iterable[Node]) -> Node:
-    counts = collections.Counter(taken)
-    return min(nodes, key=counts.__getitem__)
+def _stores_in(scratch_dir: str) -> dict[int, History]:
+    return _histories({n: shard_path(scratch_dir, n) for n in _shards_in(scratch_dir)})
 
 
-def _stores_here(scratch_dir: str) -> dict[int, int]:
-    """By shard, when a run last took its store up."""
-    found = {n: manifest_in(Directory(shard_path(scratch_dir, n))) for n in shards_in(scratch_dir)}
-    return {number: each.history.started for number, each in found.items() if each is not None}
+def checkpoints_in(parent: str) -> dict[int, History]:
+    folders = {n: atomic_dir.whereabouts(shard_path(parent, n)) for n in _shards_in(parent)}
+    return _histories({n: folder / "storage" / SNAPSHOT_DIR for n, folder in folders.items()})
 
 
-def find_stores(nodes: list[Node], scratch_dir: str, timeout: float) -> dict[int, list[Node]]:
-    """By shard, the nodes that see its newest store. On a shared file system, all of them do."""
-    task = ray.remote(num_cpus=0)(_stores_here)
+def find_homes(nodes: list[Node], scratch_dir: str, timeout: float) -> dict[int, Home]:
+    task = ray.remote(num_cpus=0)(_stores_in)
     tasks = [task.options(scheduling_strategy=n.strategy).remote(scratch_dir) for n in nodes]
     seen = dict(zip(nodes, ray.get(tasks, timeout=timeout), strict=True))
-    homes = {}
-    for number in {number for stores in seen.values() for number in stores}:
-        newest = max(stores.get(number, 0) for stores in seen.values())
-        homes[number] = [node for node in nodes if seen[node].get(number) == newest]
-    return homes
+    return {
+        number: Home(history, [node for node in nodes if seen[node].get(number) == history])
+        for number, history in newest_of_each(seen.values()).items()
+    }
 
 
-def spread(shard_count: int, nodes: list[Node], homes: Mapping[int, list[Node]]) -> list[Node]:
+def newest_of_each(surveys: Iterable[Mapping[int, History]]) -> dict[int, History]:
+    found = [pair for survey in surveys for pair in survey.items()]
+    return dict(sorted(found, key=lambda pair: pair[1].started))
+
+
+def reserved_by(remote_config: Mapping[str, Any]) -> dict[str, float]:
+    """The resources that one actor takes, by Ray's names for them."""
+    named = {name: remote_config.get(option) for option, name in _RESOURCE_OF_OPTION.items()}
+    amounts = named | (remote_config.get("resources") or {})
+    return {name: amount for name, amount in amounts.items() if amount}
+
+
+def capacities(reserved: Mapping[str, float]) -> dict[Node, float]:
+    """How many shards each living node has the resources for."""
+    found = {}
+    for node in sorted(ray.nodes(), key=lambda node: node["NodeManagerAddress"]):
+        has = node["Resources"]
+        # A node without CPUs, as the head of a cluster often is, is meant to run nothing.
+        if node["Alive"] and has.get("CPU"):
+            name = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
+            # Ray counts resources to four decimal places.
+            shares = [round(has.get(kind, 0) / amount, 4) // 1 for kind, amount in reserved.items()]
+            found[Node(node["NodeID"], name)] = min(shares, default=math.inf)
+    return found
+
+
+def least_used(
+    nodes: Iterable[Node], capacity: Mapping[Node, float], taken: Iterable[Node]
+) -> Node | None:
+    """None if none of `nodes` has room for one more shard."""
+    counts = collections.Counter(taken)
+    with_room = (node for node in nodes if counts[node] < capacity.get(node, 0))
+    return min(with_room, key=counts.__getitem__, default=None)
+
+
+def spread(
+    shard_count: int, capacity: Mapping[Node, float], homes: Mapping[int, list[Node]]
+) -> list[Node]:
     """The node of each shard. Those that have the least choice choose first."""
+    if (most := sum(capacity.values())) < shard_count:
+        raise ValueError(
+            f"The Ray nodes that have a CPU have the resources for {most:.0f} shards, but "
+            f"shard_count is {shard_count}. Reserve less in remote_config, or add nodes."
+        )
     chosen: dict[int, Node] = {}
-    for number in sorted(range(shard_count), key=lambda number: len(homes.get(number, nodes))):
-        chosen[number] = least_used(homes.get(number, nodes), chosen.values())
+    for number in sorted(range(shard_count), key=lambda number: len(homes.get(number, capacity))):
+        node = least_used(homes.get(number, capacity), capacity, chosen.values())
+        if node is None:
+            raise ValueError(
+                f"The store of shard {number} is on {homes[number][0].name}, which lacks the "
+                "resources for it. Reserve less in remote_config, or use another scratch_dir."
+            )
+        chosen[number] = node
     return [chosen[number] for number in range(shard_count)]

@@ -1,79 +1,157 @@
 """Which shards get the rows that are written through the whole buffer.
 
 Slices are taken within a shard, so rows that follow each other in time must do so there too. With
-`ndim=1` the writer therefore changes shards only where an episode ends. With more, each environment
-has one shard for good.
+`ndim=1` each episode therefore has one shard, from its first row to its last, in however many
+writes they come. With more, each environment has one shard for good.
+
+A *run* is the rows of one episode that lie next to each other in a write.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from rbstorage.adapter.episodes import TRAJECTORY_IDS
 from rbstorage.errors import SchemaError, warn
+from rbstorage.format.schema import Key
 
-# Each piece stores its first stack of frames again.
-_FEWEST_ROWS_IN_A_PIECE = 64
+# Rows that tell of no episodes are cut into runs, and each stores its first stack of frames again.
+_FEWEST_ROWS_IN_A_RUN = 64
+# Without end flags every episode seems unfinished, so the oldest are forgotten.
+MOST_UNFINISHED = 2**16
+
+
+class Run(NamedTuple):
+    rows: range
+    # Its trajectory id, or None if the rows have none.
+    episode: bytes | None
+    is_last: bool
+
+
+class _Unfinished(NamedTuple):
+    shard: int
+    rows: int
 
 
 class Router:
-    """`serving` gives the shards that would take a write now."""
+    """For `ndim=1`. Only `note_written` changes it, so a write that fails can be made again."""
 
-    def __init__(self, shard_count: int, shard_rows: int, serving: Callable[[], list[int]]) -> None:
+    def __init__(
+        self,
+        shard_count: int,
+        shard_rows: int,
+        keys: tuple[Sequence[Any], Sequence[Any]],
+        serving: Callable[[], list[int]],
+    ) -> None:
+        """`keys` are those of ids and of end flags. `serving` gives the shards that answer now."""
         self._shard_rows, self._serving = shard_rows, serving
+        self._id_keys, self._flag_keys = ([_as_tuple(key) for key in each] for each in keys)
         self._given = [0] * shard_count
-        # The shard of the episode that is under way, and that episode's rows so far.
-        self._current: int | None = None
-        self._episode_rows, self._last_id = 0, None
+        self._last_episodes: list[bytes | None] = [None] * shard_count
+        self._unfinished = collections.OrderedDict[bytes | None, _Unfinished]()
 
-    def by_episodes(self, rows: Any) -> Iterator[tuple[int, Any]]:
-        """Each piece and its shard. A piece counts as written once the next is asked for."""
-        ids = rows.get(TRAJECTORY_IDS, None)
-        if ids is not None and len(rows) and self._last_id not in (None, ids[0].tolist()):
-            self._current, self._episode_rows = None, 0
-        ends, start = _episode_ends(rows), 0
-        share = -(-len(rows) // len(self._given))
-        most = max(share, min(_FEWEST_ROWS_IN_A_PIECE, self._shard_rows))
-        while start < len(rows):
-            later = ends[ends > start]
-            within = later[later <= start + most]
-            stop = int(within[-1] if len(within) else later[0] if len(later) else len(rows))
-            if self._current is None:
-                self._current = min(self._serving() or [0], key=self._given.__getitem__)
-            yield self._current, rows[start:stop]
-            self._given[self._current] += stop - start
-            self._note_piece(stop - start, ends_episode=len(later) > 0)
-            self._last_id, start = None if ids is None else ids[stop - 1].tolist(), stop
+    @property
+    def keys(self) -> list[Key]:
+        return self._id_keys + self._flag_keys
 
-    def _note_piece(self, rows: int, *, ends_episode: bool) -> None:
-        if ends_episode:
-            self._current, self._episode_rows = None, 0
-            return
-        before, self._episode_rows = self._episode_rows, self._episode_rows + rows
-        if before <= self._shard_rows < self._episode_rows and len(self._given) > 1:
+    def runs_of(self, rows: Any) -> list[Run]:
+        if not (count := len(rows)):
+            return []
+        ids, flags = _values(rows, self._id_keys)[:1], _values(rows, self._flag_keys)
+        is_last = np.zeros(count, bool)
+        for flag in flags:
+            is_last |= flag.all(-1)
+        if not ids and not flags:
+            share = -(-count // len(self._given))
+            length = max(share, min(_FEWEST_ROWS_IN_A_RUN, self._shard_rows))
+            is_last[length - 1 :: length] = is_last[-1] = True
+        ends_run = is_last.copy()
+        ends_run[-1] = True
+        for each in ids:
+            ends_run[:-1] |= (each[1:] != each[:-1]).any(-1)
+        stops = (np.flatnonzero(ends_run) + 1).tolist()
+        return [
+            Run(range(start, stop), ids[0][start].tobytes() if ids else None, is_last[stop - 1])
+            for start, stop in zip([0, *stops], stops, strict=False)
+        ]
+
+    def route(self, rows: Any) -> dict[int, list[Run]]:
+        """The runs for each shard.
+
+        A new episode goes to the shard that has the fewest of this write's unfinished episodes,
+        which are environments that will go on writing. Among equals, to that with the fewest rows.
+        """
+        runs, routed = self.runs_of(rows), collections.defaultdict(list)
+        given, last_episodes = self._given.copy(), self._last_episodes.copy()
+        serving = self._serving() or range(len(given))
+        known = (run.episode for run in runs if run.episode in self._unfinished)
+        shard_of = {episode: self._unfinished[episode].shard for episode in known}
+        busy = collections.Counter(shard_of.values())
+        for run in runs:
+            if run.episode not in shard_of:
+                # Next to an earlier episode with the same id, it would look like a part of it.
+                apart = [n for n in serving if not run.episode or last_episodes[n] != run.episode]
+                shard_of[run.episode] = min(apart or serving, key=lambda n: (busy[n], given[n]))
+                busy[shard_of[run.episode]] += 1
+            number = shard_of[run.episode]
+            routed[number].append(run)
+            given[number], last_episodes[number] = given[number] + len(run.rows), run.episode
+            if run.is_last:
+                busy[shard_of.pop(run.episode)] -= 1
+        return dict(routed)
+
+    def note_written(self, number: int, runs: list[Run]) -> None:
+        for run in runs:
+            self._given[number] += len(run.rows)
+            self._last_episodes[number] = run.episode
+            earlier, rows_before = self._unfinished.get(run.episode), 0
+            if earlier is not None and earlier.shard == number:
+                rows_before = self._unfinished.pop(run.episode).rows
+            if not run.is_last:
+                self._unfinished[run.episode] = _Unfinished(number, rows_before + len(run.rows))
+                self._warn_if_too_long(number, rows_before, rows_before + len(run.rows))
+        while len(self._unfinished) > MOST_UNFINISHED:
+            self._unfinished.popitem(last=False)
+
+    def note_resumed(self, number: int, rows: int, latest: Any) -> None:
+        """`latest` has `keys` for the last of the shard's `rows`."""
+        self.note_written(number, self.runs_of(latest))
+        self._given[number] = rows
+
+    def _warn_if_too_long(self, number: int, rows_before: int, rows: int) -> None:
+        if rows_before <= self._shard_rows < rows and len(self._given) > 1:
             warn(
                 f"An episode has gone on for over {self._shard_rows:,} rows. It stays in shard "
-                f"{self._current}, and now overwrites itself there. To spread it, write to each of "
+                f"{number}, and now overwrites itself there. To spread it, write to each of "
                 "rb.shards in turn."
             )
 
-    def by_environments(self, rows: Any) -> Iterator[tuple[int, Any]]:
-        if len(rows) % len(self._given):
-            raise SchemaError(
-                f"{len(rows):,} environments cannot be divided evenly among {len(self._given)} "
-                "shards. Nothing was written. Change shard_count, or write to rb.shards[number]."
-            )
-        return enumerate(rows.chunk(len(self._given), 0))
+
+def places_of(runs: list[Run]) -> slice | torch.Tensor:
+    """A slice where it can be, since that copies nothing."""
+    first, stop = runs[0].rows.start, runs[-1].rows.stop
+    if sum(len(run.rows) for run in runs) == stop - first:
+        return slice(first, stop)
+    return torch.tensor([row for run in runs for row in run.rows])
 
 
-def _episode_ends(rows: Any) -> np.ndarray:
-    """The positions after each episode's last row. Rows that tell of no episodes each are one."""
-    done, ids = rows.get(("next", "done"), None), rows.get(TRAJECTORY_IDS, None)
-    is_last = torch.full([len(rows)], done is None and ids is None)
-    if done is not None and len(rows):
-        is_last |= done.reshape(len(rows), -1).bool().all(-1).cpu()
-    if ids is not None and len(rows) > 1:
-        is_last[:-1] |= (ids[1:] != ids[:-1]).reshape(len(rows) - 1, -1).any(-1).cpu()
-    return np.flatnonzero(is_last.numpy()) + 1
+def by_environments(rows: Any, shard_count: int) -> dict[int, Any]:
+    if len(rows) % shard_count:
+        raise SchemaError(
+            f"{len(rows):,} environments cannot be divided evenly among {shard_count} shards. "
+            "Nothing was written. Change shard_count, or write to rb.shards[number]."
+        )
+    return dict(enumerate(rows.chunk(shard_count, 0)))
+
+
+def _as_tuple(key: Any) -> Key:
+    return (key,) if isinstance(key, str) else tuple(key)
+
+
+def _values(rows: Any, keys: list[Key]) -> list[np.ndarray]:
+    """Of the keys that are present as tensors, with one axis for the rows and one for the rest."""
+    found = [each for key in keys if isinstance(each := rows.get(key, None), torch.Tensor)]
+    wide = (each.double() if each.is_floating_point() else each.long() for each in found)
+    return [each.detach().reshape(len(rows), -1).cpu().numpy() for each in wide]

@@ -8,6 +8,7 @@ torchrl's importance weight is `(priority / lowest priority) ** -beta`. A shard 
 lowest priority, so its weights are rescaled to the lowest of all.
 """
 
+import math
 import time
 from typing import Any
 
@@ -17,6 +18,7 @@ from tensordict import TensorDict
 
 from rbstorage.adapter.compat.sharding import WEIGHT_KEY, Offer
 from rbstorage.distributed import batches
+from rbstorage.distributed.recovery import Recovery
 from rbstorage.distributed.shard import PAUSE_SECONDS
 from rbstorage.distributed.supervisor import Supervisor
 from rbstorage.pool import Recycler
@@ -47,20 +49,31 @@ class Indices:
 
 
 class ShardSampler:
-    def __init__(self, supervisor: Supervisor, indices: Indices, timeout: float) -> None:
-        self._supervisor, self._indices, self._timeout = supervisor, indices, timeout
+    def __init__(
+        self, supervisor: Supervisor, recovery: Recovery, indices: Indices, timeout: float
+    ) -> None:
+        self._supervisor, self._recovery = supervisor, recovery
+        self._indices, self._timeout = indices, timeout
         self._everyone, self._recycler = range(len(supervisor.shards)), Recycler()
+
+    @property
+    def _patience(self) -> float:
+        return min(PATIENCE_SECONDS, self._timeout)
+
+    def count_rows(self) -> int:
+        everyone = dict.fromkeys(self._everyone, ())
+        return sum(self._supervisor.ask("__len__", everyone, self._patience).values())
 
     def sample(self, batch_size: int, seed: int, beta: float | None) -> TensorDict:
         supervisor, generator = self._supervisor, np.random.default_rng(seed)
-        deadline, patience = time.monotonic() + self._timeout, min(PATIENCE_SECONDS, self._timeout)
+        deadline, patience = time.monotonic() + self._timeout, self._patience
         while time.monotonic() < deadline:
-            arguments = dict.fromkeys(self._everyone, (batch_size, supervisor.highest_priority))
+            arguments = dict.fromkeys(self._everyone, (batch_size, self._recovery.highest_priority))
             offers: dict[int, Offer] = supervisor.ask("offer", arguments, patience)
+            _check_masses(offers)
             self._note_highest([offer.highest for offer in offers.values()])
-            usable = {number: offer for number, offer in offers.items() if offer.mass > 0}
-            if usable:
-                if (batch := self._draw(usable, batch_size, generator, beta, patience)) is not None:
+            if any(offer.mass > 0 for offer in offers.values()):
+                if (batch := self._draw(offers, batch_size, generator, beta, patience)) is not None:
                     return batch
                 patience = min(2 * patience, self._timeout)  # It may only be a very large batch.
             elif len(offers) == len(self._everyone):
@@ -78,16 +91,12 @@ class ShardSampler:
         patience: float,
     ) -> TensorDict | None:
         """None if a shard has failed meanwhile."""
-        masses, first = (
-            np.array([each.mass for each in offers.values()]),
-            next(iter(offers.values())),
-        )
-        owners = generator.choice(
-            list(offers), batch_size // first.unit_rows, p=masses / masses.sum()
-        )
-        counts = dict(
-            zip(*(each.tolist() for each in np.unique(owners, return_counts=True)), strict=True)
-        )
+        offers = {number: offer for number, offer in offers.items() if offer.rows}
+        masses = np.array([offer.mass for offer in offers.values()])
+        first = next(iter(offers.values()))
+        units = batch_size // first.unit_rows
+        owners = generator.choice(list(offers), units, p=masses / masses.sum())
+        counts = {n: count for n, count in enumerate(np.bincount(owners).tolist()) if count}
         arguments = {
             number: (count, first.unit_rows, int(generator.integers(2**32)), beta)
             for number, count in counts.items()
@@ -120,17 +129,15 @@ class ShardSampler:
             number: (batches.pack(data[shards == number]), from_sample)
             for number in shards.unique().tolist()
         }
-        highest = self._supervisor.ask("set_priorities", arguments, PATIENCE_SECONDS).values()
+        highest = self._supervisor.ask("set_priorities", arguments, self._patience).values()
         self._note_highest(list(highest))
 
     def _note_highest(self, priorities: list[float | None]) -> None:
         """New rows get the highest priority that any shard has seen, as in one buffer."""
-        supervisor = self._supervisor
-        highest = max((each for each in priorities if each is not None), default=None)
-        if highest is not None and highest > (supervisor.highest_priority or 0):
-            supervisor.highest_priority = highest
+        highest = max((each for each in priorities if each is not None), default=0)
+        if math.isfinite(highest) and self._recovery.note_priority(highest):
             arguments = dict.fromkeys(self._everyone, (highest,))
-            supervisor.ask("raise_highest_priority", arguments, PATIENCE_SECONDS)
+            self._supervisor.ask("raise_highest_priority", arguments, self._patience)
 
 
 def _owner_of_each_place(
@@ -142,6 +149,15 @@ def _owner_of_each_place(
         if all(lengths[number] == count * places for number, count in counts.items()):
             return np.repeat(owners, places)
     return np.repeat(list(lengths), list(lengths.values()))
+
+
+def _check_masses(offers: dict[int, Offer]) -> None:
+    for number, offer in offers.items():
+        if not math.isfinite(offer.mass):
+            raise RuntimeError(
+                f"The priorities in shard {number} add up to {offer.mass}. Give its rows smaller, "
+                "finite ones with update_priority."
+            )
 
 
 def _nothing_to_sample(offers: dict[int, Offer]) -> RuntimeError:

@@ -4,8 +4,10 @@ It finds the current actor by its name. A call whose actor dies is sent again to
 the actor's `WriteLog` sees to it that a write still lands only once.
 """
 
+import contextlib
 import time
 import uuid
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import ray
@@ -45,23 +47,28 @@ class Shard(ActorHandleBuffer):
     def __repr__(self) -> str:
         return f"Shard({self._address.number})"
 
-    def _find_actor(self, deadline: float | None = None) -> Any:
-        deadline = deadline or time.monotonic() + self._address.timeout
-        while not self.is_closed:
-            if (actor := self._found) is not None:
-                return actor
-            if time.monotonic() > deadline:
-                raise self._timeout_error()
-            try:
+    def _find_actor(self) -> Any:
+        """None between one actor's death and the next one's start."""
+        if self.is_closed:
+            raise RuntimeError("This ShardedReplayBuffer is closed.")
+        if not ray.is_initialized():  # Any call to Ray would start it.
+            raise RuntimeError(f"Ray is not running in this process, so {self} cannot be reached.")
+        if self._found is None:
+            with contextlib.suppress(ValueError):
                 self._found = ray.get_actor(self._address.name, NAMESPACE)
-            except ValueError:
-                time.sleep(PAUSE_SECONDS)
-        raise RuntimeError("This ShardedReplayBuffer is closed.")
+        return self._found
 
     def _current_actor(self) -> Any:
         """torchrl's own methods try only once, so they must not get an actor that has died."""
-        self._found = None
-        return self._find_actor()
+        self._found, deadline = None, time.monotonic() + self._address.timeout
+        while (actor := self._find_actor()) is None:
+            self._pause(deadline)
+        return actor
+
+    def _pause(self, deadline: float) -> None:
+        if time.monotonic() > deadline:
+            raise self._timeout_error()
+        time.sleep(PAUSE_SECONDS)
 
     def _timeout_error(self) -> TimeoutError:
         return TimeoutError(
@@ -73,16 +80,14 @@ class Shard(ActorHandleBuffer):
     def submit(self, method: str, *args: Any) -> "Call":
         return Call(self, method, args)
 
-    def _write(self, method: str, data: Any, options: dict[str, Any]) -> Any:
-        call = self.submit("write_once", uuid.uuid4().bytes, method, batches.pack(data), options)
-        index = batches.unpack(call.result())
-        return index.clone() if hasattr(index, "clone") else index
+    def submit_write(self, method: str, data: Any, options: dict[str, Any]) -> "Call":
+        return self.submit("write_once", uuid.uuid4().bytes, method, batches.pack(data), options)
 
     def extend(self, data: Any, **options: Any) -> Any:
-        return self._write("extend", data, options)
+        return self.submit_write("extend", data, options).result()
 
     def add(self, data: Any) -> Any:
-        return self._write("add", data, {})
+        return self.submit_write("add", data, {}).result()
 
     def __len__(self) -> int:
         return int(self.submit("__len__").result())
@@ -117,16 +122,33 @@ class Call:
         self._send()
 
     def _send(self) -> None:
-        actor = self._shard._find_actor(self._deadline)
-        self._reference = getattr(actor, self._method).remote(*self._args)
+        actor = self._shard._find_actor()
+        self._reference: Any = None
+        if actor is not None:
+            self._reference = getattr(actor, self._method).remote(*self._args)
 
     def result(self) -> Any:
         while True:
             try:
-                return result_of(self._reference, max(self._deadline - time.monotonic(), 0))
+                if self._reference is not None:
+                    return result_of(self._reference, max(self._deadline - time.monotonic(), 0))
             except GetTimeoutError:
                 raise self._shard._timeout_error() from None
             except RayError:
                 self._shard._found = None
-                time.sleep(PAUSE_SECONDS)
-                self._send()
+            self._shard._pause(self._deadline)
+            self._send()
+
+
+def results_of(calls: Mapping[int, Call]) -> Iterator[tuple[int, Any]]:
+    """Each call that succeeds, by its shard. Once all have ended, it raises the first error."""
+    errors = []
+    for number, call in calls.items():
+        try:
+            result = call.result()
+        except Exception as error:
+            errors.append(error)
+        else:
+            yield number, result
+    if errors:
+        raise errors[0]

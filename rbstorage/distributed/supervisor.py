@@ -1,199 +1,121 @@
-"""Starting the shards' actors, and starting them again when they die.
+"""Keeping an actor running for every shard, and calling those that serve.
 
-Ray can restart an actor by itself, but only with its first arguments and its first choice of node.
-A new one needs the latest checkpoint, and must stay on the node that now has its directory.
-
-A shard *serves* from when its actor first answers until a call to it fails or gets no answer in
-time. A thread asks each actor for a report, over and over. An answer lets it serve again, and news
-of its death starts another. That thread never waits, and `_lock` keeps callers out while it works.
+A thread checks each `Member` twice a second, and restarts those that are due. `_lock` guards the
+members, and is never held during a wait for an actor.
 """
 
 import collections
 import contextlib
-import sys
 import threading
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnavailableError, RayError
+from ray.exceptions import RayError
 
 from rbstorage.distributed import placement
-from rbstorage.distributed.actor import (
-    CHECKPOINT,
-    DIRECTORY,
-    Config,
-    Report,
-    Restart,
-    ShardActor,
-    Sharing,
-)
-from rbstorage.distributed.placement import Node
-from rbstorage.distributed.shard import NAMESPACE, Address, Shard, result_of
+from rbstorage.distributed.actor import Config, Sharing
+from rbstorage.distributed.member import Launcher, Member, cause_of
+from rbstorage.distributed.recovery import Found, Recovery
+from rbstorage.distributed.shard import Address, Shard, result_of
 from rbstorage.errors import warn
 from rbstorage.threads import Periodic
 
 _CHECK_SECONDS = 0.5
-_LONGEST_PAUSE_SECONDS = 30
-
-
-@dataclass
-class _Member:
-    """One shard, and its current actor."""
-
-    number: int
-    node: Node
-    # Where it last served.
-    home: Node
-    actor: Any = None
-    # The report that has been asked for.
-    pending: Any = None
-    is_serving: bool = False
-    # Whether `actor` has yet to answer for the first time.
-    is_starting: bool = True
-    volume: str = ""
-    sharing: Sharing = field(default_factory=Sharing)
-    failed_starts: int = 0
-    next_start: float = 0
 
 
 class Supervisor:
-    def __init__(self, config: Config, remote_config: Mapping[str, Any], timeout: float) -> None:
-        self._config, self._timeout, self._lock = config, timeout, threading.Lock()
-        # Reserving no CPU lets any number of shards start on a laptop.
-        self._remote_config = {"num_cpus": 0, **remote_config}
-        self._actor_class, self._job = ray.remote(ShardActor), _current_job()
-        # What a restarted actor is told. The buffer sets the first two, and the sampler the third.
-        self.checkpoint: str | None = None
-        self.has_resumed = False
-        self.highest_priority: float | None = None
+    def __init__(
+        self, config: Config, remote_config: Mapping[str, Any], timeout: float, recovery: Recovery
+    ) -> None:
+        self._timeout, self._recovery, self._lock = timeout, recovery, threading.Lock()
+        self._job, self._is_closed = _current_job(), False
         self._warnings: collections.deque[str] = collections.deque()
-        self._members: list[_Member] = []
-        self._watcher: Periodic | None = None
-        self.shards = [
-            Shard(Address(self._name(number), number, timeout))
-            for number in range(config.shard_count)
+        self._own_errors: set[str] = set()
+        self._reserved = placement.reserved_by(remote_config)
+
+        capacity = placement.capacities(self._reserved)
+        homes = placement.find_homes(list(capacity), config.scratch_dir, timeout)
+        nodes = placement.spread(
+            config.shard_count, capacity, {number: home.nodes for number, home in homes.items()}
+        )
+        self.earlier_stores = Found(config.scratch_dir, {n: h.history for n, h in homes.items()})
+        addresses = [Address(f"{config.run.hex()}-{n}", n, timeout) for n in range(len(nodes))]
+        self.shards = tuple(map(Shard, addresses))
+        launcher = Launcher(config, remote_config)
+        self._members = [
+            Member(address, node, launcher, self._warnings.append)
+            for address, node in zip(addresses, nodes, strict=True)
         ]
-        self.is_closed = False
-        try:
-            self._start_all()
-        except BaseException:
-            self.close()
-            raise
+        self._start_all()
         self._watcher = Periodic("rbstorage-supervisor", _CHECK_SECONDS, self._check_all)
 
-    def _name(self, number: int) -> str:
-        return f"{self._config.run.hex()}-{number}"
-
     def _start_all(self) -> None:
-        config, nodes = self._config, placement.usable_nodes(self._remote_config)
-        if not nodes:
-            raise ValueError(f"No Ray node has a CPU and the resources of {self._remote_config}.")
-        homes = placement.find_stores(nodes, config.scratch_dir, self._timeout)
-        self.earlier_shards = sorted(homes)
-        for number, node in enumerate(placement.spread(config.shard_count, nodes, homes)):
-            self._members.append(member := _Member(number, node, node))
-            self._start(member, None)
-        for member in self._members:
-            try:
-                member.volume = result_of(member.pending, self._timeout).volume
-            except RayError as error:
-                raise RuntimeError(f"{_label(member)} could not start: {_cause(error)}") from error
-            member.pending, member.is_starting, member.is_serving = None, False, True
-        ray.get(self._divide_machines(), timeout=self._timeout)
+        try:
+            for member in self._members:
+                member.start(member.node, None)
+            for member in self._members:
+                member.wait_for_start()
+            ray.get(self._divide_machines(), timeout=self._timeout)
+        except BaseException:
+            self._close_actors()
+            raise
 
-    def _start(self, member: _Member, restart: Restart | None) -> None:
-        options = {"name": self._name(member.number), "namespace": NAMESPACE, "max_restarts": 0}
-        options = self._remote_config | options | {"scheduling_strategy": member.node.strategy}
-        arguments = (self._config, member.number, member.node, restart)
-        member.actor = self._actor_class.options(**options).remote(*arguments)
-        member.pending, member.is_starting = member.actor.report.remote(), True
-
-    def _divide_machines(self) -> list[Any]:
+    def _sharing(self) -> list[Sharing]:
         on_node = collections.Counter(member.node for member in self._members)
         on_disk = collections.Counter(member.volume for member in self._members)
-        for member in self._members:
-            member.sharing = Sharing(on_node[member.node], on_disk[member.volume])
-        return [m.actor.divide.remote(m.sharing) for m in self._members if m.actor is not None]
+        return [Sharing(on_node[member.node], on_disk[member.volume]) for member in self._members]
+
+    def _divide_machines(self) -> list[Any]:
+        pairs = zip(self._members, self._sharing(), strict=True)
+        return [m.actor.divide.remote(sharing) for m, sharing in pairs if m.actor is not None]
 
     def _check_all(self) -> None:
-        with self._lock:
-            for member in self._members:
-                # Any call to Ray after `ray.shutdown` would start it again.
-                if not self.is_closed and _current_job() == self._job:
+        for member in self._members:
+            with self._lock:
+                if not self.is_open:
+                    return
+                try:
                     self._check(member)
+                except Exception as error:  # The thread must go on, for the other shards too.
+                    message = f"{member} could not be checked, and will be again: {cause_of(error)}"
+                    if message not in self._own_errors:
+                        self._own_errors.add(message)
+                        self._warnings.append(message)
 
-    def _check(self, member: _Member) -> None:
-        if member.actor is None:
+    def _check(self, member: Member) -> None:
+        if member.is_due:
             self._restart(member)
-        elif member.pending is None:
-            member.pending = member.actor.report.remote()
-        elif ray.wait([member.pending], timeout=0)[0]:
-            pending, member.pending = member.pending, None
-            try:
-                self._note_answer(member, ray.get(pending))
-            except ActorUnavailableError:
-                self._suspend(member, "cannot be reached")
-            except RayError as error:
-                self._note_death(member, error)
+        elif member.actor is not None:
+            was_starting = member.is_starting
+            member.check()
+            if was_starting and not member.is_starting:
+                self._divide_machines()
 
-    def _note_answer(self, member: _Member, report: Report) -> None:
-        if member.is_starting:
-            member.home, member.volume, member.failed_starts = member.node, report.volume, 0
-            self._divide_machines()
-            self._tell_of_return(member, report)
-        elif not member.is_serving:
-            _say(f"{_label(member)} answers again.")
-        member.is_starting, member.is_serving = False, True
-
-    def _tell_of_return(self, member: _Member, report: Report) -> None:
-        back = f"{_label(member)} is back with {report.rows:,} rows from its {report.source}"
-        if report.source == DIRECTORY:
-            _say(f"{back}.")
-        elif report.source == CHECKPOINT:
-            self._warnings.append(f"{back} in {self.checkpoint}. Its later rows are lost.")
-        else:
-            saved = f"its part of {self.checkpoint}" if self.checkpoint else "a checkpoint"
-            self._warnings.append(
-                f"{_label(member)} is back empty: it found no rows in its directory, nor {saved}."
-            )
-        self._warnings += (f"{_label(member)}: {message}" for message in report.warnings)
-
-    def _note_death(self, member: _Member, error: RayError) -> None:
-        self._suspend(member, "has died")
-        ray.kill(member.actor)
-        member.actor = None
-        if member.is_starting:
-            member.failed_starts += 1
-            pause = min(2**member.failed_starts - 2, _LONGEST_PAUSE_SECONDS)
-            member.next_start = time.monotonic() + pause
-            # The first may only have met a node that was not yet known to be gone.
-            if member.failed_starts == 2:
-                self._warnings.append(
-                    f"{_label(member)} cannot start, and will be tried again: {_cause(error)}"
-                )
-
-    def _restart(self, member: _Member) -> None:
-        nodes = placement.usable_nodes(self._remote_config)
-        if not nodes or time.monotonic() < member.next_start:
-            return
+    def _restart(self, member: Member) -> None:
+        """While no node has room for it, it stays due."""
+        capacity = placement.capacities(self._reserved)
         others = (each.node for each in self._members if each is not member)
-        member.node = member.home if member.home in nodes else placement.least_used(nodes, others)
-        has_moved = member.node != member.home
-        restart = Restart(
-            self.checkpoint, self.has_resumed, has_moved, member.sharing, self.highest_priority
-        )
+        choice = [member.home] if member.home in capacity else list(capacity)
+        if (node := placement.least_used(choice, capacity, others)) is None:
+            raise RuntimeError("No living node has the resources to start it.")
+        sharing = self._sharing()[member.number]
+        restart = self._recovery.restart_of(member.number, node != member.home, sharing)
         with contextlib.suppress(ValueError):  # The dead actor may still have the name.
-            self._start(member, restart)
+            member.start(node, restart)
 
-    def _suspend(self, member: _Member, why: str) -> None:
-        if member.is_serving:
-            member.is_serving, member.pending = False, None
-            self._warnings.append(
-                f"{_label(member)} {why}. Until it is back, samples come from the other shards, "
-                "and writes to it wait."
+    @property
+    def is_open(self) -> bool:
+        return not self._is_closed and _current_job() == self._job
+
+    def check_open(self) -> None:
+        """Any call to Ray after `ray.shutdown` would start it again."""
+        if self._is_closed:
+            raise RuntimeError("This ShardedReplayBuffer is closed.")
+        if not self.is_open:
+            raise RuntimeError(
+                "Ray was shut down, which ended the shards. Make a new buffer, and resume it."
             )
 
     @property
@@ -203,8 +125,7 @@ class Supervisor:
     def ask(self, method: str, arguments: Mapping[int, tuple], patience: float) -> dict[int, Any]:
         """Call some shards at once. Returns the answers that came within `patience` seconds."""
         with self._lock:
-            if self.is_closed:
-                raise RuntimeError("This ShardedReplayBuffer is closed.")
+            self.check_open()
             asked = [(m, m.actor) for m in self._members if m.is_serving and m.number in arguments]
         calls = [getattr(actor, method).remote(*arguments[m.number]) for m, actor in asked]
         deadline, answers = time.monotonic() + patience, {}
@@ -215,9 +136,14 @@ class Supervisor:
                 is_silent = isinstance(error, TimeoutError)
                 why = f"has not answered in {patience:g} s" if is_silent else "has died"
                 with self._lock:
-                    if member.actor is actor:
-                        self._suspend(member, why)
+                    if member.actor is actor and not self._is_closed:
+                        member.suspend(why)
         return answers
+
+    def forward(self, number: int, warnings: Iterable[str]) -> None:
+        """Pass a shard's warnings on now, ahead of its next report."""
+        with self._lock:
+            self._members[number].forward(warnings)
 
     def give_warnings(self) -> None:
         """In the user's own thread, where a filter may turn them into errors."""
@@ -227,22 +153,24 @@ class Supervisor:
 
     def close(self) -> None:
         with self._lock:
-            was_closed, self.is_closed = self.is_closed, True
-        if self._watcher is not None:
-            self._watcher.stop()
+            was_open, self._is_closed = self.is_open, True
+        self._watcher.stop()
         for shard in self.shards:
             shard.is_closed = True
-        if was_closed or _current_job() != self._job:
-            return
+        if was_open:
+            self._close_actors()
+
+    def _close_actors(self) -> None:
+        """One that is still starting may never answer. Its store can be resumed as it is."""
         alive = [member for member in self._members if member.actor is not None]
-        calls = [member.actor.close_storage.remote() for member in alive]
+        calls = [(m, m.actor.close_storage.remote()) for m in alive if not m.is_starting]
         deadline = time.monotonic() + self._timeout
-        for member, call in zip(alive, calls, strict=True):
+        for member, call in calls:
             try:
-                messages = ray.get(call, timeout=max(deadline - time.monotonic(), 0))
+                member.forward(ray.get(call, timeout=max(deadline - time.monotonic(), 0)))
             except RayError as error:
-                messages = [f"It could not be closed, but can be resumed: {_cause(error)}"]
-            self._warnings += (f"{_label(member)}: {message}" for message in messages)
+                member.forward([f"It could not be closed, but can be resumed: {cause_of(error)}"])
+        for member in alive:
             ray.kill(member.actor)
 
 
@@ -252,16 +180,3 @@ def _current_job() -> tuple[str, str] | None:
         return None
     context = ray.get_runtime_context()
     return context.get_node_id(), context.get_job_id()
-
-
-def _label(member: _Member) -> str:
-    return f"Shard {member.number} on {member.node.name}"
-
-
-def _cause(error: Exception) -> str:
-    """Ray's message ends with that of the actor's own error."""
-    return str(error).strip().rpartition("\n")[2]
-
-
-def _say(sentence: str) -> None:
-    print(f"rbstorage: {sentence}", file=sys.stderr, flush=True)

@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class History:
-    # Shared by all stores and checkpoints that descend from one new store. "" if it is unknown.
+    # Shared by all stores and checkpoints that descend from one new store, or from the shards of
+    # one new ShardedReplayBuffer. "" if it is unknown.
     origin: str = ""
     # When the run that wrote this manifest took the rows up, in nanoseconds since 1970.
     started: int = 0

@@ -143,6 +143,9 @@ class Catalog:
         self._switch_to(replace(manifest, fingerprint=fingerprint))
         own.has_schema_file = bool(fingerprint)
 
+    def set_origin(self, origin: str) -> None:
+        self.publish(replace(self.manifest, history=replace(self.manifest.history, origin=origin)))
+
     def mend_schema_file(self) -> None:
         """Write it, if the last attempt failed or was cut off."""
         if not self._own.has_schema_file:

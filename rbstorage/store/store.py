@@ -356,6 +356,11 @@ class Store:
         """Take the directory, as a first write does."""
         self._lock.change(self._scratch.claim)
 
+    def set_origin(self, origin: str) -> None:
+        """Mark a claimed store, and its later checkpoints, as related to others. See `History`."""
+        if self._catalog.manifest.history.origin != origin:
+            self._lock.change(lambda: self._catalog.set_origin(origin))
+
     @contextlib.contextmanager
     def replacing_earlier_store(self) -> Iterator[None]:
         """Act as if the storage had `existsok`."""

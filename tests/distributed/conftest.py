@@ -1,71 +1,32 @@
 """`ShardedReplayBuffer` with its real actors in this process. tests/setups runs it on Ray."""
 
-import pickle
+import warnings
 from types import SimpleNamespace
 
 import pytest
 
-pytest.importorskip("ray")
+ray = pytest.importorskip("ray")
 
-from rbstorage.distributed import batches, buffer
-from rbstorage.distributed.actor import Restart, ShardActor, Sharing
-from rbstorage.distributed.placement import Node, shards_in
-from rbstorage.distributed.shard import Shard
-
-
-class LocalShard(Shard):
-    def __init__(self, supervisor, number):
-        self._supervisor, self._number = supervisor, number
-
-    def submit(self, method, *arguments):
-        return SimpleNamespace(
-            result=lambda: self._supervisor.call(self._number, method, arguments)
-        )
-
-
-class LocalSupervisor:
-    def __init__(self, config, remote_config, timeout):
-        self._config, self.serving = config, list(range(config.shard_count))
-        self.checkpoint, self.has_resumed, self.highest_priority = None, False, None
-        self.earlier_shards, self.is_closed = shards_in(config.scratch_dir), False
-        self.actors = [self._start(number, None) for number in self.serving]
-        self.shards = [LocalShard(self, number) for number in self.serving]
-
-    def _start(self, number, restart):
-        return ShardActor(self._config, number, Node("id", "here"), restart)
-
-    def restart(self, number, *, has_moved=False):
-        """It leaves the write log, as a kill does."""
-        self.actors[number].storage.close()
-        restart = Restart(
-            self.checkpoint, self.has_resumed, has_moved, Sharing(), self.highest_priority
-        )
-        self.actors[number] = self._start(number, restart)
-        return self.actors[number].report()
-
-    def call(self, number, method, arguments):
-        answer = getattr(self.actors[number], method)(*pickle.loads(pickle.dumps(arguments)))
-        return pickle.loads(pickle.dumps(answer))
-
-    def ask(self, method, arguments, patience):
-        return {n: self.call(n, method, arguments[n]) for n in self.serving if n in arguments}
-
-    def give_warnings(self):
-        pass
-
-    def close(self):
-        for actor in self.actors:
-            actor.close_storage()
+from rbstorage import StorageWarning  # noqa: E402
+from rbstorage.distributed import ShardedReplayBuffer, supervisor  # noqa: E402
+from tests.distributed.fake_ray import FakeRay, handle_of, pass_time  # noqa: E402
 
 
 @pytest.fixture
-def sharded(tmp_path, monkeypatch):
-    monkeypatch.setattr(buffer, "Supervisor", LocalSupervisor)
-    monkeypatch.setattr(buffer.ray, "is_initialized", lambda: True)
+def cluster(monkeypatch):
+    fake = FakeRay()
+    for name in FakeRay.REPLACED.split():
+        monkeypatch.setattr(ray, name, getattr(fake, name))
+    monkeypatch.setattr(supervisor, "Periodic", lambda *_: SimpleNamespace(stop=lambda: None))
+    return fake
+
+
+@pytest.fixture
+def sharded(tmp_path, cluster):
     made = []
 
     def make(shard_count=2, max_size=200, folder="run", **options):
-        made.append(buffer.ShardedReplayBuffer(shard_count, max_size, tmp_path / folder, **options))
+        made.append(ShardedReplayBuffer(shard_count, max_size, tmp_path / folder, **options))
         return made[-1]
 
     yield make
@@ -74,9 +35,26 @@ def sharded(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def write_with_token():
-    def write(rb, number, token, rows):
-        arguments = (token.ljust(16), "extend", batches.pack(rows), {})
-        return batches.unpack(rb.shards[number].submit("write_once", *arguments).result())
+def warnings_of():
+    def collect(rb):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", StorageWarning)
+            len(rb)
+        return [str(each.message) for each in caught]
 
-    return write
+    return collect
+
+
+@pytest.fixture
+def restart(cluster, warnings_of):
+    def kill_and_wait(rb, number, meanwhile=lambda: None):
+        """Returns the warnings after that of the death."""
+        pass_time(rb)
+        cluster.kill(handle_of(rb, number))
+        meanwhile()
+        pass_time(rb)
+        died, *others = warnings_of(rb)
+        assert f"Shard {number} on" in died and "has died" in died
+        return others
+
+    return kill_and_wait

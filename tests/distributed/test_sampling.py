@@ -142,14 +142,36 @@ def test_slices_may_have_an_axis_of_their_own(sharded):
     assert torch.equal(batch["index"].view(20, 4), batch["step"])
 
 
-def test_a_shard_that_is_away_is_left_out(sharded):
-    rb = sharded(sampler=SAMPLERS["prioritized"], timeout=0.3)
-    index = rb.extend(episodes(0, [70, 70]))
-    rb._supervisor.serving.remove(0)
-    rb.update_priority(index, 2.0)
-    assert len(rb) == 70 and (rb.sample(50)["step"] >= 70).all()
-    rb._supervisor.serving.clear()
-    with pytest.raises(TimeoutError, match="No shard"):
+def test_a_shard_without_a_slice_still_has_the_lowest_priority(sharded):
+    make = SAMPLERS["prioritized slices"]
+    ours, theirs = sharded(sampler=make), reference(200, sampler=make)
+    for number, rows in enumerate([episodes(0, [3]), episodes(40, [9])]):
+        index = ours.shards[number].extend(rows) + 100 * number
+        ours.update_priority(index, priority_of(rows["step"]))
+        theirs.update_priority(theirs.extend(rows), priority_of(rows["step"]))
+    assert_alike(ours, theirs, 4, rounds=1)
+
+
+def test_priorities_in_the_shape_of_their_indices_keep_their_order(sharded):
+    rb = sharded(sampler=SAMPLERS["prioritized"], ndim=2)
+    rb.extend(episodes(0, [5] * 4).reshape(4, 5))
+    batch = rb.sample(600).reshape(20, 30)
+    rb.update_priority(batch["index"], 1 + 1e12 * (batch["step"] == 13))
+    assert rb.sample(30)["step"].tolist() == [13] * 30
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_priorities_that_are_not_finite_are_refused(sharded, value):
+    rb = sharded(sampler=SAMPLERS["prioritized"])
+    rows = episodes(0, [5]).set("td_error", torch.ones(5))
+    rb.shards[1].extend(rows)
+    rows["td_error"][2] = value
+    for call in (rb.extend, rb.shards[0].extend, rb.update_tensordict_priority):
+        with pytest.raises(ValueError, match=f"1 of 5 priorities are not finite, such as {value}"):
+            call(rows.set("index", 100 + torch.arange(5)))
+    assert len(rb) == 5 and (rb.sample(50)["priority_weight"] == 1).all()
+    rb.shards[1].submit("update_priority", 0, value).result()
+    with pytest.raises(RuntimeError, match=f"priorities in shard 1 add up to {value}"):
         rb.sample(5)
 
 

@@ -1,27 +1,19 @@
-"""Writes, restarts, checkpoints and arguments of `ShardedReplayBuffer`."""
+"""Writes and arguments of `ShardedReplayBuffer`."""
 
 import pickle
-import shutil
 import subprocess
 import sys
 from functools import partial
 
 import pytest
 import torch
-from torchrl.data import PrioritizedSampler
+from torchrl.data import PrioritizedSampler, SliceSampler
 
-import rbstorage
 from rbstorage import SchemaError, StorageWarning
-from rbstorage.cli.main import main
-from rbstorage.distributed.placement import spread
+from tests.distributed.fake_ray import held, pass_time
 from tests.oracle import steps
 
 PRIORITIZED = partial(PrioritizedSampler, 100, 1, 1)
-
-
-def held(rb):
-    actors = rb._supervisor.actors
-    return [actor[:]["step"].tolist() if len(actor) else [] for actor in actors]
 
 
 def with_ends(rows, how):
@@ -63,87 +55,62 @@ def test_environments_must_divide_among_the_shards(sharded):
     assert len(rb) == 0
 
 
-@pytest.mark.parametrize("restarts", [0, 1, 2])
-def test_a_write_that_is_sent_again_lands_once(sharded, write_with_token, restarts):
-    rb = sharded()
-    first = [
-        write_with_token(rb, 0, b"a", steps(0, 90)),
-        write_with_token(rb, 0, b"b", steps(90, 105)),
-    ]
-    for _ in range(restarts):
-        assert rb._supervisor.restart(0).source == "directory"
-    again = [
-        write_with_token(rb, 0, b"a", steps(0, 90)),
-        write_with_token(rb, 0, b"b", steps(90, 105)),
-    ]
-    assert all(map(torch.equal, first, again)) and rb.write_count == 105
+@pytest.mark.parametrize("key", [("collector", "traj_ids"), "episode", "game"], ids=str)
+@pytest.mark.parametrize("length", [1, 4])
+def test_interleaved_episodes_each_keep_their_shard(sharded, key, length):
+    options = {"sampler": partial(SliceSampler, slice_len=2, traj_key=key)} if key == "game" else {}
+    rb, rows = sharded(3, 600, **options), steps(0, 200, (4, 4)).exclude("next")
+    rows[key] = rows["step"] // 20
+    for batch in rows.reshape(5, 40).split(length, 1):
+        index = rb.extend(flat := batch.reshape(-1))
+        assert [held(rb)[at // 200][at % 200] for at in index] == flat["step"].tolist()
+    episodes = [{step // 20 for step in each} for each in held(rb)]
+    assert sorted(map(len, episodes)) == [3, 3, 4]
 
 
-def test_a_write_that_was_logged_but_did_not_land_is_made_again(sharded, write_with_token):
-    rb = sharded()
-    write_with_token(rb, 0, b"a", steps(0, 10))
+def test_the_samplers_own_end_flags_end_episodes(sharded):
+    rb = sharded(sampler=partial(SliceSampler, slice_len=2, end_key="over"))
+    rows = steps(0, 60, (4, 4))
+    rb.extend(rows.set("over", rows["step"] % 30 == 29))
+    assert held(rb) == [list(range(30)), list(range(30, 60))]
+
+
+def test_an_id_that_is_used_again_does_not_join_its_earlier_episode(sharded):
+    rb, rows = sharded(), steps(0, 25, (4, 4))
+    rows["episode"] = ((rows["step"] >= 5) & (rows["step"] < 20)).long()
+    rows["next", "done"][[4, 19, 24]] = True
+    rb.extend(rows)
+    assert held(rb) == [list(range(5)), list(range(5, 25))]
+
+
+def test_a_write_that_failed_can_be_made_again(sharded):
+    rb, rows = sharded(), with_ends(steps(0, 30), "flags")
+    rb.extend(rows[:10])
     with pytest.raises(SchemaError):
-        write_with_token(rb, 0, b"b", steps(10, 20, (20, 20)))
-    rb._supervisor.restart(0)
-    write_with_token(rb, 0, b"c", steps(50, 55))
-    rb._supervisor.restart(0)
-    write_with_token(rb, 0, b"b", steps(10, 20))
-    assert held(rb)[0] == [*range(10), *range(50, 55), *range(10, 20)]
+        rb.extend(with_ends(steps(10, 30, (20, 20)), "flags"))
+    rb.extend(rows[10:])
+    assert held(rb) == [list(range(30)), []]
 
 
-@pytest.mark.parametrize("existsok", [False, True])
-def test_a_restart_never_adopts_an_earlier_runs_rows(sharded, existsok):
-    with sharded() as earlier:
-        earlier.shards[0].extend(steps(0, 10))
-    rb = sharded(existsok=existsok)
-    assert rb._supervisor.restart(0).rows == 0
-    with pytest.warns(StorageWarning, match=r"Shards \[1\] start empty"):
-        assert rb.resume() == 10
-    assert rb._supervisor.restart(0).rows == 10
+@pytest.mark.parametrize("sampler", [None, PRIORITIZED])
+def test_single_time_steps_of_several_environments(sharded, sampler):
+    rb, rows = sharded(ndim=2, sampler=sampler), steps(0, 12, (4, 4)).reshape(4, 3)
+    rows["td_error"] = rows["step"] + 1.0
+    assert rb.add(rows[:, 0]).tolist() == [[0, 0], [0, 1], [100, 0], [100, 1]]
+    rb.extend(rows[:, 1:2])
+    rb.extend(rows[:, 2:])
+    assert held(rb) == rows["step"].view(2, 2, 3).tolist()
 
 
-@pytest.mark.parametrize("is_saved", [False, True])
-def test_a_shard_without_its_directory_says_where_it_came_back_from(sharded, tmp_path, is_saved):
-    rb = sharded(sampler=PRIORITIZED)
-    index = rb.shards[0].extend(steps(0, 10))
-    rb.update_priority(index, 1 + 1e9 * (index == 3))
-    if is_saved:
-        rb.save(tmp_path / "saved")
-    late = rb.shards[0].extend(steps(10, 20))
-    rb._supervisor.actors[0].storage.close()
-    shutil.rmtree(tmp_path / "run" / "shard-0")
-    report = rb._supervisor.restart(0, has_moved=True)
-    assert (report.source, report.rows) == (("checkpoint", 10) if is_saved else ("nowhere", 0))
-    rb.update_priority(late, 1e30)
-    if is_saved:
-        assert rb.sample(9)["step"].tolist() == [3] * 9
-        assert rb._supervisor.actors[0][:]["next", "truncated"][:, 0].tolist() == [False] * 9 + [
-            True
-        ]
-
-
-def test_a_checkpoint_resumes_elsewhere_and_the_commands_read_it(sharded, tmp_path, capsys):
-    rb = sharded(sampler=PRIORITIZED)
-    index = rb.extend(with_ends(steps(0, 150), "flags"))
-    rb.update_priority(index, 1 + 1e9 * (torch.arange(150) == 77))
-    rbstorage.save(rb, tmp_path / "saved")
-    other = sharded(folder="other", sampler=PRIORITIZED)
-    assert rbstorage.resume(other, tmp_path / "saved") == 150
-    assert "shards [0, 1] from their checkpoint" in capsys.readouterr().err
-    assert held(other) == held(rb) and other.sample(9)["step"].tolist() == [77] * 9
-    assert other.stats().logical_bytes == rb.stats().logical_bytes > 0
-    assert main(["verify", str(tmp_path / "saved")]) == 0
-    assert capsys.readouterr().out.count("intact") == 2
-
-
-@pytest.mark.parametrize("source", ["run", "saved"])
-def test_resuming_with_fewer_shards_is_refused(sharded, tmp_path, source):
-    with sharded(3, 300) as rb:
-        rb.extend(with_ends(steps(0, 270, (4, 4)), "flags"))
-        rb.save(tmp_path / "saved")
-    fewer = sharded(2, 200, folder="run" if source == "run" else "new")
-    with pytest.raises(ValueError, match="shard_count=3"):
-        fewer.resume(None if source == "run" else tmp_path / "saved")
+def test_a_shards_own_warnings_reach_the_trainer_once(sharded, warnings_of):
+    rb = sharded(1, 500, disk_budget="300kB", ram_budget="9MB", compression="none")
+    for start in range(0, 500, 100):
+        rb.shards[0].extend(steps(start, start + 100).set("noise", torch.rand(100, 32, 32)))
+    pass_time(rb)
+    messages = warnings_of(rb)
+    assert messages and all(each.startswith("Shard 0 on a (a): ") for each in messages)
+    pass_time(rb)
+    assert warnings_of(rb) == []
 
 
 @pytest.mark.parametrize(
@@ -171,17 +138,13 @@ def test_bad_calls_are_named(sharded, tmp_path):
         (lambda: rb.extend(torch.zeros(3)), ValueError, "tensordict"),
         (lambda: rb.sample(), ValueError, "batch_size"),
         (lambda: rb.update_priority(index, torch.ones(4)), ValueError, "5 indices, but 4"),
+        (lambda: rb.update_priority(index, 1 / index), ValueError, "1 of 5 priorities .* inf"),
         (lambda: rb.update_priority(200, 1.0), IndexError, "shard 2"),
         (lambda: rb.save(tmp_path / "run"), ValueError, "scratch_dir"),
         (lambda: pickle.dumps(rb), TypeError, r"rb\.shards"),
     ):
         with pytest.raises(kind, match=message):
             call()
-
-
-def test_shards_go_where_their_stores_are_and_the_others_even_the_load():
-    assert spread(4, ["a", "b"], {}) == ["a", "b", "a", "b"]
-    assert spread(4, ["a", "b"], {0: ["b"], 3: ["b"], 1: ["a", "b"]}) == ["b", "a", "a", "b"]
 
 
 def test_the_package_loads_without_ray_and_the_class_says_what_it_needs():

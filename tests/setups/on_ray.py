@@ -4,11 +4,13 @@ import os
 from functools import partial
 from pathlib import Path
 
+import pytest
 import ray
 import torch
 
 import rbstorage
 from examples.ray_shards import main
+from rbstorage.distributed import ShardedReplayBuffer
 from tests.setups.cluster import stay_on_this_network
 from tests.setups.world import PixelEnv, check_rows
 
@@ -22,4 +24,7 @@ if __name__ == "__main__":
         rows = rbstorage.open(DIRECTORY / f"shard-{number}")[:].clone()
         check_rows(rows)
         assert torch.equal(rows["step"], torch.arange(500))
+    with pytest.raises(RuntimeError, match=r"Shard 0 on .* could not start: .*Error.*shard-0"):
+        ShardedReplayBuffer(1, 10, __file__)
+    ray.shutdown()
     print("passed")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torchrl.data import PrioritizedSampler, RayReplayBuffer, SliceSampler
+from torchrl.data import PrioritizedSampler, RayReplayBuffer, SliceSampler, TensorDictReplayBuffer
 
 WEIGHT_KEY = "priority_weight"
 
@@ -72,6 +72,15 @@ def slices_of(sampler: Any, slice_len: int) -> Iterator[None]:
         sampler.num_slices, sampler.slice_len = saved
 
 
+def check_priorities(priorities: torch.Tensor) -> None:
+    """torchrl takes any, and one that is not finite spoils every later sample."""
+    if len(wrong := priorities[~priorities.isfinite()]):
+        raise ValueError(
+            f"{len(wrong):,} of {priorities.numel():,} priorities are not finite, such as "
+            f"{wrong[0].item()}. Nothing was changed. Check the loss that they come from."
+        )
+
+
 def lowest_priority(rb: Any) -> float | None:
     """To the power of alpha, as the trees hold it."""
     if not isinstance(rb.sampler, PrioritizedSampler):
@@ -104,6 +113,25 @@ def index_of_write(rb: Any, method: str, data: Any, rows_before: int) -> Any:
     capacity, first = storage._max_size_along_dim0(), rows_before // storage._width
     steps = first if method == "add" else first + torch.arange(data.shape[storage.ndim - 1])
     return rb.writer._replicate_index(steps % capacity)
+
+
+def episode_keys(sampler: Any) -> tuple[list[Any], list[Any]]:
+    """The keys of trajectory ids, of which the first that is present counts, and of end flags."""
+    ids, flags = [("collector", "traj_ids"), "episode"], [("next", "done")]
+    if not isinstance(sampler, SliceSampler):
+        return ids, flags
+    own_flags = getattr(sampler, "end_keys", None) or [sampler.end_key]
+    if sampler.traj_key is not None:
+        return [sampler.traj_key], [key for key in own_flags if key is not None]
+    return ids, [key for key in own_flags if key is not None]
+
+
+class ActorBuffer(TensorDictReplayBuffer):
+    def _set_index_in_td(self, tensordict: Any, index: Any) -> None:
+        """torchrl raises for `[envs, 1]`, after the write. Nobody sees the batch again."""
+        ndim = self.storage.ndim
+        if ndim == 1 or tensordict.shape[ndim - 1 : ndim] != (1,):
+            super()._set_index_in_td(tensordict, index)
 
 
 class ActorHandleBuffer(RayReplayBuffer):

@@ -1,0 +1,189 @@
+"""Starting, losing and restarting the actors."""
+
+import shutil
+import time
+from functools import partial
+
+import pytest
+import torch
+from torchrl.data import PrioritizedSampler
+
+from rbstorage import SchemaError, StorageFullError, StorageWarning
+from rbstorage.distributed import batches
+from rbstorage.distributed.placement import Node, spread
+from tests.distributed.fake_ray import actor_of, handle_of, held, pass_time
+from tests.oracle import steps
+
+PRIORITIZED = partial(PrioritizedSampler, 100, 1, 1)
+
+
+def write_with_token(rb, token, rows):
+    arguments = (token.ljust(16), "extend", batches.pack(rows), {})
+    return rb.shards[0].submit("write_once", *arguments).result().tolist()
+
+
+@pytest.mark.parametrize("restarts", [0, 1, 2])
+def test_a_write_that_is_sent_again_lands_once(sharded, restart, restarts):
+    rb, writes = sharded(), {b"a": steps(0, 90), b"b": steps(90, 105)}
+    first = [write_with_token(rb, *write) for write in writes.items()]
+    for _ in range(restarts):
+        assert restart(rb, 0) == []
+    assert [write_with_token(rb, *write) for write in writes.items()] == first
+    assert rb.write_count == 105
+
+
+def test_a_write_that_was_logged_but_did_not_land_is_made_again(sharded, restart):
+    write_with_token(rb := sharded(), b"a", steps(0, 10))
+    with pytest.raises(SchemaError):
+        write_with_token(rb, b"b", steps(10, 20, (20, 20)))
+    restart(rb, 0)
+    write_with_token(rb, b"c", steps(50, 55))
+    restart(rb, 0)
+    write_with_token(rb, b"b", steps(10, 20))
+    assert held(rb)[0] == [*range(10), *range(50, 55), *range(10, 20)]
+
+
+@pytest.mark.parametrize("existsok", [False, True])
+def test_a_restart_never_adopts_an_earlier_runs_rows(sharded, restart, existsok):
+    with sharded() as earlier:
+        earlier.shards[0].extend(steps(0, 10))
+    rb = sharded(existsok=existsok)
+    assert restart(rb, 0) == [] and len(rb) == 0
+    with pytest.warns(StorageWarning, match=r"Shards \[1\] start empty"):
+        assert rb.resume() == 10
+    assert restart(rb, 0) == [] and len(rb) == 10
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_shard_whose_node_is_gone_says_where_it_came_back_from(
+    sharded, cluster, restart, tmp_path, is_saved
+):
+    def replace_the_node():
+        shutil.rmtree(tmp_path / "run" / "shard-0")
+        cluster.resources = {"b": {"CPU": 1}}
+
+    rb = sharded(sampler=PRIORITIZED)
+    index = rb.shards[0].extend(steps(0, 10))
+    rb.update_priority(index, 1 + 1e9 * (index == 3))
+    if is_saved:
+        rb.save(tmp_path / "saved")
+    late = rb.shards[0].extend(steps(10, 20))
+    (message,) = restart(rb, 0, replace_the_node)
+    assert "on b (b) is back " + ("with 10 rows from its check" if is_saved else "empty") in message
+    rb.update_priority(late, 1e30)
+    if is_saved:
+        assert rb.sample(9)["step"].tolist() == [3] * 9
+        assert actor_of(rb, 0)[:]["next", "truncated"].nonzero()[:, 0].tolist() == [9]
+
+
+def test_each_shard_falls_back_on_its_own_last_checkpoint(sharded, restart, tmp_path):
+    def fail(path):
+        raise StorageFullError("No room.")
+
+    rb = sharded()
+    for start, name in ((0, "first"), (10, "second")):
+        for shard in rb.shards:
+            shard.extend(steps(start, start + 10))
+        if name == "first":
+            rb.save(tmp_path / name)
+    actor_of(rb, 0).save_to = fail
+    with pytest.raises(StorageFullError):
+        rb.save(tmp_path / "second")
+    for number in range(2):
+        restart(rb, number, partial(shutil.rmtree, tmp_path / "run" / f"shard-{number}"))
+    assert held(rb) == [list(range(10)), list(range(20))]
+
+
+def test_an_actor_that_cannot_start_is_tried_less_and_less_often(
+    sharded, cluster, restart, warnings_of, tmp_path, monkeypatch
+):
+    def block():
+        (tmp_path / "run" / "shard-0").rename(tmp_path / "aside")
+        (tmp_path / "run" / "shard-0").touch()
+
+    (rb := sharded()).shards[0].extend(steps(0, 10))
+    (message,) = restart(rb, 0, block)
+    assert "cannot start" in message and "shard-0" in message
+    pass_time(rb, 20)
+    assert cluster.starts == 2 + 2
+
+    (tmp_path / "run" / "shard-0").unlink()
+    (tmp_path / "aside").rename(tmp_path / "run" / "shard-0")
+    monkeypatch.setattr(time, "monotonic", partial(lambda clock: clock() + 3, time.monotonic))
+    pass_time(rb)
+    assert warnings_of(rb) == [] and len(rb) == 10
+
+
+def test_a_restart_that_ray_does_not_schedule_is_reported(sharded, cluster, restart, warnings_of):
+    rb, cluster.can_schedule = sharded(timeout=0.3), False
+    messages = restart(rb, 0)
+    time.sleep(0.3)
+    pass_time(rb)
+    (message,) = messages + warnings_of(rb)
+    assert "has not started again in 0.3 s" in message
+    with pytest.raises(TimeoutError, match="Shard 0"):
+        rb.shards[0].extend(steps(0, 1))
+
+
+def test_a_shard_waits_for_a_node_that_has_room(sharded, cluster, restart, warnings_of):
+    cluster.resources = {name: {"CPU": 1, "ssd": 1} for name in "ab"}
+    rb = sharded(remote_config={"resources": {"ssd": 1}})
+    rb.shards[1].extend(steps(0, 10))
+    (message,) = restart(rb, 1, lambda: cluster.resources.pop("b"))
+    assert "No living node has the resources" in message
+    cluster.resources["c"] = {"CPU": 1, "ssd": 1}
+    pass_time(rb)
+    assert warnings_of(rb) == [] and rb.shards[1].node_id == "c" * 56 and len(rb) == 10
+
+
+def test_a_silent_shard_is_left_out_until_it_answers(sharded, warnings_of):
+    rb = sharded(sampler=PRIORITIZED, timeout=0.3)
+    index = torch.cat([rb.shards[n].extend(steps(70 * n, 70 * n + 70)) + 100 * n for n in (0, 1)])
+    handle_of(rb, 0).is_stuck = True
+    with pytest.warns(StorageWarning, match="Shard 0 .* has not answered in 0.3 s"):
+        rb.update_priority(index, 2.0)
+    assert len(rb) == 70 and (rb.sample(50)["step"] >= 70).all()
+    handle_of(rb, 1).is_stuck = True
+    with pytest.raises(TimeoutError, match="No shard"), pytest.warns(StorageWarning):
+        rb.sample(5)
+    handle_of(rb, 0).is_stuck = handle_of(rb, 1).is_stuck = False
+    pass_time(rb)
+    assert warnings_of(rb) == [] and len(rb) == 140
+
+
+def test_a_start_that_cannot_succeed_names_the_cause(sharded, cluster, tmp_path):
+    with pytest.raises(ValueError, match="resources for 1 shards, but shard_count is 2"):
+        sharded(remote_config={"num_cpus": 1})
+    with pytest.raises(ValueError, match="resources for 0 shards"):
+        sharded(remote_config={"num_gpus": 0.5})
+    assert cluster.starts == 0
+    (tmp_path / "file").touch()
+    with pytest.raises(RuntimeError, match=r"Shard 0 on a .* could not start: .*file"):
+        sharded(folder="file")
+    cluster.can_schedule = False
+    with pytest.raises(TimeoutError, match="may hold the resources"):
+        sharded()
+    assert all(handle.error for handle in cluster.actors.values())
+
+
+def test_no_call_starts_ray_again_or_works_after_close(sharded, cluster):
+    rb = sharded(batch_size=4, prefetch=1)
+    calls = [rb.sample, rb.stats, rb.__len__, partial(rb.extend, steps(0, 1)), rb.shards[0].__len__]
+    cluster.is_running = False
+    for call in calls:
+        with pytest.raises(RuntimeError, match=r"Ray (was shut down|is not running)"):
+            call()
+    cluster.is_running = True
+    rb.close()
+    for call in calls:
+        with pytest.raises(RuntimeError, match="is closed"):
+            call()
+
+
+def test_shards_go_where_their_stores_are_and_the_others_even_the_load():
+    a, b = Node("1", "a"), Node("2", "b")
+    assert spread(4, {a: 9, b: 9}, {}) == [a, b, a, b]
+    assert spread(4, {a: 9, b: 1}, {}) == [a, b, a, a]
+    assert spread(4, {a: 9, b: 9}, {0: [b], 3: [b], 1: [a, b]}) == [b, a, a, b]
+    with pytest.raises(ValueError, match="store of shard 1 is on b"):
+        spread(2, {a: 9, b: 1}, {0: [b], 1: [b]})

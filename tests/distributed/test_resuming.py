@@ -1,0 +1,131 @@
+"""`save` and `resume` of the whole buffer."""
+
+import shutil
+from functools import partial
+
+import pytest
+import torch
+from torchrl.data import PrioritizedSampler, TensorDictReplayBuffer
+
+import rbstorage
+from rbstorage import SafeMemmapStorage, StorageWarning
+from rbstorage.cli.main import main
+from tests.distributed.fake_ray import held
+from tests.distributed.test_writing import with_ends
+from tests.oracle import steps
+
+PRIORITIZED = partial(PrioritizedSampler, 100, 1, 1)
+
+
+def fill(rb, first=0):
+    """Ten rows for each shard. Returns what they hold."""
+    for number, shard in enumerate(rb.shards):
+        shard.extend(steps(first + 10 * number, first + 10 * number + 10, (4, 4)))
+    return held(rb)
+
+
+def test_a_checkpoint_resumes_elsewhere_and_the_commands_read_it(sharded, tmp_path, capsys):
+    rb = sharded(sampler=PRIORITIZED)
+    index = rb.extend(with_ends(steps(0, 150), "flags"))
+    rb.update_priority(index, 1 + 1e9 * (torch.arange(150) == 77))
+    rbstorage.save(rb, tmp_path / "saved")
+    other = sharded(folder="other", sampler=PRIORITIZED)
+    assert rbstorage.resume(other, tmp_path / "saved") == 150
+    assert "shards [0, 1] from their checkpoint" in capsys.readouterr().err
+    assert held(other) == held(rb) and other.sample(9)["step"].tolist() == [77] * 9
+    assert other.stats().logical_bytes == rb.stats().logical_bytes > 0
+    assert main(["verify", str(tmp_path / "saved")]) == 0
+    assert capsys.readouterr().out.count("intact") == 2
+
+
+@pytest.mark.parametrize("source", ["run", "saved"])
+def test_resuming_with_fewer_shards_is_refused(sharded, tmp_path, source):
+    with sharded(3, 300) as rb:
+        fill(rb)
+        rb.save(tmp_path / "saved")
+    fewer = sharded(2, 200, folder="run" if source == "run" else "new")
+    with pytest.raises(ValueError, match="shard_count=3"):
+        fewer.resume(None if source == "run" else tmp_path / "saved")
+
+
+def test_shards_that_a_resumed_run_adds_belong_to_it(sharded):
+    with sharded() as rb:
+        fill(rb)
+    with sharded(3, 300) as rb:
+        with pytest.warns(StorageWarning, match=r"Shards \[2\] start empty"):
+            rb.resume()
+        expected = fill(rb, 100)
+    rb = sharded(3, 300)
+    assert rb.resume() == 50 and held(rb) == expected
+
+
+@pytest.mark.parametrize("how", ["flags", "ids"])
+def test_an_unfinished_episode_goes_on_in_its_shard(sharded, how):
+    rows = with_ends(steps(0, 120, (4, 4)), how)
+    with sharded() as rb:
+        rb.extend(rows[:45])
+    (rb := sharded()).resume(truncate=False)
+    rb.extend(rows[45:])
+    assert held(rb) == [[*range(30), *range(60, 90)], [*range(30, 60), *range(90, 120)]]
+
+
+def test_a_resume_that_failed_keeps_the_rows_and_can_be_made_again(sharded, restart, tmp_path):
+    with sharded() as rb:
+        expected = fill(rb)
+    rb = sharded()
+    storage = SafeMemmapStorage(100, scratch_dir=tmp_path / "run" / "shard-1")
+    rbstorage.resume(TensorDictReplayBuffer(storage=storage))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="shard-1"):
+            rb.resume()
+    storage.close()
+    restart(rb, 1)
+    assert rb.resume() == 20 and held(rb) == expected
+
+
+def test_resume_comes_once_and_before_the_first_write(sharded, tmp_path):
+    written, resumed = sharded(), sharded(folder="other")
+    written.shards[1].extend(steps(0, 5))
+    written.save(tmp_path / "saved")
+    assert resumed.resume() == 0
+    for rb in (written, resumed):
+        with pytest.raises(RuntimeError, match="only once, and before the first write"):
+            rb.resume(tmp_path / "saved")
+
+
+@pytest.mark.parametrize("source", ["run", "saved"])
+def test_the_folders_of_an_older_run_with_more_shards_are_never_mixed_in(sharded, tmp_path, source):
+    for count in (3, 2):
+        with sharded(count, 100 * count, existsok=True) as rb:
+            expected = fill(rb, 100 * count)
+            rb.save(tmp_path / "saved")
+    folder, checkpoint = ("run", None) if source == "run" else ("new", tmp_path / "saved")
+    with sharded(3, 300, folder) as rb, pytest.raises(ValueError, match="has written shard-2"):
+        rb.resume(checkpoint)
+    rb = sharded(2, 200, folder)
+    assert rb.resume(checkpoint) == 20 and held(rb) == expected
+
+
+def test_a_checkpoint_replaces_an_unrelated_store_only_if_that_is_older(sharded, restart, tmp_path):
+    with sharded(folder="older") as rb:
+        fill(rb), fill(rb, 20)
+    with sharded() as rb:
+        expected = fill(rb, 100)
+        rb.save(tmp_path / "saved")
+    with sharded(folder="newer") as rb:
+        fill(rb, 200)
+    with pytest.raises(ValueError, match=r"newer, another run .* shard-0, shard-1"):
+        sharded(folder="newer").resume(tmp_path / "saved")
+    rb = sharded(folder="older")
+    assert rb.resume(tmp_path / "saved") == 20
+    assert restart(rb, 0) == [] and held(rb) == expected
+
+
+def test_the_stores_of_ordinary_buffers_can_become_shards(sharded, tmp_path):
+    for number in range(2):
+        storage = SafeMemmapStorage(100, scratch_dir=tmp_path / "plain")
+        TensorDictReplayBuffer(storage=storage).extend(steps(10 * number, 10 * number + 10))
+        storage.close()
+        shutil.move(tmp_path / "plain", tmp_path / "run" / f"shard-{number}")
+    rb = sharded()
+    assert rb.resume() == 20 and held(rb) == [[*range(10)], [*range(10, 20)]]
