@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import json
 
 import pytest
@@ -51,6 +52,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "make_storage" in item.fixturenames:
             item.add_marker(pytest.mark.filterwarnings("ignore:.*to RAM:rbstorage.StorageWarning"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks all the objects of torch's modules.
 
 
 @pytest.fixture

@@ -1,5 +1,4 @@
 import dataclasses
-import gc
 import importlib.util
 import shutil
 
@@ -24,7 +23,7 @@ from benchmarks import (
 from benchmarks.replay import Replay
 from benchmarks.report import Report, Target
 from benchmarks.scale import Scale
-from benchmarks.suites import size
+from benchmarks.suites import convert, size
 
 pytestmark = pytest.mark.slow
 
@@ -53,11 +52,9 @@ TINY = Scale(
 def pong(tmp_path_factory):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    gc.freeze()  # The suites collect garbage often, which is slow over all of torch's objects.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(recordings, "CACHE_DIR", tmp_path_factory.mktemp("recordings"))
         yield recordings.record("pong", TINY.steps["pong"])
-    gc.unfreeze()
     torch.set_num_threads(threads)
 
 
@@ -68,6 +65,7 @@ def test_every_suite_reaches_the_docs_and_leaves_no_buffer(pong, tmp_path, monke
     monkeypatch.setattr(command, "FULL", TINY)
     # Stable-Baselines3 takes seconds to import, and only the bench extra has it and matplotlib.
     monkeypatch.setattr(contenders, "missing_peers", lambda: [contenders.CPPRB, contenders.SB3])
+    monkeypatch.setattr(convert, "_STAGES", convert._STAGES[:1])  # Each starts Python twice.
     can_draw = importlib.util.find_spec("matplotlib") is not None
     if not can_draw:
         monkeypatch.setattr(docs, "_draw", lambda reports, path: None)

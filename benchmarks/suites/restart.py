@@ -75,7 +75,9 @@ def run(scale: Scale, directory: Path) -> Report:
     recording, rows, targets = record(scene, scale.steps[scene]), [], []
     for case in (_WHOLE, _WITH_LOSS):
         arguments = (recording, capacity, directory)
-        writer = multiprocessing.get_context("spawn").Process(target=_write_and_die, args=arguments)
+        writer = multiprocessing.get_context("forkserver").Process(
+            target=_write_and_die, args=arguments
+        )
         writer.start()
         writer.join()
         if case == _WITH_LOSS:

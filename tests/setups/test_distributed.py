@@ -5,6 +5,7 @@ import importlib.util
 import pytest
 
 from tests.oracle import skip_on_torchrl_0_13
+from tests.runs import THOROUGH
 from tests.setups.sandbox import run_python
 
 pytestmark = pytest.mark.slow
@@ -21,6 +22,7 @@ needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="need
 
 
 @needs_ray
+@pytest.mark.skipif(not THOROUGH, reason="starts many processes, so only with --thorough")
 @skip_on_torchrl_0_13("gives all the workers of a RayCollector one buffer")
 def test_the_ray_example_runs_on_one_machine():
     assert "passed" in run_python("-m", "tests.setups.on_ray").output

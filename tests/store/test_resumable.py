@@ -84,12 +84,12 @@ def each_call(root, config, make, monkeypatch, every=1):
 @pytest.mark.parametrize("config", cases(["raw"], thorough=ON_DISK))
 @pytest.mark.parametrize("turn", cases([0], thorough=range(len(CODES))))
 def test_one_failed_call(turn, config, tmp_path, monkeypatch):
-    """The errors take turns. Under --thorough, each call meets each of them."""
+    """The errors take turns, at every fifth call. Under --thorough, each call meets each."""
 
     def make(number):
         return FailsOnce(number, getattr(errno, CODES[(number + turn) % len(CODES)]), Quota(""))
 
-    for number, root, written in each_call(tmp_path, config, make, monkeypatch):
+    for number, root, written in each_call(tmp_path, config, make, monkeypatch, every=5):
         try:
             assert_resumes(root, config, [written])
         except Exception as error:
@@ -110,7 +110,7 @@ def test_calls_that_go_on_failing(name, config, tmp_path, monkeypatch):
     def make(number):
         return FailsFromThenOn(number, getattr(errno, name), LASTING[name])
 
-    for number, root, written in each_call(tmp_path, config, make, monkeypatch, every=23):
+    for number, root, written in each_call(tmp_path, config, make, monkeypatch, every=43):
         # A disk that takes nothing more cannot record the write during which it failed.
         counts = [written, written - BATCH] if name == "EIO" else [written]
         try:

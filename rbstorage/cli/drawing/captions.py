@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from rbstorage.cli.drawing.keys import END_FLAGS, dotted
-from rbstorage.cli.drawing.rows import read
+from rbstorage.cli.drawing.rows import Reader
 from rbstorage.format.manifest import Column
 from rbstorage.format.schema import JSON, without_next
-from rbstorage.snapshot import Snapshot
 
 _MOST_NUMBERS = 16
 _MOST_CHARACTERS = 500
@@ -30,14 +29,14 @@ def _text(stored: np.ndarray) -> str:
     return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."
 
 
-def caption(snapshot: Snapshot, columns: Sequence[Column], row: int) -> list[str]:
+def caption(reader: Reader, columns: Sequence[Column], row: int) -> list[str]:
     """A heading with the row's scalars, then a paragraph for each other key."""
     heading, paragraphs = [f"row {row}"], []
-    if (envs := snapshot.manifest.width) > 1:
+    if (envs := reader.snapshot.manifest.width) > 1:
         heading.append(f"env {row % envs}")
     names = [without_next(column.field.key) for column in columns]
     for column, short in zip(columns, names, strict=True):
-        value, key = read(snapshot, column, row), column.field.key
+        value, key = reader.read(column, row), column.field.key
         is_outcome = dotted(key[-1:]) in ("reward", *END_FLAGS) and names.count(short) == 1
         name = dotted(short if is_outcome else key)
         if column.field.dtype == JSON:

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 from rbstorage.cli.drawing import keys, text
 from rbstorage.cli.drawing.captions import caption
 from rbstorage.cli.drawing.frames import Frames
-from rbstorage.cli.drawing.rows import check_on_disk
+from rbstorage.cli.drawing.rows import Reader, check_on_disk
 from rbstorage.cli.drawing.text import LINE_HEIGHT
 from rbstorage.cli.output import UsageError
 from rbstorage.format.schema import without_next
@@ -63,12 +63,15 @@ class Cards:
             snapshot.manifest.columns, typed_keys, with_next=not is_animated
         )
         check_on_disk(snapshot, [*images, *written], rows)
-        self._captions = {row: caption(snapshot, written, row) for row in rows}
+        reader = Reader(snapshot)
+        if not is_animated:
+            reader.hold([*images, *written], rows)
+        self._captions = {row: caption(reader, written, row) for row in rows}
         self._frames = []
         for column in images:
             own = without_next(column.field.key)
             twins = [each for each in images if without_next(each.field.key) == own]
-            self._frames.append(Frames(snapshot, column, twins, rows, newest_only=is_animated))
+            self._frames.append(Frames(reader, column, twins, rows, newest_only=is_animated))
 
     def arrange(self, widest: int, shortest: int, longest: int) -> Arrangement:
         """Set keys side by side, in lines of up to `widest`, with tiles of those side lengths."""

@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from rbstorage.cli.drawing import animation, rows, sheet
 from rbstorage.cli.output import UsageError
+from rbstorage.errors import CorruptStoreError
 from rbstorage.snapshot import Snapshot, open_live, read_live
 
 
@@ -66,7 +67,18 @@ def draw(
                 lines.append(f"Drew {gif}: {_steps(animated, snapshot.manifest.width)}")
         return lines
 
-    if not (lines := read_live(root, attempt)):
+    before = open_live(root)
+    try:
+        lines = read_live(root, attempt)
+    except CorruptStoreError as error:
+        after = open_live(root)
+        if before and after and before.tally.rows_written != after.tally.rows_written:
+            raise UsageError(
+                f"The run in {root} kept writing, and the rows could not be read between its "
+                "writes. Draw a checkpoint, or see whether `rbstorage verify` finds damage."
+            ) from error
+        raise
+    if not lines:
         raise UsageError(f"{root} has no rows to draw.")
     return lines
 

@@ -4,11 +4,10 @@ import numpy as np
 from PIL import Image
 
 from rbstorage.cli.drawing import brightness, keys
-from rbstorage.cli.drawing.rows import is_on_disk, read, spread
+from rbstorage.cli.drawing.rows import Reader, is_on_disk, spread
 from rbstorage.format.manifest import Column
 from rbstorage.format.schema import without_next
 from rbstorage.geometry import planes_per_frame
-from rbstorage.snapshot import Snapshot
 
 _MOST_FRAMES = 32
 _ROWS_COMPARED = 16
@@ -23,7 +22,7 @@ class Frames:
 
     def __init__(
         self,
-        snapshot: Snapshot,
+        reader: Reader,
         column: Column,
         twins: list[Column],
         rows: list[int],
@@ -32,7 +31,7 @@ class Frames:
     ) -> None:
         layout = keys.image_layout(column)
         assert layout is not None
-        self._snapshot, self._column, self._layout = snapshot, column, layout
+        self._reader, self._column, self._layout = reader, column, layout
         self.height, self.width = layout.plane_shape
         step = self._planes_added_by_a_step(rows) if layout.planes > 1 else None
         self._channels = step or planes_per_frame(layout)
@@ -45,13 +44,13 @@ class Frames:
             self.label += f", {'newest' if self.count == 1 else f'first {self.count}'} of {total}"
         self._scale = None
         if column.field.dtype != "uint8":
-            arrays = (read(snapshot, twin, row) for twin in twins for row in rows)
+            arrays = (reader.read(twin, row) for twin in twins for row in rows)
             count = len(twins) * len(rows)
             self._scale = brightness.fit(arrays, count, is_colour=self._channels == 3)
             self.label += self._scale.note
 
     def _planes(self, column: Column, row: int) -> np.ndarray:
-        value = read(self._snapshot, column, row).reshape(self._layout.view)
+        value = self._reader.read(column, row).reshape(self._layout.view)
         return value.transpose(self._layout.order).reshape(-1, self.height, self.width)
 
     def _planes_added_by_a_step(self, rows: list[int]) -> int | None:
@@ -60,7 +59,7 @@ class Frames:
         The shape cannot tell three grey frames from three colours, or a stack from several
         cameras. But a stack slides from one step to the next.
         """
-        snapshot, votes = self._snapshot, []
+        snapshot, votes = self._reader.snapshot, []
         alike = {
             c.field.key: c
             for c in snapshot.manifest.columns

@@ -1,5 +1,6 @@
 """Which rows are drawn, and reading them."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,10 +9,12 @@ from rbstorage.cli import values
 from rbstorage.cli.output import UsageError
 from rbstorage.format.ids import serial_of
 from rbstorage.format.manifest import Column
+from rbstorage.format.schema import CARRIERS, JSON, Key
 from rbstorage.snapshot import Snapshot
 
 _ON_A_SHEET_UNASKED, _MOST_ON_A_SHEET = 8, 64
 _ANIMATED_UNASKED, _MOST_ANIMATED = 200, 10_000
+_MOST_HELD_BYTES = 2**28
 
 
 def spread(count: int, most: int) -> list[int]:
@@ -69,9 +72,25 @@ def check_not_replaced(before: Snapshot, after: Snapshot | None, first_row: int)
         )
 
 
-def read(snapshot: Snapshot, column: Column, row: int) -> np.ndarray:
-    """One row's value, with a first axis of length 1."""
-    value = snapshot.read(np.array([row]), [column])[column.field.key].values
-    if column.field.dtype == "bfloat16":
-        return (value.astype(np.uint32) << 16).view(np.float32)
-    return value
+class Reader:
+    """Reads single values of `snapshot`."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot, self._held = snapshot, dict[tuple[Key, int], np.ndarray]()
+
+    def hold(self, columns: Sequence[Column], rows: Sequence[int]) -> None:
+        """Read these now, unless they are huge: a run may replace them faster than we draw."""
+        fields = [column.field for column in columns if column.field.dtype != JSON]
+        row_bytes = sum(math.prod(each.shape) * CARRIERS[each.dtype].itemsize for each in fields)
+        if len(rows) * row_bytes <= _MOST_HELD_BYTES:
+            for key, leaf in self.snapshot.read(np.array(rows), columns).items():
+                self._held |= {(key, row): leaf.values[at : at + 1] for at, row in enumerate(rows)}
+
+    def read(self, column: Column, row: int) -> np.ndarray:
+        """One row's value, with a first axis of length 1."""
+        key = column.field.key
+        if (value := self._held.get((key, row))) is None:
+            value = self.snapshot.read(np.array([row]), [column])[key].values
+        if column.field.dtype == "bfloat16":
+            return (value.astype(np.uint32) << 16).view(np.float32)
+        return value

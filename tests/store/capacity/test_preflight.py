@@ -12,7 +12,7 @@ from tensordict import TensorDict
 from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer
 
 from benchmarks.recordings import record
-from tests.runs import ON_DISK, Run, compressible, noise, random_frames, states
+from tests.runs import ON_DISK, THOROUGH, Run, compressible, noise, random_frames, states
 from tests.volumes import MB, du, volume
 
 SIZE = r"[\d.]+ [kMG]?B"
@@ -144,17 +144,18 @@ def test_the_default_fits_where_raw_frames_would_not(batch, tmp_path):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_cartpole_runs_on_a_volume_that_kills_the_stock_storage():
     pytest.importorskip("dm_control")
-    rows = record("cartpole", 1500).rows
-    with volume("tmpfs", 64 * MB) as root, Run(1500, root / "rb", rows, ram_budget=0) as run:
-        run.write(1500, batch=100)
+    count = 1500 if THOROUGH else 500
+    rows = record("cartpole", count).rows
+    with volume("tmpfs", 64 * MB) as root, Run(count, root / "rb", rows, ram_budget=0) as run:
+        run.write(count, batch=100)
         run.check()
         assert run.warnings == []
 
     def fill_a_stock_buffer():
         faulthandler.disable()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        rb = TensorDictReplayBuffer(storage=LazyMemmapStorage(1500, scratch_dir=root / "rb"))
-        for start in range(0, 1500, 100):
+        rb = TensorDictReplayBuffer(storage=LazyMemmapStorage(count, scratch_dir=root / "rb"))
+        for start in range(0, count, 100):
             rb.extend(rows(start, start + 100))
 
     with volume("tmpfs", 64 * MB) as root:
