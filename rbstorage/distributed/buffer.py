@@ -66,7 +66,7 @@ class ShardedReplayBuffer(SavesItself):
     Examples:
         >>> ray.init()  # doctest: +SKIP
         >>> with ShardedReplayBuffer(4, 1_000_000, "/scratch/replay") as rb:  # doctest: +SKIP
-        ...     for _ in RayCollector([make_env] * 4, replay_buffer=rb, frames_per_batch=200):
+        ...     for _ in RayCollector([make_env] * 4, replay_buffer=rb, **collector_options):
         ...         train(rb.sample(256))
     """
 

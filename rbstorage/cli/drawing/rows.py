@@ -1,6 +1,5 @@
 """Which rows are drawn, and reading them."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +8,7 @@ from rbstorage.cli import values
 from rbstorage.cli.output import UsageError
 from rbstorage.format.ids import serial_of
 from rbstorage.format.manifest import Column
-from rbstorage.format.schema import CARRIERS, JSON, Key
+from rbstorage.format.schema import Key
 from rbstorage.snapshot import Snapshot
 
 _ON_A_SHEET_UNASKED, _MOST_ON_A_SHEET = 8, 64
@@ -80,9 +79,7 @@ class Reader:
 
     def hold(self, columns: Sequence[Column], rows: Sequence[int]) -> None:
         """Read these now, unless they are huge: a run may replace them faster than we draw."""
-        fields = [column.field for column in columns if column.field.dtype != JSON]
-        row_bytes = sum(math.prod(each.shape) * CARRIERS[each.dtype].itemsize for each in fields)
-        if len(rows) * row_bytes <= _MOST_HELD_BYTES:
+        if len(rows) * sum(column.field.row_bytes for column in columns) <= _MOST_HELD_BYTES:
             for key, leaf in self.snapshot.read(np.array(rows), columns).items():
                 self._held |= {(key, row): leaf.values[at : at + 1] for at, row in enumerate(rows)}
 
