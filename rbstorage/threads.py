@@ -5,7 +5,7 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import Any
 
 
@@ -76,42 +76,56 @@ class Prefetcher:
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
         self._calls = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="rbstorage-prefetch", daemon=True)
-        self._is_stopped = False
+        self._is_stopped, self._calling = False, threading.Lock()
         if depth:
             self._thread.start()
 
     def _run(self) -> None:
         for future, call in iter(self._calls.get, None):
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(call())
-                except BaseException as error:
-                    future.set_exception(error)
+            with self._calling:
+                if future.set_running_or_notify_cancel():
+                    try:
+                        future.set_result(call())
+                    except BaseException as error:
+                        future.set_exception(error)
+
+    @property
+    def is_this_thread(self) -> bool:
+        return threading.current_thread() is self._thread
 
     def next(self, make_call: Callable[[], Callable[[], Any]]) -> Any:
         """The oldest call's result. `make_call` runs in this thread, to replace that call."""
+        if self._depth and not self._is_stopped:
+            try:
+                return self._take_oldest(make_call).result()
+            except CancelledError:
+                pass
+            except Exception:
+                self._cancel_all()  # The later calls fail too, perhaps for a reason that will pass.
+                raise
+        return make_call()()
+
+    def _take_oldest(self, make_call: Callable[[], Callable[[], Any]]) -> Future[Any]:
         with self._lock:
-            if self._is_stopped or not self._depth:
-                future = None
-            else:
-                while len(self._futures) <= self._depth:
-                    self._futures.append(Future())
-                    self._calls.put((self._futures[-1], make_call()))
-                future = self._futures.popleft()
-        if future is None:
-            return make_call()()
-        try:
-            return future.result()
-        except Exception:
-            self.drop()  # The later calls have failed too, perhaps for a reason that will pass.
-            raise
+            while len(self._futures) <= self._depth:
+                # In this order, an interruption leaves no future that nothing will answer.
+                self._calls.put((future := Future[Any](), make_call()))
+                self._futures.append(future)
+            oldest = self._futures.popleft()
+        if self._is_stopped:  # The thread may have ended before the call was queued.
+            oldest.cancel()
+        return oldest
+
+    def _cancel_all(self) -> None:
+        with self._lock:
+            while self._futures:
+                self._futures.pop().cancel()
 
     def drop(self) -> None:
         """Forget the calls that were made ahead. Returns once none is under way."""
-        with self._lock:
-            while self._futures:
-                if not (future := self._futures.pop()).cancel():
-                    future.exception()
+        self._cancel_all()
+        with self._calling:
+            pass
 
     def stop(self) -> None:
         """A call that is under way goes on to its end. Later ones run in their caller's thread."""

@@ -9,6 +9,7 @@ import numpy as np
 from rbstorage.adapter.compat import buffers, catch_up
 from rbstorage.errors import warn
 from rbstorage.format.manifest import Column
+from rbstorage.format.schema import Key
 from rbstorage.store import RowMarks, Store
 
 _END_FLAGS = ("truncated", "done")
@@ -34,12 +35,22 @@ def marks_of(columns: Sequence[Column]) -> RowMarks:
     return RowMarks(end_flags(columns), catch_up.index_column(columns))
 
 
-def end_cut_episodes(rb: Any, store: Store, truncate: bool | None) -> None:
-    """After a restart, the collector's first episode follows the last row of each environment."""
+def end_cut_episodes(
+    rb: Any,
+    store: Store,
+    truncate: bool | None,
+    keys: tuple[Sequence[Key], Sequence[Key]] = ((TRAJECTORY_IDS,), ()),
+) -> None:
+    """After a restart, the collector's first episode follows the last row of each environment.
+
+    `keys` are those of ids, of which the first that is present counts, and of further end flags.
+    """
     reads_trajectories = buffers.reads_trajectories(rb)
     if not (truncate or (truncate is None and reads_trajectories)):
         return
     schema, flags = store.schema, end_flags(store.schema.columns)
+    id_columns, further = ([schema.by_key[k] for k in each if k in schema.by_key] for each in keys)
+    flags += [c for c in further if c not in flags and math.prod(c.row_shape) == 1]
     last_step = store.last_step % (store.length // schema.width)
     rows = _unfinished(store, last_step * schema.width + np.arange(schema.width), flags)
     if not truncate:
@@ -54,7 +65,7 @@ def end_cut_episodes(rb: Any, store: Store, truncate: bool | None) -> None:
         store.patch_durably(rows, {c: np.ones((len(rows), *c.row_shape), c.dtype) for c in flags})
     else:
         warn('truncate=True has nothing to mark: no "done" or "truncated" has one value a row.')
-    ids = schema.by_key.get(TRAJECTORY_IDS)
+    ids = next(iter(id_columns), None)
     if reads_trajectories and ids and ids.field.dtype == "int64" and ids.row_bytes == 8:
         _relabel_last_trajectories(store, ids, last_step)
 

@@ -8,7 +8,7 @@ From the bottom, where each module imports only those before it:
 - `shard`: the handle that collectors write to.
 - `recovery`: what a new run resumes from, and what a restarted actor is told.
 - `member`, `supervisor`: starting an actor and watching it, for one shard and for all.
-- `sampling`, `routing`: which shards a batch is read from, and written to.
+- `sampling`, `writing`: which shards a batch is read from, and written to.
 - `buffer`: `ShardedReplayBuffer`.
 """
 

@@ -22,9 +22,9 @@ from rbstorage.adapter.compat import sharding
 from rbstorage.adapter.episodes import end_cut_episodes
 from rbstorage.adapter.tree import to_tensor
 from rbstorage.distributed import batches
-from rbstorage.distributed.placement import Node, checkpoints_in, shard_path
+from rbstorage.distributed.placement import Node, SavedPart, checkpoints_in, saved_part, shard_path
 from rbstorage.distributed.write_log import WriteLog
-from rbstorage.errors import StorageFullError, StorageWarning
+from rbstorage.errors import StorageFullError, StorageWarning, warn
 from rbstorage.format.history import History
 from rbstorage.format.schema import Key
 from rbstorage.snapshot import Stats
@@ -65,7 +65,7 @@ class Restart(NamedTuple):
     """What an actor must know of the one that it replaces."""
 
     origin: str
-    checkpoint: str | None
+    checkpoint: SavedPart | None
     has_resumed: bool
     has_moved: bool
     sharing: Sharing
@@ -124,12 +124,19 @@ class ShardActor(sharding.ActorBuffer):
         if len(self.storage) and (restart.has_moved or self._source == CHECKPOINT):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", StorageWarning)  # Rows may have no flags to set.
-                end_cut_episodes(self, self._store, truncate=True)
+                end_cut_episodes(self, self._store, True, sharding.episode_keys(self.sampler))
 
-    def _saved_path(self, checkpoint: str | None) -> Path | None:
-        """None unless this node sees this shard's part of it."""
-        path = None if checkpoint is None else shard_path(checkpoint, self._number)
-        return path if path and paths.exists(atomic_dir.whereabouts(path)) else None
+    def _saved_path(self, part: SavedPart | None) -> Path | None:
+        """None unless this node sees the part, as this run has saved it or resumed from it."""
+        if part is None:
+            return None
+        path = shard_path(part.parent, self._number)
+        if not paths.exists(atomic_dir.whereabouts(path)):
+            return None
+        if saved_part(part.parent, self._number) != part:
+            warn(f"{path} is no longer the checkpoint that this run had there, and is not used.")
+            return None
+        return path
 
     def _resume(self, checkpoint: Path | None, truncate: bool | None) -> None:
         # The driver says what happened, for all shards together.
@@ -212,15 +219,16 @@ class ShardActor(sharding.ActorBuffer):
             with self._log.recording(token, self._store.rows_written):
                 return getattr(self, method)(data, **options)
 
-    def latest_rows(self, keys: list[Key], count: int) -> TensorDict:
-        """Those of `keys` that are stored as plain arrays, in the order of writing."""
+    def latest_rows(self, keys: list[Key], count: int) -> tuple[int, TensorDict]:
+        """Its length, and those of `keys` that are plain arrays, in the order of writing."""
         store, count = self._store, min(count, len(self))
         if not count:
-            return TensorDict(batch_size=[0])
+            return 0, TensorDict(batch_size=[0])
         rows = np.arange(store.last_step + 1 - count, store.last_step + 1) % len(self)
         columns = [c for c in store.schema.columns if c.field.key in keys and c.kind is None]
         pairs = zip(columns, store.read(rows, columns), strict=True)
-        return TensorDict({c.field.key: to_tensor(v, c.field.dtype) for c, v in pairs}, [count])
+        values = {column.field.key: to_tensor(each, column.field.dtype) for column, each in pairs}
+        return len(self), TensorDict(values, [count])
 
     def offer(self, batch_size: int, highest_priority: float | None) -> sharding.Offer:
         self.raise_highest_priority(highest_priority)
@@ -251,16 +259,17 @@ class ShardActor(sharding.ActorBuffer):
     def raise_highest_priority(self, priority: float | None) -> None:
         sharding.raise_highest_priority(self.sampler, priority)
 
-    def save_to(self, checkpoint: str) -> None:
+    def save_to(self, checkpoint: str) -> SavedPart:
         with self._naming_the_node(), self._collecting_warnings():
             save(self, shard_path(checkpoint, self._number))
+        return saved_part(checkpoint, self._number)
 
     def checkpoints_in(self, checkpoint: str) -> dict[int, History]:
         return checkpoints_in(checkpoint)
 
     def resume_from(
         self, origin: str, checkpoint: str | None, is_stale: bool, truncate: bool | None
-    ) -> Report:
+    ) -> tuple[Report, SavedPart | None]:
         """`is_stale` says that the directory is another run's, which the checkpoint replaces.
 
         It is safe to repeat: after an error, or on an actor that has replaced the one first asked.
@@ -275,7 +284,7 @@ class ShardActor(sharding.ActorBuffer):
             elif self._source == NOWHERE:
                 self._resume(path, truncate)
             self._claim()
-        return self.report()
+        return self.report(), None if checkpoint is None else saved_part(checkpoint, self._number)
 
     def storage_stats(self) -> Stats:
         return self._store.stats()

@@ -21,12 +21,13 @@ from torchrl.data.replay_buffers import Sampler
 from rbstorage.adapter import SafeMemmapStorage, SavesItself
 from rbstorage.adapter.compat.catch_up import check_capacity
 from rbstorage.adapter.compat.sharding import check_priorities, episode_keys
-from rbstorage.distributed import placement, routing
+from rbstorage.distributed import placement
 from rbstorage.distributed.actor import Config
 from rbstorage.distributed.recovery import Found, Recovery
 from rbstorage.distributed.sampling import Indices, ShardSampler
 from rbstorage.distributed.shard import Shard, results_of
 from rbstorage.distributed.supervisor import Supervisor
+from rbstorage.distributed.writing import Router, ShardWriter
 from rbstorage.format.schema import MAX_ROWS
 from rbstorage.options import parse_options, parse_whole_number
 from rbstorage.snapshot import Stats
@@ -113,11 +114,11 @@ class ShardedReplayBuffer(SavesItself):
         self._close = weakref.finalize(self, _close, self._prefetcher, supervisor)
         atexit.register(self._close)
         self.shards: tuple[Shard, ...] = supervisor.shards
-        self._directory, self._indices = directory, Indices(shard_rows, self._ndim)
-        self._sampler = ShardSampler(supervisor, recovery, self._indices, timeout)
-        keys = episode_keys(example)
-        self._router = routing.Router(count, shard_rows, keys, lambda: supervisor.serving)
-        self._next_clients, self._write_lock = itertools.cycle(self.shards), threading.Lock()
+        self._directory, self._next_clients = directory, itertools.cycle(self.shards)
+        indices = Indices(shard_rows, self._ndim)
+        self._sampler = ShardSampler(supervisor, recovery, indices, timeout)
+        router = Router(count, shard_rows, episode_keys(example), lambda: supervisor.serving)
+        self._writer = ShardWriter(self.shards, indices, router)
 
     def client(self) -> Shard:
         """The next shard in turn, for a collector to write to."""
@@ -130,6 +131,7 @@ class ShardedReplayBuffer(SavesItself):
         """Write rows from this process. Each episode, or each environment, stays in one shard.
 
         Each shard takes its part whole or not at all, but if one raises, others may have theirs.
+        If the next call has the same rows, it writes only the parts that are missing.
 
         Returns:
             The rows' indices, for `update_priority`.
@@ -147,29 +149,9 @@ class ShardedReplayBuffer(SavesItself):
                 f"{given or 'a ' + type(data).__name__}."
             )
         self._supervisor.check_open()
-        with self._write_lock:
-            write = self._write_episodes if self._ndim == 1 else self._write_environments
-            index = write(data, options)
+        index = self._writer.extend(data, options)
         self._supervisor.give_warnings()
         return index
-
-    def _write(self, parts: dict[int, Any], options: dict[str, Any]) -> Iterator[tuple[int, Any]]:
-        calls = {n: self.shards[n].submit_write("extend", parts[n], options) for n in parts}
-        return ((n, self._indices.shifted(index, n)) for n, index in results_of(calls))
-
-    def _write_episodes(self, data: TensorDictBase, options: dict[str, Any]) -> torch.Tensor:
-        runs, index = self._router.route(data), torch.zeros(len(data), dtype=torch.int64)
-        places = {number: routing.places_of(each) for number, each in runs.items()}
-        for number, written in self._write({n: data[places[n]] for n in runs}, options):
-            index[places[number]] = written
-            self._router.note_written(number, runs[number])
-        return index
-
-    def _write_environments(self, data: TensorDictBase, options: dict[str, Any]) -> torch.Tensor:
-        written = self._write(routing.by_environments(data, len(self.shards)), options)
-        # As torchrl orders them: by time step, and then by environment.
-        shape = (data.shape[self._ndim - 1], -1, self._ndim)
-        return torch.cat([index.view(shape) for _, index in written], 1).flatten(0, 1)
 
     def add(self, data: TensorDictBase) -> torch.Tensor:
         """As `extend`, for one time step."""
@@ -207,7 +189,7 @@ class ShardedReplayBuffer(SavesItself):
         """Set the priorities of rows, by the indices that `sample` or `extend` gave.
 
         Raises:
-            ValueError: if a priority is not finite, or the two numbers differ. Nothing is changed.
+            ValueError: if a priority is negative or not finite, or the two numbers differ.
         """
         index = torch.stack(index, -1) if isinstance(index, tuple) else torch.as_tensor(index)
         is_list = index.ndim <= 2
@@ -275,8 +257,8 @@ class ShardedReplayBuffer(SavesItself):
         if checkpoint == self._directory:
             raise ValueError(f"{checkpoint} is the scratch_dir. Save to another path.")
         self._prefetcher.drop()  # It would take the saving shards for lost.
-        for number, _ in self._call("save_to", self._for_all(checkpoint)):
-            self._recovery.note_saved(number, checkpoint)
+        for number, part in self._call("save_to", self._for_all(checkpoint)):
+            self._recovery.note_saved(number, part)
 
     def resume(
         self, checkpoint: paths.StrPath | None = None, *, truncate: bool | None = None
@@ -294,27 +276,17 @@ class ShardedReplayBuffer(SavesItself):
             RuntimeError: if this buffer has been written to, or has resumed already.
         """
         path = None if checkpoint is None else _on_every_node("checkpoint", checkpoint)
-        numbers, lengths = self._recovery.not_resumed, self._ask_all("__len__")
-        if not numbers or any(lengths[number] for number in numbers):
-            raise RuntimeError("Call resume only once, and before the first write.")
+        numbers = self._recovery.still_to_resume(self._ask_all("report"))
         surveys = self._ask_all("checkpoints_in", path) if path else []
         saved = Found(path, placement.newest_of_each(surveys))
         origin, stale = self._recovery.choose_run(self._supervisor.earlier_stores, saved)
         arguments = {number: (origin, path, number in stale, truncate) for number in numbers}
         self._prefetcher.drop()
-        for number, report in self._call("resume_from", arguments):
-            self._recovery.note_resumed(number, path, report)
+        for number, (report, part) in self._call("resume_from", arguments):
+            self._recovery.note_resumed(number, part, report)
             self._supervisor.forward(number, report.warnings)
-        if self._ndim == 1:
-            self._find_unfinished_episodes()
+        self._writer.find_unfinished_episodes()
         return self._recovery.tell_of_resume()
-
-    def _find_unfinished_episodes(self) -> None:
-        lengths = self._ask_all("__len__")
-        tails = self._ask_all("latest_rows", self._router.keys, routing.MOST_UNFINISHED)
-        with self._write_lock:
-            for number, (rows, latest) in enumerate(zip(lengths, tails, strict=True)):
-                self._router.note_resumed(number, rows, latest)
 
     def close(self) -> None:
         """Close every shard's storage, and end the actors. A second call does nothing."""
@@ -342,7 +314,11 @@ class ShardedReplayBuffer(SavesItself):
 
 def _close(prefetcher: Prefetcher, supervisor: Supervisor) -> None:
     prefetcher.stop()
-    supervisor.close()
+    if prefetcher.is_this_thread or supervisor.is_this_thread:
+        # The garbage collector has interrupted that thread, which may hold the supervisor's lock.
+        threading.Thread(target=supervisor.close, name="rbstorage-close").start()
+    else:
+        supervisor.close()
 
 
 def _new_seed() -> int:

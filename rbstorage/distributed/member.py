@@ -112,12 +112,13 @@ class Member:
 
     def _tell_of_return(self, restart: Restart, report: Report) -> None:
         back = f"{self} is back with {report.rows:,} rows from its {report.source}"
+        checkpoint = restart.checkpoint and restart.checkpoint.parent
         if report.source == DIRECTORY:
             _say(f"{back}.")
         elif report.source == CHECKPOINT:
-            self._warn(f"{back} in {restart.checkpoint}. Its later rows are lost.")
+            self._warn(f"{back} in {checkpoint}. Its later rows are lost.")
         elif self._has_had_rows or restart.has_moved:
-            saved = f"its part of {restart.checkpoint}" if restart.checkpoint else "a checkpoint"
+            saved = f"its part of {checkpoint}" if checkpoint else "a checkpoint"
             self._warn(f"{self} is back empty: it found no rows in its directory, nor {saved}.")
         else:
             _say(f"{self} is back. It has no rows yet.")

@@ -41,6 +41,13 @@ class Home(NamedTuple):
     nodes: list[Node]
 
 
+class SavedPart(NamedTuple):
+    """One shard's part of a checkpoint. Another run that saves there changes its history."""
+
+    parent: str
+    history: History | None
+
+
 def shard_path(parent: str, number: int) -> Path:
     """On the calling node, whose home directory a leading `~` stands for."""
     return paths.expanded(parent) / f"shard-{number}"
@@ -49,7 +56,8 @@ def shard_path(parent: str, number: int) -> Path:
 def _shards_in(parent: str) -> list[int]:
     folder = paths.expanded(parent)
     names = paths.names_in(folder) if paths.is_directory(folder) else ()
-    return sorted(int(found[1]) for name in names if (found := _SHARD_FOLDER.fullmatch(name)))
+    matches = (_SHARD_FOLDER.fullmatch(atomic_dir.name_once_put_back(name)) for name in names)
+    return sorted({int(match[1]) for match in matches if match})
 
 
 def _histories(directories: Mapping[int, Path]) -> dict[int, History]:
@@ -66,9 +74,17 @@ def _stores_in(scratch_dir: str) -> dict[int, History]:
     return _histories({n: shard_path(scratch_dir, n) for n in _shards_in(scratch_dir)})
 
 
-def checkpoints_in(parent: str) -> dict[int, History]:
-    folders = {n: atomic_dir.whereabouts(shard_path(parent, n)) for n in _shards_in(parent)}
+def _saved_histories(parent: str, numbers: Iterable[int]) -> dict[int, History]:
+    folders = {n: atomic_dir.whereabouts(shard_path(parent, n)) for n in numbers}
     return _histories({n: folder / "storage" / SNAPSHOT_DIR for n, folder in folders.items()})
+
+
+def checkpoints_in(parent: str) -> dict[int, History]:
+    return _saved_histories(parent, _shards_in(parent))
+
+
+def saved_part(parent: str, number: int) -> SavedPart:
+    return SavedPart(parent, _saved_histories(parent, [number]).get(number))
 
 
 def find_homes(nodes: list[Node], scratch_dir: str, timeout: float) -> dict[int, Home]:

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from rbstorage.distributed.actor import NOWHERE, ORIGIN_PREFIX, Config, Report, Restart, Sharing
+from rbstorage.distributed.placement import SavedPart
 from rbstorage.errors import warn
 from rbstorage.format.history import History
 
@@ -49,7 +50,8 @@ class Recovery:
 
     def __init__(self, config: Config) -> None:
         self._shard_count, self._origin = config.shard_count, config.origin
-        self._checkpoints: dict[int, str | None] = {}
+        self._checkpoints: dict[int, SavedPart | None] = {}
+        self._has_chosen_run = False
         self._resumed: dict[int, Report] = {}
         self._highest_priority: float | None = None
 
@@ -69,13 +71,21 @@ class Recovery:
             self._highest_priority = priority
         return is_highest
 
-    def note_saved(self, number: int, checkpoint: str) -> None:
+    def note_saved(self, number: int, checkpoint: SavedPart) -> None:
         self._checkpoints[number] = checkpoint
 
     @property
-    def not_resumed(self) -> list[int]:
+    def _not_resumed(self) -> list[int]:
         """A `resume` that failed in some shards leaves only those to the next."""
         return [number for number in range(self._shard_count) if number not in self._resumed]
+
+    def still_to_resume(self, reports: list[Report]) -> list[int]:
+        """A shard may have its rows from a `resume` that gave up waiting for it."""
+        numbers = self._not_resumed
+        sources = {reports[number].source for number in numbers if reports[number].rows}
+        if not numbers or NOWHERE in sources or (sources and not self._has_chosen_run):
+            raise RuntimeError("Call resume only once, and before the first write.")
+        return numbers
 
     def choose_run(self, stores: Found, saved: Found) -> tuple[str, set[int]]:
         """The origin to go on with, and the shards whose store is an older, unrelated run's."""
@@ -88,9 +98,9 @@ class Recovery:
                 f"The earlier run had {count} shards or more, but this buffer has "
                 f"{self._shard_count}. Nothing was changed. Resume with shard_count={count}."
             )
-        if others := saved.of_other_runs(origin).intersection(self.not_resumed):
+        if others := saved.of_other_runs(origin).intersection(self._not_resumed):
             raise saved.refusal(others)
-        others = stores.of_other_runs(origin).intersection(self.not_resumed)
+        others = stores.of_other_runs(origin).intersection(self._not_resumed)
         stale = {
             number
             for number in others & saved.histories.keys()
@@ -98,10 +108,10 @@ class Recovery:
         }
         if others != stale:
             raise stores.refusal(others - stale)
-        self._origin = origin
+        self._origin, self._has_chosen_run = origin, True
         return origin, stale
 
-    def note_resumed(self, number: int, checkpoint: str | None, report: Report) -> None:
+    def note_resumed(self, number: int, checkpoint: SavedPart | None, report: Report) -> None:
         self._checkpoints[number], self._resumed[number] = checkpoint, report
 
     def tell_of_resume(self) -> int:

@@ -80,14 +80,14 @@ class Shard(ActorHandleBuffer):
     def submit(self, method: str, *args: Any) -> "Call":
         return Call(self, method, args)
 
-    def submit_write(self, method: str, data: Any, options: dict[str, Any]) -> "Call":
-        return self.submit("write_once", uuid.uuid4().bytes, method, batches.pack(data), options)
+    def submit_write(self, method: str, data: Any, options: dict[str, Any], token: bytes) -> "Call":
+        return self.submit("write_once", token, method, batches.pack(data), options)
 
     def extend(self, data: Any, **options: Any) -> Any:
-        return self.submit_write("extend", data, options).result()
+        return self.submit_write("extend", data, options, uuid.uuid4().bytes).result()
 
     def add(self, data: Any) -> Any:
-        return self.submit_write("add", data, {}).result()
+        return self.submit_write("add", data, {}, uuid.uuid4().bytes).result()
 
     def __len__(self) -> int:
         return int(self.submit("__len__").result())

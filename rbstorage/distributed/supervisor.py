@@ -96,11 +96,11 @@ class Supervisor:
     def _restart(self, member: Member) -> None:
         """While no node has room for it, it stays due."""
         capacity = placement.capacities(self._reserved)
-        others = (each.node for each in self._members if each is not member)
+        others = [each.node for each in self._members if each is not member]
         choice = [member.home] if member.home in capacity else list(capacity)
         if (node := placement.least_used(choice, capacity, others)) is None:
             raise RuntimeError("No living node has the resources to start it.")
-        sharing = self._sharing()[member.number]
+        sharing = self._sharing()[member.number]._replace(on_node=others.count(node) + 1)
         restart = self._recovery.restart_of(member.number, node != member.home, sharing)
         with contextlib.suppress(ValueError):  # The dead actor may still have the name.
             member.start(node, restart)
@@ -108,6 +108,10 @@ class Supervisor:
     @property
     def is_open(self) -> bool:
         return not self._is_closed and _current_job() == self._job
+
+    @property
+    def is_this_thread(self) -> bool:
+        return self._watcher.is_this_thread
 
     def check_open(self) -> None:
         """Any call to Ray after `ray.shutdown` would start it again."""

@@ -58,6 +58,12 @@ def whereabouts(path: Path) -> Path:
     return _set_aside(path) if is_set_aside else path
 
 
+def name_once_put_back(name: str) -> str:
+    """For an entry of a folder. A very long name comes back shortened."""
+    hidden = re.fullmatch(r"\.(.+)\.rbstorage-(old|copy)", name)
+    return hidden[1] if hidden else name
+
+
 def _exchange(first: Path, second: Path) -> bool:
     names = os.fsencode(first), os.fsencode(second)
     try:

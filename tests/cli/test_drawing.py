@@ -10,8 +10,8 @@ from PIL import Image, ImageDraw, ImageSequence
 from tensordict import NonTensorStack, TensorDict
 from torchrl.data import TensorDictReplayBuffer
 
-from rbstorage import SafeMemmapStorage
-from rbstorage.cli.drawing import animation, brightness, text
+from rbstorage import CorruptStoreError, SafeMemmapStorage
+from rbstorage.cli.drawing import animation, brightness, rows, sheet, text
 from tests import oracle
 from tests.cli.conftest import filled
 
@@ -231,6 +231,26 @@ def test_rows_that_a_run_replaces_meanwhile_are_not_animated(cli, tmp_path, monk
     options = ("inspect", tmp_path / "run", "--gif", tmp_path / "a.gif", "--rows")
     cli(*options, "0-2").assert_refused("replaced row 0")
     assert cli(*options, "4-6").status == 0
+
+
+def test_damage_in_a_store_that_is_being_written_is_still_named(cli, tmp_path, monkeypatch):
+    rb = filled(tmp_path / "run", 10, 12)
+
+    def fail_while_the_run_goes_on(*_):
+        rb.extend(oracle.steps(10, 11))
+        raise CorruptStoreError("A frame is wrong.")
+
+    monkeypatch.setattr(sheet, "write", fail_while_the_run_goes_on)
+    run = cli("inspect", tmp_path / "run", "--png", tmp_path / "a.png")
+    run.assert_refused("A frame is wrong. The run in")
+
+
+def test_rows_that_are_too_large_to_hold_give_the_same_sheet(cli, tmp_path, monkeypatch):
+    filled(tmp_path / "run", 5)
+    for name, most in (("held.png", 2**28), ("read.png", 0)):
+        monkeypatch.setattr(rows, "_MOST_HELD_BYTES", most)
+        assert cli("inspect", tmp_path / "run", "--png", tmp_path / name).status == 0
+    assert (tmp_path / "held.png").read_bytes() == (tmp_path / "read.png").read_bytes()
 
 
 def test_drawing_needs_no_torch(tmp_path):

@@ -17,7 +17,8 @@ def cluster(monkeypatch):
     fake = FakeRay()
     for name in FakeRay.REPLACED.split():
         monkeypatch.setattr(ray, name, getattr(fake, name))
-    monkeypatch.setattr(supervisor, "Periodic", lambda *_: SimpleNamespace(stop=lambda: None))
+    watcher = SimpleNamespace(stop=lambda: None, is_this_thread=False)
+    monkeypatch.setattr(supervisor, "Periodic", lambda *_: watcher)
     return fake
 
 

@@ -21,6 +21,8 @@ def _run(function, arguments):
 class Handle:
     def __init__(self, instance, error=None, is_stuck=False):
         self.instance, self.error, self.is_stuck = instance, error, is_stuck
+        # The methods whose next call takes effect, but is answered too late.
+        self.late = set()
         self._lock = threading.Lock()
 
     def __getattr__(self, method):
@@ -28,7 +30,11 @@ class Handle:
             with self._lock:
                 if self.error or self.is_stuck:
                     return SimpleNamespace(error=self.error) if self.error else NEVER
-                return _run(getattr(self.instance, method), arguments)
+                answer = _run(getattr(self.instance, method), arguments)
+                if method in self.late:
+                    self.late.remove(method)
+                    return NEVER
+                return answer
 
         return SimpleNamespace(remote=remote)
 

@@ -1,12 +1,14 @@
 """Starting, losing and restarting the actors."""
 
 import shutil
+import threading
 import time
 from functools import partial
 
 import pytest
 import torch
-from torchrl.data import PrioritizedSampler
+from ray.exceptions import ActorUnavailableError
+from torchrl.data import PrioritizedSampler, SliceSampler
 
 from rbstorage import SchemaError, StorageFullError, StorageWarning
 from rbstorage.distributed import batches
@@ -74,6 +76,54 @@ def test_a_shard_whose_node_is_gone_says_where_it_came_back_from(
     if is_saved:
         assert rb.sample(9)["step"].tolist() == [3] * 9
         assert actor_of(rb, 0)[:]["next", "truncated"].nonzero()[:, 0].tolist() == [9]
+
+
+@pytest.mark.parametrize("keys", [{}, {"traj_key": "game"}, {"end_key": "over"}], ids=str)
+def test_no_slice_crosses_the_rows_that_a_shard_has_lost(sharded, restart, tmp_path, keys):
+    rb, rows = sharded(1, 100, sampler=partial(SliceSampler, slice_len=2, **keys)), steps(0, 30)
+    if "end_key" in keys:
+        rows["over"] = rows["step"][:, None] < 0
+    else:
+        rows[keys.get("traj_key", "episode")] = torch.full((30,), 7)
+    rb.extend(rows[:10])
+    rb.save(tmp_path / "saved")
+    rb.extend(rows[10:20])
+    restart(rb, 0, partial(shutil.rmtree, tmp_path / "run" / "shard-0"))
+    rb.extend(rows[20:])
+    assert (rb.sample(600)["step"].view(-1, 2).diff() == 1).all()
+
+
+def test_a_shard_that_moves_with_its_directory_ends_its_last_episode(sharded, cluster, restart):
+    (rb := sharded()).shards[0].extend(steps(0, 10))
+    restart(rb, 0)
+    assert not actor_of(rb, 0)[:]["next", "truncated"].any()
+    restart(rb, 0, lambda: setattr(cluster, "resources", {"b": {"CPU": 1}}))
+    assert actor_of(rb, 0)[:]["next", "truncated"].nonzero()[:, 0].tolist() == [9]
+
+
+def test_an_actor_that_cannot_be_reached_is_waited_for_and_not_replaced(
+    sharded, cluster, warnings_of
+):
+    (rb := sharded()).shards[0].extend(steps(0, 10))
+    handle_of(rb, 0).error = ActorUnavailableError("No route.", None)
+    pass_time(rb)
+    (message,) = warnings_of(rb)
+    assert "cannot be reached" in message and len(rb) == 0
+    handle_of(rb, 0).error = None
+    pass_time(rb)
+    assert (len(rb), cluster.starts) == (10, 2)
+
+
+def test_a_buffer_that_is_collected_in_the_supervisors_thread_is_closed(sharded, monkeypatch):
+    rb = sharded()
+    monkeypatch.setattr(rb._supervisor._watcher, "is_this_thread", True)
+    with rb._supervisor._lock:
+        (finalizer := threading.Thread(target=rb._close, daemon=True)).start()
+        finalizer.join(30)
+        assert not finalizer.is_alive()
+        (closing,) = (each for each in threading.enumerate() if each.name == "rbstorage-close")
+    closing.join()
+    assert handle_of(rb, 0).error
 
 
 def test_each_shard_falls_back_on_its_own_last_checkpoint(sharded, restart, tmp_path):

@@ -10,7 +10,7 @@ from torchrl.data import PrioritizedSampler, TensorDictReplayBuffer
 import rbstorage
 from rbstorage import SafeMemmapStorage, StorageWarning
 from rbstorage.cli.main import main
-from tests.distributed.fake_ray import held
+from tests.distributed.fake_ray import actor_of, handle_of, held
 from tests.distributed.test_writing import with_ends
 from tests.oracle import steps
 
@@ -83,12 +83,62 @@ def test_a_resume_that_failed_keeps_the_rows_and_can_be_made_again(sharded, rest
     assert rb.resume() == 20 and held(rb) == expected
 
 
-def test_resume_comes_once_and_before_the_first_write(sharded, tmp_path):
+def test_a_resume_that_timed_out_can_be_made_again(sharded):
+    with sharded() as rb:
+        expected = fill(rb)
+    handle_of(rb := sharded(), 1).late.add("resume_from")
+    with pytest.raises(TimeoutError):
+        rb.resume()
+    assert rb.resume() == 20 and held(rb) == expected
+
+
+def test_a_checkpoint_that_a_kill_left_set_aside_is_found(sharded, tmp_path):
+    with sharded(3, 300) as rb:
+        fill(rb)
+        rb.save(saved := tmp_path / "saved")
+    (saved / "shard-2").rename(saved / ".shard-2.rbstorage-old")
+    with pytest.raises(ValueError, match="shard_count=3"):
+        sharded(folder="fewer").resume(saved)
+    assert sharded(3, 300, "same").resume(saved) == 30
+
+
+@pytest.mark.parametrize("has_directory", [True, False])
+def test_a_restart_ignores_a_checkpoint_that_another_run_has_replaced(
+    sharded, restart, tmp_path, has_directory
+):
+    def remove():
+        if not has_directory:
+            shutil.rmtree(tmp_path / "run" / "shard-0")
+
+    expected = fill(rb := sharded())
+    rb.save(tmp_path / "saved")
+    with sharded(folder="other") as other:
+        other.resume(tmp_path / "saved")
+        fill(other, 100)
+        other.save(tmp_path / "saved")
+    assert "no longer the checkpoint" in restart(rb, 0, remove)[-1]
+    assert held(rb)[0] == (expected[0] if has_directory else [])
+
+
+def test_a_shard_that_restarts_empty_still_belongs_to_the_resumed_run(sharded, restart, tmp_path):
+    with sharded() as rb:
+        fill(rb)
+    with sharded() as rb:
+        rb.resume()
+        restart(rb, 0, partial(shutil.rmtree, tmp_path / "run" / "shard-0"))
+        expected = fill(rb, 100)
+    (rb := sharded()).resume()
+    assert held(rb) == expected
+
+
+def test_resume_comes_once_and_before_the_first_write(sharded, restart, tmp_path):
     written, resumed = sharded(), sharded(folder="other")
     written.shards[1].extend(steps(0, 5))
     written.save(tmp_path / "saved")
+    restarted = sharded(folder="third")
+    fill(restarted), restart(restarted, 0), restart(restarted, 1)
     assert resumed.resume() == 0
-    for rb in (written, resumed):
+    for rb in (written, resumed, restarted):
         with pytest.raises(RuntimeError, match="only once, and before the first write"):
             rb.resume(tmp_path / "saved")
 
@@ -117,7 +167,8 @@ def test_a_checkpoint_replaces_an_unrelated_store_only_if_that_is_older(sharded,
     with pytest.raises(ValueError, match=r"newer, another run .* shard-0, shard-1"):
         sharded(folder="newer").resume(tmp_path / "saved")
     rb = sharded(folder="older")
-    assert rb.resume(tmp_path / "saved") == 20
+    assert rb.resume(tmp_path / "saved", truncate=True) == 20
+    assert actor_of(rb, 0)[:]["next", "truncated"].nonzero()[:, 0].tolist() == [9]
     assert restart(rb, 0) == [] and held(rb) == expected
 
 

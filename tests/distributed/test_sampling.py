@@ -167,7 +167,7 @@ def test_priorities_that_are_not_finite_are_refused(sharded, value):
     rb.shards[1].extend(rows)
     rows["td_error"][2] = value
     for call in (rb.extend, rb.shards[0].extend, rb.update_tensordict_priority):
-        with pytest.raises(ValueError, match=f"1 of 5 priorities are not finite, such as {value}"):
+        with pytest.raises(ValueError, match=f"1 of 5 priorities .* finite, such as {value}"):
             call(rows.set("index", 100 + torch.arange(5)))
     assert len(rb) == 5 and (rb.sample(50)["priority_weight"] == 1).all()
     rb.shards[1].submit("update_priority", 0, value).result()

@@ -9,8 +9,8 @@ import pytest
 import torch
 from torchrl.data import PrioritizedSampler, SliceSampler
 
-from rbstorage import SchemaError, StorageWarning
-from tests.distributed.fake_ray import held, pass_time
+from rbstorage import SchemaError, StorageFullError, StorageWarning
+from tests.distributed.fake_ray import actor_of, handle_of, held, pass_time
 from tests.oracle import steps
 
 PRIORITIZED = partial(PrioritizedSampler, 100, 1, 1)
@@ -83,6 +83,61 @@ def test_an_id_that_is_used_again_does_not_join_its_earlier_episode(sharded):
     assert held(rb) == [list(range(5)), list(range(5, 25))]
 
 
+@pytest.mark.parametrize("batch", [1, 10, 60])
+def test_end_flags_within_one_id_do_not_split_it(sharded, batch):
+    rb, rows = sharded(), steps(0, 60, (4, 4))
+    rows["episode"], rows["next", "done"] = rows["step"] // 30, rows["step"][:, None] % 10 == 9
+    for part in rows.split(batch):
+        rb.extend(part)
+    assert held(rb) == [list(range(30)), list(range(30, 60))]
+
+
+def test_an_id_that_never_changes_is_warned_of(sharded):
+    rb, rows = sharded(), with_ends(steps(0, 120, (4, 4)), "flags").set("episode", torch.zeros(120))
+    rb.extend(rows[:90])
+    with pytest.warns(StorageWarning, match="overwrites itself"):
+        rb.extend(rows[90:])
+
+
+def test_new_episodes_avoid_a_shard_that_is_away(sharded):
+    rb = sharded()
+    handle_of(rb, 0).is_stuck = True
+    with pytest.warns(StorageWarning, match="has not answered"):
+        len(rb)
+    rb.extend(with_ends(steps(0, 60, (4, 4)), "flags"))
+    assert held(rb) == [[], list(range(60))]
+
+
+@pytest.mark.parametrize("ndim", [1, 2])
+@pytest.mark.parametrize("error", [StorageFullError, TimeoutError])
+def test_a_write_that_failed_in_one_shard_repeats_nothing_when_made_again(sharded, error, ndim):
+    def fail_once(*_):
+        del actor_of(rb, 1).write_once
+        raise StorageFullError("No room.")
+
+    rb, rows = sharded(ndim=ndim), with_ends(steps(0, 60, (4, 4)), "flags")
+    rows = rows if ndim == 1 else rows.reshape(2, 30)
+    if error is TimeoutError:
+        handle_of(rb, 1).late.add("write_once")
+    else:
+        actor_of(rb, 1).write_once = fail_once
+    with pytest.raises(error):
+        rb.extend(rows)
+    expected = sharded(ndim=ndim, folder="other")
+    for _ in range(2):  # Once it has succeeded, the same rows are a new write.
+        assert torch.equal(rb.extend(rows.clone()), expected.extend(rows))
+        assert held(rb) == held(expected)
+
+
+def test_other_rows_in_the_tensordict_of_a_failed_write_are_written(sharded):
+    rb, rows = sharded(1, 100), steps(0, 5, (4, 4))
+    handle_of(rb, 0).late.add("write_once")
+    with pytest.raises(TimeoutError):
+        rb.extend(rows)
+    rb.extend(rows.update_(steps(5, 10, (4, 4))))
+    assert held(rb) == [list(range(10))]
+
+
 def test_a_write_that_failed_can_be_made_again(sharded):
     rb, rows = sharded(), with_ends(steps(0, 30), "flags")
     rb.extend(rows[:10])
@@ -139,6 +194,7 @@ def test_bad_calls_are_named(sharded, tmp_path):
         (lambda: rb.sample(), ValueError, "batch_size"),
         (lambda: rb.update_priority(index, torch.ones(4)), ValueError, "5 indices, but 4"),
         (lambda: rb.update_priority(index, 1 / index), ValueError, "1 of 5 priorities .* inf"),
+        (lambda: rb.update_priority(index, index - 1), ValueError, "1 of 5 .* negative .* -1"),
         (lambda: rb.update_priority(200, 1.0), IndexError, "shard 2"),
         (lambda: rb.save(tmp_path / "run"), ValueError, "scratch_dir"),
         (lambda: pickle.dumps(rb), TypeError, r"rb\.shards"),

@@ -219,6 +219,8 @@ def test_sixty_four_storages_reach_a_forkserver_child():
         for storage in storages:
             storage.set(0, torch.tensor(1))
         context = multiprocessing.get_context("forkserver")
+        # The server outlasts this test, and each later child would import torch for itself.
+        context.set_forkserver_preload(["rbstorage.adapter.storage"])
         child = context.Process(target=add_a_row_to_each, args=(storages,))
         child.start()
         child.join()

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torchrl.data import PrioritizedSampler, RayReplayBuffer, SliceSampler, TensorDictReplayBuffer
 
+from rbstorage.format.schema import Key
+
 WEIGHT_KEY = "priority_weight"
 
 
@@ -73,11 +75,11 @@ def slices_of(sampler: Any, slice_len: int) -> Iterator[None]:
 
 
 def check_priorities(priorities: torch.Tensor) -> None:
-    """torchrl takes any, and one that is not finite spoils every later sample."""
-    if len(wrong := priorities[~priorities.isfinite()]):
+    """torchrl takes any, and one that is negative or not finite spoils every later sample."""
+    if len(wrong := priorities[~priorities.isfinite() | (priorities < 0)]):
         raise ValueError(
-            f"{len(wrong):,} of {priorities.numel():,} priorities are not finite, such as "
-            f"{wrong[0].item()}. Nothing was changed. Check the loss that they come from."
+            f"{len(wrong):,} of {priorities.numel():,} priorities are negative or not finite, such "
+            f"as {wrong[0].item()}. Nothing was changed. Check the loss that they come from."
         )
 
 
@@ -115,15 +117,18 @@ def index_of_write(rb: Any, method: str, data: Any, rows_before: int) -> Any:
     return rb.writer._replicate_index(steps % capacity)
 
 
-def episode_keys(sampler: Any) -> tuple[list[Any], list[Any]]:
+def episode_keys(sampler: Any) -> tuple[list[Key], list[Key]]:
     """The keys of trajectory ids, of which the first that is present counts, and of end flags."""
-    ids, flags = [("collector", "traj_ids"), "episode"], [("next", "done")]
-    if not isinstance(sampler, SliceSampler):
-        return ids, flags
-    own_flags = getattr(sampler, "end_keys", None) or [sampler.end_key]
-    if sampler.traj_key is not None:
-        return [sampler.traj_key], [key for key in own_flags if key is not None]
-    return ids, [key for key in own_flags if key is not None]
+    ids: list[Any] = [("collector", "traj_ids"), "episode"]
+    flags: list[Any] = [("next", "done")]
+    if isinstance(sampler, SliceSampler):
+        ids = ids if sampler.traj_key is None else [sampler.traj_key]
+        flags = getattr(sampler, "end_keys", None) or [sampler.end_key]
+    return _as_tuples(ids), _as_tuples(flags)
+
+
+def _as_tuples(keys: list[Any]) -> list[Key]:
+    return [(key,) if isinstance(key, str) else tuple(key) for key in keys if key is not None]
 
 
 class ActorBuffer(TensorDictReplayBuffer):

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from rbstorage.cli.drawing import animation, rows, sheet
 from rbstorage.cli.output import UsageError
-from rbstorage.errors import CorruptStoreError
+from rbstorage.errors import CorruptStoreError, fault_of
 from rbstorage.snapshot import Snapshot, open_live, read_live
 
 
@@ -74,8 +74,8 @@ def draw(
         after = open_live(root)
         if before and after and before.tally.rows_written != after.tally.rows_written:
             raise UsageError(
-                f"The run in {root} kept writing, and the rows could not be read between its "
-                "writes. Draw a checkpoint, or see whether `rbstorage verify` finds damage."
+                f"{fault_of(error)} The run in {root} kept writing meanwhile, which can look like "
+                "damage. Draw a checkpoint, or see whether `rbstorage verify` finds the same."
             ) from error
         raise
     if not lines:
