@@ -9,7 +9,6 @@ import numpy as np
 from rbstorage.adapter.compat import buffers, catch_up
 from rbstorage.errors import warn
 from rbstorage.format.manifest import Column
-from rbstorage.format.schema import Key
 from rbstorage.store import RowMarks, Store
 
 _END_FLAGS = ("truncated", "done")
@@ -35,45 +34,48 @@ def marks_of(columns: Sequence[Column]) -> RowMarks:
     return RowMarks(end_flags(columns), catch_up.index_column(columns))
 
 
-def end_cut_episodes(
-    rb: Any,
-    store: Store,
-    truncate: bool | None,
-    keys: tuple[Sequence[Key], Sequence[Key]] = ((TRAJECTORY_IDS,), ()),
-) -> None:
-    """After a restart, the collector's first episode follows the last row of each environment.
-
-    `keys` are those of ids, of which the first that is present counts, and of further end flags.
-    """
+def end_cut_episodes(rb: Any, store: Store, truncate: bool | None) -> None:
+    """After a restart, the collector's first episode follows the last row of each environment."""
     reads_trajectories = buffers.reads_trajectories(rb)
     if not (truncate or (truncate is None and reads_trajectories)):
         return
-    schema, flags = store.schema, end_flags(store.schema.columns)
-    id_columns, further = ([schema.by_key[k] for k in each if k in schema.by_key] for each in keys)
-    flags += [c for c in further if c not in flags and math.prod(c.row_shape) == 1]
+    schema, keys = store.schema, buffers.episode_keys(rb.sampler)
+    id_columns, named = ([schema.by_key[k] for k in each if k in schema.by_key] for each in keys)
     last_step = store.last_step % (store.length // schema.width)
-    rows = _unfinished(store, last_step * schema.width + np.arange(schema.width), flags)
+    last_rows = last_step * schema.width + np.arange(schema.width)
+    groups = _groups_of_flags(end_flags(schema.columns), named)
+    cut = [(flags, _unfinished(store, last_rows, flags)) for flags in groups]
     if not truncate:
-        if len(rows):
+        if not cut or any(len(rows) for _, rows in cut):
             warn(
                 "The last episode in the buffer is unfinished, so a sampled slice may join it to "
                 "the next one that is written. Pass truncate=True to rbstorage.resume to end it "
                 "there. If your environments go on from where they were, pass truncate=False."
             )
         return
-    if flags:
+    for flags, rows in cut:
         store.patch_durably(rows, {c: np.ones((len(rows), *c.row_shape), c.dtype) for c in flags})
-    else:
+    if not cut:
         warn('truncate=True has nothing to mark: no "done" or "truncated" has one value a row.')
     ids = next(iter(id_columns), None)
     if reads_trajectories and ids and ids.field.dtype == "int64" and ids.row_bytes == 8:
         _relabel_last_trajectories(store, ids, last_step)
 
 
+def _groups_of_flags(usual: list[Column], named: list[Column]) -> list[list[Column]]:
+    """The usual end flags, and apart from them those that a sampler reads in their place.
+
+    "terminated" is never set: it would tell a loss that no reward follows the row.
+    """
+    own = [c for c in named if math.prod(c.row_shape) == 1 and c.field.key[-1] != "terminated"]
+    reads_usual = any(column in usual for column in own)
+    return [flags for flags in (usual, [] if reads_usual else own) if flags]
+
+
 def _unfinished(store: Store, rows: np.ndarray, flags: list[Column]) -> np.ndarray:
     done = [column for column in flags if column.field.key[-1] == "done"] or flags
     are_set = [values.reshape(len(rows), -1).all(axis=1) for values in store.read(rows, done)]
-    return rows[~np.all(are_set, axis=0)] if done else rows
+    return rows[~np.all(are_set, axis=0)]
 
 
 def _relabel_last_trajectories(store: Store, column: Column, last_step: int) -> None:

@@ -21,7 +21,7 @@ from rbstorage.adapter import SafeMemmapStorage, resume, save
 from rbstorage.adapter.compat import sharding
 from rbstorage.adapter.episodes import end_cut_episodes
 from rbstorage.adapter.tree import to_tensor
-from rbstorage.distributed import batches
+from rbstorage.distributed import batches, placement
 from rbstorage.distributed.placement import Node, SavedPart, checkpoints_in, saved_part, shard_path
 from rbstorage.distributed.write_log import WriteLog
 from rbstorage.errors import StorageFullError, StorageWarning, warn
@@ -124,7 +124,7 @@ class ShardActor(sharding.ActorBuffer):
         if len(self.storage) and (restart.has_moved or self._source == CHECKPOINT):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", StorageWarning)  # Rows may have no flags to set.
-                end_cut_episodes(self, self._store, True, sharding.episode_keys(self.sampler))
+                end_cut_episodes(self, self._store, True)
 
     def _saved_path(self, part: SavedPart | None) -> Path | None:
         """None unless this node sees the part, as this run has saved it or resumed from it."""
@@ -133,8 +133,9 @@ class ShardActor(sharding.ActorBuffer):
         path = shard_path(part.parent, self._number)
         if not paths.exists(atomic_dir.whereabouts(path)):
             return None
-        if saved_part(part.parent, self._number) != part:
-            warn(f"{path} is no longer the checkpoint that this run had there, and is not used.")
+        found = saved_part(part.parent, self._number)
+        if found != part and not placement.is_saved_by(self._config.run, path):
+            warn(f"Another run has saved the checkpoint in {path}, so it is not used.")
             return None
         return path
 
@@ -147,6 +148,11 @@ class ShardActor(sharding.ActorBuffer):
         elif self._source == NOWHERE:  # So it has not called `loads`.
             self._source = DIRECTORY
         self._claim()
+
+    def dumps(self, path: Any) -> None:
+        # The trainer may never hear of this save, so the checkpoint itself says whose it is.
+        super().dumps(path)
+        placement.mark_saved_by(self._config.run, path)
 
     def loads(self, path: Any) -> None:
         super().loads(path)
@@ -220,7 +226,7 @@ class ShardActor(sharding.ActorBuffer):
                 return getattr(self, method)(data, **options)
 
     def latest_rows(self, keys: list[Key], count: int) -> tuple[int, TensorDict]:
-        """Its length, and those of `keys` that are plain arrays, in the order of writing."""
+        """The shard's length, and its last `count` rows, with only the plain arrays of `keys`."""
         store, count = self._store, min(count, len(self))
         if not count:
             return 0, TensorDict(batch_size=[0])

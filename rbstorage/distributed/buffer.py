@@ -19,8 +19,9 @@ from torchrl.data import PrioritizedSampler
 from torchrl.data.replay_buffers import Sampler
 
 from rbstorage.adapter import SafeMemmapStorage, SavesItself
+from rbstorage.adapter.compat.buffers import episode_keys
 from rbstorage.adapter.compat.catch_up import check_capacity
-from rbstorage.adapter.compat.sharding import check_priorities, episode_keys
+from rbstorage.adapter.compat.sharding import check_priorities
 from rbstorage.distributed import placement
 from rbstorage.distributed.actor import Config
 from rbstorage.distributed.recovery import Found, Recovery
@@ -149,9 +150,11 @@ class ShardedReplayBuffer(SavesItself):
                 f"{given or 'a ' + type(data).__name__}."
             )
         self._supervisor.check_open()
-        index = self._writer.extend(data, options)
+        # Both may raise, so they come before any shard has its part.
         self._supervisor.give_warnings()
-        return index
+        if self._is_prioritized and self.priority_key in data.keys(include_nested=True):
+            check_priorities(data[self.priority_key])
+        return self._writer.extend(data, options)
 
     def add(self, data: TensorDictBase) -> torch.Tensor:
         """As `extend`, for one time step."""
@@ -257,6 +260,7 @@ class ShardedReplayBuffer(SavesItself):
         if checkpoint == self._directory:
             raise ValueError(f"{checkpoint} is the scratch_dir. Save to another path.")
         self._prefetcher.drop()  # It would take the saving shards for lost.
+        self._recovery.note_saving(checkpoint)
         for number, part in self._call("save_to", self._for_all(checkpoint)):
             self._recovery.note_saved(number, part)
 
@@ -276,10 +280,11 @@ class ShardedReplayBuffer(SavesItself):
             RuntimeError: if this buffer has been written to, or has resumed already.
         """
         path = None if checkpoint is None else _on_every_node("checkpoint", checkpoint)
-        numbers = self._recovery.still_to_resume(self._ask_all("report"))
+        numbers = self._recovery.still_to_resume(reports := self._ask_all("report"))
+        has_rows = any(report.rows for report in reports)
         surveys = self._ask_all("checkpoints_in", path) if path else []
         saved = Found(path, placement.newest_of_each(surveys))
-        origin, stale = self._recovery.choose_run(self._supervisor.earlier_stores, saved)
+        origin, stale = self._recovery.choose_run(self._supervisor.earlier_stores, saved, has_rows)
         arguments = {number: (origin, path, number in stale, truncate) for number in numbers}
         self._prefetcher.drop()
         for number, (report, part) in self._call("resume_from", arguments):

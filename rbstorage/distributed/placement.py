@@ -15,8 +15,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rbstorage.format.history import History
-from rbstorage.format.paths import SNAPSHOT_DIR
-from rbstorage.snapshot import is_blank, manifest_in
+from rbstorage.format.paths import SAVED_BY_FILE, SNAPSHOT_DIR
+from rbstorage.snapshot import Folder, is_blank, manifest_in
 from rbstorage.system import atomic_dir, paths
 from rbstorage.system.directory import Directory
 
@@ -85,6 +85,22 @@ def checkpoints_in(parent: str) -> dict[int, History]:
 
 def saved_part(parent: str, number: int) -> SavedPart:
     return SavedPart(parent, _saved_histories(parent, [number]).get(number))
+
+
+def mark_saved_by(run: bytes, checkpoint: Path) -> None:
+    Directory(checkpoint).create(SAVED_BY_FILE, [(0, [_mark(run, checkpoint)])])
+
+
+def is_saved_by(run: bytes, checkpoint: Path) -> bool:
+    folder = atomic_dir.whereabouts(checkpoint)
+    mark = _mark(run, folder)
+    return Folder(Directory(folder)).read(SAVED_BY_FILE, 0, len(mark)) == mark
+
+
+def _mark(run: bytes, checkpoint: Path) -> bytes:
+    """It names the store's start too, since an ordinary buffer's save would keep the file."""
+    manifest = manifest_in(Directory(checkpoint / "storage" / SNAPSHOT_DIR))
+    return f"{run.hex()} {manifest.history.started if manifest else 0}\n".encode()
 
 
 def find_homes(nodes: list[Node], scratch_dir: str, timeout: float) -> dict[int, Home]:

@@ -71,6 +71,12 @@ class Recovery:
             self._highest_priority = priority
         return is_highest
 
+    def note_saving(self, checkpoint: str) -> None:
+        """A first save may land without an answer. A restart then knows where to look."""
+        for number in range(self._shard_count):
+            if self._checkpoints.get(number) is None:
+                self._checkpoints[number] = SavedPart(checkpoint, None)
+
     def note_saved(self, number: int, checkpoint: SavedPart) -> None:
         self._checkpoints[number] = checkpoint
 
@@ -80,17 +86,20 @@ class Recovery:
         return [number for number in range(self._shard_count) if number not in self._resumed]
 
     def still_to_resume(self, reports: list[Report]) -> list[int]:
-        """A shard may have its rows from a `resume` that gave up waiting for it."""
+        """The shards to ask. One may have rows already, from a `resume` that timed out."""
         numbers = self._not_resumed
         sources = {reports[number].source for number in numbers if reports[number].rows}
         if not numbers or NOWHERE in sources or (sources and not self._has_chosen_run):
             raise RuntimeError("Call resume only once, and before the first write.")
         return numbers
 
-    def choose_run(self, stores: Found, saved: Found) -> tuple[str, set[int]]:
-        """The origin to go on with, and the shards whose store is an older, unrelated run's."""
+    def choose_run(self, stores: Found, saved: Found, has_rows: bool) -> tuple[str, set[int]]:
+        """The origin to go on with, and the shards whose store is an older, unrelated run's.
+
+        Once a shard has rows from a `resume`, a later call can only go on with the same run.
+        """
         origin = saved.newest_origin() or stores.newest_origin() or self._origin
-        if any(report.rows for report in self._resumed.values()):
+        if has_rows:
             origin = self._origin
         count = max(stores.of_run(origin) | saved.of_run(origin), default=0) + 1
         if count > self._shard_count:

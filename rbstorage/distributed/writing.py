@@ -10,7 +10,6 @@ A *run* is the rows of one episode that lie next to each other in a write.
 import collections
 import contextlib
 import hashlib
-import pickle
 import threading
 import uuid
 from collections.abc import Callable, Sequence
@@ -19,8 +18,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from tensordict import is_leaf_nontensor
 
-from rbstorage.distributed import batches
+from rbstorage.adapter.tree import to_array
 from rbstorage.distributed.sampling import Indices
 from rbstorage.distributed.shard import Shard, results_of
 from rbstorage.errors import SchemaError, warn
@@ -45,7 +45,7 @@ class _Unfinished(NamedTuple):
 
 
 class Router:
-    """For `ndim=1`. It counts only the rows that a shard has taken."""
+    """For `ndim=1`. `route` plans a write, and `note_written` counts the parts that landed."""
 
     def __init__(
         self,
@@ -118,7 +118,8 @@ class Router:
     ) -> Sequence[int]:
         """Neighbouring rows with one id are one trajectory to a sampler, whatever their flags.
 
-        So a run lies next to rows with its id exactly if it would in one buffer.
+        So if the previous run had this id, use its shard. Otherwise avoid the shards whose last
+        rows have this id.
         """
         if run.episode is None:
             return serving
@@ -182,7 +183,7 @@ class ShardWriter:
             try:
                 self._send(write, data, options)
             except BaseException:
-                with contextlib.suppress(Exception):  # Rows that cannot be packed were not sent.
+                with contextlib.suppress(Exception):  # Rows that cannot be read were not sent.
                     self._failed = {_digest(data): write}
                 raise
         return self._index_of(write, data)
@@ -214,7 +215,7 @@ class ShardWriter:
         return index
 
     def find_unfinished_episodes(self) -> None:
-        """After a resume."""
+        """Tell the router how the resumed shards end, so that episodes go on where they were."""
         if self._indices.ndim > 1:
             return
         arguments = ("latest_rows", self._router.keys, _MOST_UNFINISHED)
@@ -226,7 +227,16 @@ class ShardWriter:
 
 def _digest(data: Any) -> bytes:
     """By content, since collectors fill one tensordict over and over."""
-    return hashlib.sha256(pickle.dumps(batches.pack(data))).digest()
+    digest = hashlib.sha256()
+    leaves = dict(data.items(include_nested=True, leaves_only=True, is_leaf=is_leaf_nontensor))
+    for key in sorted(leaves, key=str):
+        leaf = leaves[key]
+        digest.update(f"{key} {leaf.shape}".encode())
+        if isinstance(leaf, torch.Tensor):
+            digest.update(to_array(leaf).tobytes())
+        else:
+            digest.update(repr(leaf.tolist()).encode())
+    return digest.digest()
 
 
 def _places_of(runs: list[Run]) -> slice | torch.Tensor:

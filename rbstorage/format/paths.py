@@ -25,6 +25,8 @@ TORCHRL_ENTRIES = frozenset(
 BUFFER_DIGESTS_FILE = "rbchecksums.json"
 # Beside the store of each shard of a `ShardedReplayBuffer`, while that runs.
 WRITE_LOG_FILE = "rbwrites"
+# In the checkpoint of each shard.
+SAVED_BY_FILE = "rbsavedby"
 
 FOLDER = re.compile(rf"{PRIVATE_DIR}|rb_planes_\d+|rb_\d+_[a-z0-9_]*")
 SHARD = re.compile(rf"{PRIVATE_DIR}/\d+\.shard|rb_planes_\d+/c(\.\d+)+")

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from torchrl.data import PrioritizedSampler, TensorDictReplayBuffer
+from torchrl.data import PrioritizedSampler, SliceSampler, TensorDictReplayBuffer
 
 import rbstorage
 from rbstorage import SafeMemmapStorage, StorageWarning
@@ -116,8 +116,65 @@ def test_a_restart_ignores_a_checkpoint_that_another_run_has_replaced(
         other.resume(tmp_path / "saved")
         fill(other, 100)
         other.save(tmp_path / "saved")
-    assert "no longer the checkpoint" in restart(rb, 0, remove)[-1]
+    assert "Another run has saved the checkpoint" in restart(rb, 0, remove)[-1]
     assert held(rb)[0] == (expected[0] if has_directory else [])
+
+
+@pytest.mark.parametrize("has_resumed", [True, False])
+def test_a_restart_uses_a_save_that_was_never_answered(sharded, restart, tmp_path, has_resumed):
+    if has_resumed:
+        with sharded() as rb:
+            fill(rb), rb.save(tmp_path / "saved")
+    rb = sharded()
+    if has_resumed:
+        rb.resume(tmp_path / "saved")
+    expected = fill(rb, 100)
+    handle_of(rb, 0).late.add("save_to")
+    with pytest.raises(TimeoutError):
+        rb.save(tmp_path / "saved")
+    (warning,) = restart(rb, 0, partial(shutil.rmtree, tmp_path / "run" / "shard-0"))
+    assert "from its checkpoint" in warning and held(rb) == expected
+
+
+def test_a_resume_that_timed_out_cannot_go_on_with_another_run(sharded, tmp_path):
+    for first in (100, 0):
+        with sharded(folder=f"run-{first}") as rb:
+            expected = fill(rb, first)
+            rb.save(tmp_path / f"saved-{first}")
+    rb = sharded()
+    for number in range(2):
+        handle_of(rb, number).late.add("resume_from")
+    with pytest.raises(TimeoutError):
+        rb.resume(tmp_path / "saved-0")
+    with pytest.raises(ValueError, match="saved-100, another run"):
+        rb.resume(tmp_path / "saved-100")
+    assert rb.resume(tmp_path / "saved-0") == 20 and held(rb) == expected
+
+
+@pytest.mark.parametrize("is_done", [False, True])
+@pytest.mark.parametrize(
+    "keys", [{}, {"traj_key": "game"}, {"end_key": "over"}, {"end_key": ("next", "done")}], ids=str
+)
+def test_no_slice_joins_a_truncated_episode_to_the_next(sharded, keys, is_done):
+    make = partial(sharded, 1, 100, sampler=partial(SliceSampler, slice_len=2, **keys))
+    rows = steps(0, 30, (4, 4))
+    rows["over"] = rows["step"][:, None] < 0
+    rows["next", "done"] = (rows["step"][:, None] == 9) & is_done
+    rows[keys.get("traj_key", "episode")] = rows["step"] * 0
+    with make() as rb:
+        rb.extend(rows[:10])
+    (rb := make()).resume(truncate=True)
+    rb.extend(rows[20:])
+    assert (rb.sample(600)["step"].view(-1, 2).diff() == 1).all()
+
+
+def test_a_truncated_episode_is_not_marked_as_terminated(sharded):
+    sampler = partial(SliceSampler, slice_len=2, end_key=("next", "terminated"))
+    with sharded(1, 100, sampler=sampler) as rb:
+        rb.extend(steps(0, 10, (4, 4)).set(("next", "terminated"), torch.zeros(10, 1).bool()))
+    (rb := sharded(1, 100, sampler=sampler)).resume(truncate=True)
+    last = actor_of(rb, 0)[9]["next"]
+    assert last["truncated"] and not last["terminated"]
 
 
 def test_a_shard_that_restarts_empty_still_belongs_to_the_resumed_run(sharded, restart, tmp_path):

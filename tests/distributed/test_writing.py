@@ -3,10 +3,12 @@
 import pickle
 import subprocess
 import sys
+import warnings
 from functools import partial
 
 import pytest
 import torch
+from tensordict import NonTensorStack, lazy_stack
 from torchrl.data import PrioritizedSampler, SliceSampler
 
 from rbstorage import SchemaError, StorageFullError, StorageWarning
@@ -127,6 +129,32 @@ def test_a_write_that_failed_in_one_shard_repeats_nothing_when_made_again(sharde
     for _ in range(2):  # Once it has succeeded, the same rows are a new write.
         assert torch.equal(rb.extend(rows.clone()), expected.extend(rows))
         assert held(rb) == held(expected)
+
+
+@pytest.mark.parametrize("stack", [torch.stack, lazy_stack])
+def test_a_failed_write_is_known_by_its_rows_however_they_are_built(sharded, stack):
+    def build(keys):
+        rows = with_ends(steps(0, 60, (4, 4)), "flags")
+        for key in keys:
+            rows[key] = NonTensorStack(*[f"{key} {row % 2}" for row in range(60)])
+        return stack([row.clone() for row in rows])
+
+    handle_of(rb := sharded(), 1).late.add("write_once")
+    with pytest.raises(TimeoutError):
+        rb.extend(build(["task", "hint"]))
+    rb.extend(build(["hint", "task"]))
+    assert held(rb) == [[*range(30)], [*range(30, 60)]]
+
+
+def test_a_wrong_priority_or_a_warning_that_raises_comes_before_any_write(sharded, cluster):
+    rb, rows = sharded(sampler=PRIORITIZED), with_ends(steps(0, 60, (4, 4)), "flags")
+    with pytest.raises(ValueError, match="Nothing was changed"):
+        rb.extend(rows.clone().set("td_error", 45.0 - rows["step"]))
+    pass_time(rb), cluster.kill(handle_of(rb, 0)), pass_time(rb)
+    with warnings.catch_warnings(), pytest.raises(StorageWarning, match="has died"):
+        warnings.simplefilter("error", StorageWarning)
+        rb.extend(rows)
+    assert held(rb) == [[], []]
 
 
 def test_other_rows_in_the_tensordict_of_a_failed_write_are_written(sharded):

@@ -6,6 +6,8 @@ from typing import Any
 
 from torchrl.data import RoundRobinWriter, SliceSampler, TensorDictMaxValueWriter
 
+from rbstorage.format.schema import Key
+
 # Room for the small files of a sampler and a writer.
 _FIXED_BYTES = 2**16
 
@@ -53,6 +55,20 @@ def reads_trajectories(rb: Any) -> bool:
     unit = getattr(rb, "_sample_unit", None)
     is_one_row = unit is None or type(unit).__name__ == "Transition"
     return isinstance(rb._sampler, SliceSampler) or not is_one_row
+
+
+def episode_keys(sampler: Any) -> tuple[list[Key], list[Key]]:
+    """The keys of trajectory ids, of which the first that is present counts, and of end flags."""
+    ids: list[Any] = [("collector", "traj_ids"), "episode"]
+    flags: list[Any] = [("next", "done")]
+    if isinstance(sampler, SliceSampler):
+        ids = ids if sampler.traj_key is None else [sampler.traj_key]
+        flags = getattr(sampler, "end_keys", None) or [sampler.end_key]
+    return _as_tuples(ids), _as_tuples(flags)
+
+
+def _as_tuples(keys: list[Any]) -> list[Key]:
+    return [(key,) if isinstance(key, str) else tuple(key) for key in keys if key is not None]
 
 
 def save_hooks(checkpointer: Any) -> Sequence[Any]:

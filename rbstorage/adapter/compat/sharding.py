@@ -9,8 +9,6 @@ import numpy as np
 import torch
 from torchrl.data import PrioritizedSampler, RayReplayBuffer, SliceSampler, TensorDictReplayBuffer
 
-from rbstorage.format.schema import Key
-
 WEIGHT_KEY = "priority_weight"
 
 
@@ -115,20 +113,6 @@ def index_of_write(rb: Any, method: str, data: Any, rows_before: int) -> Any:
     capacity, first = storage._max_size_along_dim0(), rows_before // storage._width
     steps = first if method == "add" else first + torch.arange(data.shape[storage.ndim - 1])
     return rb.writer._replicate_index(steps % capacity)
-
-
-def episode_keys(sampler: Any) -> tuple[list[Key], list[Key]]:
-    """The keys of trajectory ids, of which the first that is present counts, and of end flags."""
-    ids: list[Any] = [("collector", "traj_ids"), "episode"]
-    flags: list[Any] = [("next", "done")]
-    if isinstance(sampler, SliceSampler):
-        ids = ids if sampler.traj_key is None else [sampler.traj_key]
-        flags = getattr(sampler, "end_keys", None) or [sampler.end_key]
-    return _as_tuples(ids), _as_tuples(flags)
-
-
-def _as_tuples(keys: list[Any]) -> list[Key]:
-    return [(key,) if isinstance(key, str) else tuple(key) for key in keys if key is not None]
 
 
 class ActorBuffer(TensorDictReplayBuffer):
