@@ -34,6 +34,17 @@ def fault_of(error: Exception) -> str:
     return str(vars(error).get("fault", error))
 
 
+def max_size_error(message: str, needed: int) -> ValueError:
+    """A caller whose `max_size` counts other rows can get `needed` back with `max_size_needed`."""
+    error = ValueError(message)
+    vars(error)["needed"] = needed
+    return error
+
+
+def max_size_needed(error: ValueError) -> int | None:
+    return vars(error).get("needed")
+
+
 def warn(message: str) -> None:
     """Give a StorageWarning that points at the user's own line."""
     frame: FrameType | None = sys._getframe()

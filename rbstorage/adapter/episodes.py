@@ -12,7 +12,6 @@ from rbstorage.format.manifest import Column
 from rbstorage.store import RowMarks, Store
 
 _END_FLAGS = ("truncated", "done")
-TRAJECTORY_IDS = ("collector", "traj_ids")
 # Any worker may write first, so the next id can be any that a collector reaches.
 _FIRST_UNUSED_ID = 2**30
 

@@ -10,7 +10,7 @@ from torchrl.data import RoundRobinWriter
 
 from rbstorage.adapter.compat import buffers, catch_up
 from rbstorage.adapter.compat.priorities import Priorities, has_priorities, saved_priorities
-from rbstorage.adapter.episodes import TRAJECTORY_IDS, end_flags, marks_of
+from rbstorage.adapter.episodes import end_flags, marks_of
 from rbstorage.adapter.stock import stock_numbers
 from rbstorage.adapter.storage import SafeMemmapStorage
 from rbstorage.adapter.tree import check_containers
@@ -140,11 +140,11 @@ class Restart:
             if not is_ours or not has_priorities(self._rb.sampler, checkpoint):
                 return None
             saved = _snapshot(checkpoint)
-            theirs = _identities(saved, stored_records(saved))
+            theirs = _identities(saved, stored_records(saved), self._rb.sampler)
         except CorruptStoreError as error:
             warn(f"The priorities and transforms may not be as they were saved: {fault_of(error)}")
             return None
-        ours = _identities(found.snapshot, found.records)[found.rows]
+        ours = _identities(found.snapshot, found.records, self._rb.sampler)[found.rows]
         _, kept, saved_rows = np.intersect1d(ours, theirs, return_indices=True)
         rows = kept if found.must_move else found.rows[kept]
         return saved_priorities(self._rb.sampler, checkpoint, saved_rows, rows)
@@ -185,11 +185,12 @@ def _describe(found: Survivors, checkpoint: Path) -> str:
     return f"an earlier run's {rows}" if theirs.started > ours.started else rows
 
 
-def _identities(snapshot: Snapshot, records: np.ndarray) -> np.ndarray:
+def _identities(snapshot: Snapshot, records: np.ndarray, sampler: Any) -> np.ndarray:
     """A checksum for each row, without the keys that a restart may have changed."""
     columns = snapshot.manifest.columns
     changing = [*end_flags(columns), catch_up.index_column(columns)]
-    lasting = [c for c in columns if c not in changing and c.field.key != TRAJECTORY_IDS]
+    ids, flags = buffers.episode_keys(sampler)
+    lasting = [c for c in columns if c not in changing and c.field.key not in (*ids, *flags)]
     return true_records(snapshot, records, lasting)[:, CHECKSUM]
 
 

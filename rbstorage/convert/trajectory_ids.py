@@ -4,12 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rbstorage.adapter.episodes import TRAJECTORY_IDS
 from rbstorage.convert.source import ConvertError, Source
 from rbstorage.format.schema import CARRIERS, Field, Key, show_key
 
 # SliceSampler looks for the first two, and `split_trajectories` for the third.
-_ID_KEYS = (TRAJECTORY_IDS, ("episode",), ("traj_ids",))
+_ID_KEYS = (("collector", "traj_ids"), ("episode",), ("traj_ids",))
 
 
 def shifted(ids: np.ndarray, offset: int) -> np.ndarray:

@@ -24,7 +24,7 @@ from rbstorage.adapter.tree import to_tensor
 from rbstorage.distributed import batches, placement
 from rbstorage.distributed.placement import Node, SavedPart, checkpoints_in, saved_part, shard_path
 from rbstorage.distributed.write_log import WriteLog
-from rbstorage.errors import StorageFullError, StorageWarning, warn
+from rbstorage.errors import StorageFullError, StorageWarning, max_size_needed, warn
 from rbstorage.format.history import History
 from rbstorage.format.schema import Key
 from rbstorage.snapshot import Stats
@@ -198,6 +198,20 @@ class ShardActor(sharding.ActorBuffer):
             shard = f"Shard {self._number} of {self._config.shard_count} on {self._node.name}"
             raise StorageFullError(f"{shard}: {error} These sizes are of one shard.") from None
 
+    @contextlib.contextmanager
+    def _naming_the_whole_size(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            if (needed := max_size_needed(error)) is None:
+                raise
+            config = self._config
+            raise ValueError(
+                f"What shard {self._number} resumes from needs shards of {needed:,} rows, but this "
+                f"buffer's have {config.shard_rows:,}. With shard_count={config.shard_count}, "
+                f"resume with max_size={needed * config.shard_count:_}."
+            ) from None
+
     def report(self) -> Report:
         root = self._store.root
         volume = f"{process.boot_id()}:{Directory(root).device()}"
@@ -282,7 +296,7 @@ class ShardActor(sharding.ActorBuffer):
         """
         self._origin = origin
         path = None if checkpoint is None else shard_path(checkpoint, self._number)
-        with self._naming_the_node(), self._collecting_warnings():
+        with self._naming_the_node(), self._naming_the_whole_size(), self._collecting_warnings():
             if self._source == NOWHERE and is_stale:
                 with self._store.replacing_earlier_store():
                     self.loads(path)

@@ -1,6 +1,7 @@
 """`ShardedReplayBuffer`."""
 
 import atexit
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -58,7 +59,7 @@ class ShardedReplayBuffer(SavesItself):
 
     Attributes:
         shards: a `RayReplayBuffer` for each shard, which a collector can write to.
-        beta: set it to replace the `beta` of prioritized samplers.
+        beta: None at first. Set it to replace the `beta` of prioritized samplers.
 
     Raises:
         TypeError, ValueError: for an argument that is unknown, or has a wrong value.
@@ -99,8 +100,7 @@ class ShardedReplayBuffer(SavesItself):
         depth = parse_whole_number("prefetch", prefetch or 0, 0, 2**10)
         if depth and self.batch_size is None:
             raise ValueError("prefetch needs a batch_size.")
-        if not 0 < (timeout := float(timeout)) < math.inf:
-            raise ValueError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+        timeout = _timeout(timeout)
         self.priority_key, self.max_size = priority_key, count * shard_rows
         self.beta: float | None = None
 
@@ -335,6 +335,13 @@ def _batch_size(value: Any) -> int:
     return parse_whole_number("batch_size", value, 1, MAX_ROWS)
 
 
+def _timeout(value: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if 0 < (seconds := float(value)) < math.inf:
+            return seconds
+    raise ValueError(f"timeout must be a number of seconds above 0, not {value!r}.")
+
+
 def _on_every_node(name: str, path: Any) -> str:
     """Nodes have other working directories than this process, and perhaps other homes."""
     text = paths.as_text(path)
@@ -345,7 +352,10 @@ def _on_every_node(name: str, path: Any) -> str:
 
 def _check_storage_options(rows: int, directory: str, options: dict[str, Any]) -> int:
     """Here, where the error is quick and plain. Returns `ndim`."""
-    inspect.signature(SafeMemmapStorage).bind(rows, **options)
+    if unknown := options.keys() - inspect.signature(SafeMemmapStorage).parameters.keys():
+        raise TypeError(
+            f"Neither ShardedReplayBuffer nor SafeMemmapStorage has an argument {min(unknown)!r}."
+        )
     known = inspect.signature(parse_options).parameters
     ours = {name: value for name, value in options.items() if name in known}
     return parse_options(rows, scratch_dir=directory, **ours).ndim

@@ -48,6 +48,18 @@ def test_resuming_with_fewer_shards_is_refused(sharded, tmp_path, source):
         fewer.resume(None if source == "run" else tmp_path / "saved")
 
 
+@pytest.mark.parametrize(("source", "needed"), [("run", 200), ("saved", 20)])
+def test_the_size_to_resume_with_is_that_of_the_whole_buffer(sharded, tmp_path, source, needed):
+    with sharded(2, 200) as rb:
+        expected = fill(rb)
+        rb.save(tmp_path / "saved")
+    folder, checkpoint = ("run", None) if source == "run" else ("new", tmp_path / "saved")
+    with sharded(2, 10, folder=folder) as rb, pytest.raises(ValueError, match=f"size={needed}\\."):
+        rb.resume(checkpoint)
+    (rb := sharded(2, needed, folder=folder)).resume(checkpoint)
+    assert held(rb) == expected
+
+
 def test_shards_that_a_resumed_run_adds_belong_to_it(sharded):
     with sharded() as rb:
         fill(rb)

@@ -200,12 +200,13 @@ def test_a_shards_own_warnings_reach_the_trainer_once(sharded, warnings_of):
     ("options", "kind", "message"),
     [
         ({"shard_count": 0}, ValueError, "shard_count"),
-        ({"compresion": "zstd"}, TypeError, "compresion"),
+        ({"compresion": "zstd"}, TypeError, "ShardedReplayBuffer .* 'compresion'"),
         ({"disk_budget": "lots"}, ValueError, "disk_budget"),
         ({"sampler": partial(PrioritizedSampler, 99, 1, 1)}, ValueError, "max_capacity=100"),
         ({"sampler": "uniform"}, TypeError, "sampler"),
         ({"prefetch": 2}, ValueError, "batch_size"),
         ({"timeout": 0}, ValueError, "timeout"),
+        ({"timeout": None}, ValueError, "timeout"),
     ],
 )
 def test_bad_arguments_are_named_before_any_actor_starts(sharded, tmp_path, options, kind, message):

@@ -13,7 +13,7 @@ from typing import Protocol
 
 import numpy as np
 
-from rbstorage.errors import CorruptStoreError, StorageFullError, warn
+from rbstorage.errors import CorruptStoreError, StorageFullError, max_size_error, warn
 from rbstorage.format import files
 from rbstorage.format.backends import BACKENDS
 from rbstorage.format.durability.checksums import NUMBER, numbers_in_ring_order
@@ -159,9 +159,10 @@ class Loader:
             )
         shape = ring_shape(options.max_size, saved_shape[1:])
         if length > math.prod(shape):
-            raise ValueError(
+            raise max_size_error(
                 f"The checkpoint holds {length:,} rows, but max_size is {options.max_size:,}. "
-                f"Load it into a storage with max_size={length:_} or more."
+                f"Load it into a storage with max_size={length:_} or more.",
+                length,
             )
         return shape
 

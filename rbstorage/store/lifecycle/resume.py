@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rbstorage.errors import StorageFullError
+from rbstorage.errors import StorageFullError, max_size_error
 from rbstorage.format import files
 from rbstorage.format.manifest import CHECKSUMS, FORMAT_VERSION, Column, Manifest, checksums_column
 from rbstorage.format.paths import serial_in
@@ -98,10 +98,13 @@ class Resumer:
                 remedy = f"Resume with {name}={saved!r}."
                 if name != "ndim":
                     remedy += " To change that afterwards, load a checkpoint into a new storage."
-                raise ValueError(
+                message = (
                     f"{self._directory.path} holds a store with {name}={saved!r}, but this storage "
                     f"has {name}={given!r}. {remedy}"
                 )
+                if name == "max_size":
+                    raise max_size_error(message, left.max_rows)
+                raise ValueError(message)
 
     def take_up(self, found: Survivors, marks: RowMarks) -> None:
         if self._scratch.is_claimed:

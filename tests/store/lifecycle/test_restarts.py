@@ -10,6 +10,7 @@ from tensordict import TensorDict
 from torchrl.data import (
     LazyMemmapStorage,
     PrioritizedSampler,
+    PrioritizedSliceSampler,
     SliceSampler,
     TensorDictMaxValueWriter,
     TensorDictReplayBuffer,
@@ -173,6 +174,24 @@ def test_rows_that_both_hold_get_their_priorities_back(spoilt, run, saved, capsy
         assert priorities(rb) == {step: min(step, 99) / 2 for step in kept}
         assert f"with the priorities of {sum(step < 100 for step in kept)} " in one_line(capsys)
         rb.storage.close()
+
+
+@pytest.mark.parametrize("keys", [{}, {"traj_key": "game"}, {"end_key": "over"}], ids=str)
+def test_rows_of_a_truncated_episode_keep_their_priorities(keys, run, saved):
+    def prioritized():
+        sampler = PrioritizedSliceSampler(64, 1, 1, eps=0, slice_len=2, **keys)
+        return buffer(scratch_dir=run, sampler=sampler)
+
+    rows = steps(0, 10)
+    rows["over"], rows["next", "done"] = torch.zeros(2, 10, 1, dtype=torch.bool)
+    rows[keys.get("traj_key", "episode")] = rows["step"] * 0
+    (rb := prioritized()).extend(rows)
+    rb.update_priority(torch.arange(10), torch.arange(1.0, 11))
+    rbstorage.save(rb, saved)
+    for _ in range(2):
+        rb.storage.close()
+        rbstorage.resume(rb := prioritized(), saved, truncate=True)
+        assert [rb.sampler._sum_tree[row] for row in range(10)] == list(range(1, 11))
 
 
 def test_rows_of_another_history_do_not_get_its_priorities(run, saved):
