@@ -26,6 +26,13 @@ def closed_error() -> RuntimeError:
     )
 
 
+def _nested_call_error(action: str) -> RuntimeError:
+    return RuntimeError(
+        f"The storage cannot be {action} from inside one of its own calls, as by a signal "
+        "handler. Let the handler set a flag, and act on that between calls."
+    )
+
+
 class StoreLock:
     """`recover` mends a change that was cut off.
 
@@ -50,7 +57,7 @@ class StoreLock:
     def reset_after_fork(self) -> None:
         """A forked child holds no record lock, and must not wait for its parent's threads."""
         self._thread_lock = threading.RLock()
-        self._is_held = False
+        self._is_held = self._is_closing = False
 
     @property
     def is_closed(self) -> bool:
@@ -110,10 +117,24 @@ class StoreLock:
         """The lock is re-entrant, so a signal handler gets in while rows are half written."""
         with self._thread_lock:
             if self._is_held and self._own.dirty:
-                raise RuntimeError(
-                    f"The storage cannot be {action} from inside one of its own writes, as by a "
-                    "signal handler. Let the handler set a flag, and act on that between writes."
-                )
+                raise _nested_call_error(action)
+
+    def close_once(self, close: Callable[[], bool]) -> bool:
+        """Run `close`, but never under a call of this thread that still uses the descriptors.
+
+        A finalizer or a signal handler can interrupt such a call. If that is itself a close, it is
+        left to finish, and this returns False.
+        """
+        with self._thread_lock:
+            if self._is_closing:
+                return False
+            if self._is_held:
+                raise _nested_call_error("closed")
+            try:
+                self._is_closing = True
+                return close()
+            finally:
+                self._is_closing = False
 
     def mark_closed(self) -> None:
         """From now on, any process that takes the lock gets an error."""

@@ -396,10 +396,11 @@ class Store:
             # The garbage collector has interrupted that thread, perhaps in the midst of a sync.
             threading.Thread(target=self.close, kwargs={"remove": remove}, daemon=False).start()
             return False
-        remove = remove or self.options.auto_cleanup
+        return self._lock.close_once(lambda: self._close(remove or self.options.auto_cleanup))
+
+    def _close(self, remove: bool) -> bool:
         if self.is_closed and self.is_maker and remove:
             return self._closer.remove_after_closing()
-        self._lock.refuse_inside_change("closed")
         removed = False
         try:
             if self.is_maker and not self.is_closed:

@@ -12,6 +12,8 @@ from torchrl.data import TensorDictReplayBuffer
 
 import rbstorage
 from rbstorage import SafeMemmapStorage
+from rbstorage.pool import Pool
+from rbstorage.store.lifecycle.close import Closer
 from rbstorage.store.rows.table import Table
 from tests.oracle import assert_same, assert_same_rows, reference, steps
 
@@ -80,6 +82,26 @@ def test_a_signal_handler_cannot_save_half_a_write(tmp_path, monkeypatch, action
     rb.extend(steps(50, 100))
     assert_same(rb[:].exclude("index"), steps(50, 100))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("stage", [(Closer, "finish"), (Closer, "leave"), (Pool, "unmap")])
+def test_a_close_inside_a_close_lets_the_first_finish(tmp_path, monkeypatch, stage):
+    """A finalizer or a signal handler can run at any point."""
+    rb, original, nested = buffer(scratch_dir=tmp_path), getattr(*stage), []
+    rb.extend(steps(0, 20))
+
+    def interrupted(*args, **kwargs):
+        monkeypatch.setattr(*stage, original)
+        nested.append(rb.storage.close())
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(*stage, interrupted)
+    rb.storage.close()
+    assert nested
+    rb = buffer(scratch_dir=tmp_path)
+    with rb.storage:
+        assert rbstorage.resume(rb) == 20
+        assert_same(rb[:].exclude("index"), steps(0, 20))
 
 
 def test_a_ring_that_is_not_full_resumes_at_its_end(tmp_path):

@@ -159,6 +159,15 @@ def test_a_signal_handler_may_use_the_storage_in_mid_read(tmp_path, monkeypatch)
         read_first_lap(rb)
 
 
+def test_a_signal_handler_cannot_close_under_a_read_that_holds_the_lock(monkeypatch):
+    rb = write(buffer(ROWS, "ram-zstd"), 0, ROWS)
+    with rb.storage:
+        before_next_decoding(monkeypatch, rb.storage.close)
+        with pytest.raises(RuntimeError, match="cannot be closed from inside"):
+            read_first_lap(rb)
+        read_first_lap(rb)
+
+
 def test_a_read_of_frames_in_ram_keeps_writers_out(monkeypatch):
     """Their place in RAM would be given to other frames."""
     rb, writes = write(buffer(ROWS, "ram-zstd"), 0, ROWS), []
