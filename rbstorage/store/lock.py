@@ -119,11 +119,12 @@ class StoreLock:
             if self._is_held and self._own.dirty:
                 raise _nested_call_error(action)
 
-    def close_once(self, close: Callable[[], bool]) -> bool:
-        """Run `close`, but never under a call of this thread that still uses the descriptors.
+    def run_close(self, close: Callable[[], bool]) -> bool:
+        """Run `close`, unless this thread is already closing the store or holding its lock.
 
-        A finalizer or a signal handler can interrupt such a call. If that is itself a close, it is
-        left to finish, and this returns False.
+        A finalizer or a signal handler can get here in the middle of either, and must not close
+        files that the interrupted code still uses. An interrupted close is left to finish, and
+        this returns False. In the middle of any other locked call, this raises.
         """
         with self._thread_lock:
             if self._is_closing:

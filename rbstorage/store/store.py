@@ -396,7 +396,7 @@ class Store:
             # The garbage collector has interrupted that thread, perhaps in the midst of a sync.
             threading.Thread(target=self.close, kwargs={"remove": remove}, daemon=False).start()
             return False
-        return self._lock.close_once(lambda: self._close(remove or self.options.auto_cleanup))
+        return self._lock.run_close(lambda: self._close(remove or self.options.auto_cleanup))
 
     def _close(self, remove: bool) -> bool:
         if self.is_closed and self.is_maker and remove:
