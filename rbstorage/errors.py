@@ -45,10 +45,21 @@ def max_size_needed(error: ValueError) -> int | None:
     return vars(error).get("needed")
 
 
+def printable(text: str) -> str:
+    """Return `text` with each character that is not printable spelled as its Python escape.
+
+    Keys and paths come from other people's files, and a terminal obeys the control characters in
+    them. Line breaks are escaped too, so that a name cannot pass for a line of its own.
+    """
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def warn(message: str) -> None:
     """Give a StorageWarning that points at the user's own line."""
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, StorageWarning, stacklevel=level)
+    warnings.warn(printable(message), StorageWarning, stacklevel=level)

@@ -23,5 +23,5 @@ def run(directory: str | None, remove: bool, as_json: bool) -> int:
         lines.append(
             f"Removed {what}." if remove else f"Dead runs left {what}. --yes removes them."
         )
-    output.make_console().print("\n".join(lines), soft_wrap=True)
+    output.make_console().print(*lines, sep="\n", soft_wrap=True)
     return FINE

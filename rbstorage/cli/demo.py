@@ -44,9 +44,11 @@ def run(steps_text: str, as_json: bool) -> int:
             format_size(step_bytes * _PROJECTED_STEPS),
         )
     console = output.make_console()
-    console.print(f"{steps:,} steps of {demo.ENV_NAME}, in stacks of four frames\n", style="bold")
+    console.print(f"{steps:,} steps of {demo.ENV_NAME}, in stacks of four frames", style="bold")
+    console.line()
     console.print(rows)
-    console.print("\nThe last column is projected, and the others are measured.")
+    console.line()
+    console.print("The last column is projected, and the others are measured.")
     if wrong_rows:
         verdict = f"{wrong_rows:,} of {checked_rows:,} sampled rows differ from {demo.STOCK}'s."
     else:

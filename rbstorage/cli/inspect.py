@@ -98,11 +98,13 @@ def _show(store: dict[str, Any], console: Console) -> None:
         in_ram += " (lost with the run)"
     console.print(
         f"{store['rows']:,} of {store['max_rows']:,} rows, {store['rows_written']:,} written in "
-        f"all, {store['backend']} backend\n"
-        f"{format_size(store['disk_bytes'])} on disk{in_ram}\n"
+        f"all, {store['backend']} backend",
+        f"{format_size(store['disk_bytes'])} on disk{in_ram}",
         f"The written rows take {format_size(written_bytes)}, "
-        f"{store['saving']:.1f}x less than {format_size(store['logical_bytes'])} of arrays\n"
+        f"{store['saving']:.1f}x less than {format_size(store['logical_bytes'])} of arrays",
+        sep="\n",
     )
+    console.line()
     keys = table("Key", "Each row", "Stored as", "Tier", left=4)
     for key in store["keys"]:
         form = f"ids of {key['planes']:,} planes" if key["planes"] else "values"

@@ -10,7 +10,8 @@ from typing import Any
 
 import click
 
-from rbstorage.cli.output import FINE, WRONG_USAGE, UsageError, complain
+from rbstorage.cli import output
+from rbstorage.cli.output import BAD_NEWS, FINE, WRONG_USAGE, UsageError, complain
 
 # As a shell reports SIGINT and SIGPIPE.
 _INTERRUPTED, _READER_LEFT = 130, 141
@@ -214,7 +215,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         complain("Linux or macOS is needed. On Windows, run it under WSL 2.")
         return WRONG_USAGE
     try:
-        status = commands.main(arguments, prog_name="rbstorage", standalone_mode=False)
+        with output.warnings_as_complaints():
+            status = commands.main(arguments, prog_name="rbstorage", standalone_mode=False)
         sys.stdout.flush()
     except click.Abort:
         return _INTERRUPTED
@@ -233,4 +235,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (UsageError, OSError) as error:
         complain(str(error))
         return WRONG_USAGE
+    except Exception:
+        # Python would exit with the same status, but print the message as it is.
+        output.print_traceback()
+        return BAD_NEWS
     return status or FINE

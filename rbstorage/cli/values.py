@@ -3,12 +3,12 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from rbstorage.cli.output import UsageError
 from rbstorage.format.paths import PRIVATE_DIR
-from rbstorage.format.schema import CARRIERS, MAX_ROWS
+from rbstorage.format.schema import CARRIERS, MAX_ROWS, Key
 from rbstorage.snapshot import Contents, contents_of, stores_below
 from rbstorage.units import parse_count, parse_size
 
@@ -94,6 +94,26 @@ def _holds_a_store(path: Path) -> bool:
         return any(stores_below(path))
     except OSError:
         return False
+
+
+def dotted(key: Key) -> str:
+    return ".".join(key) or "data"
+
+
+def keys(text: str, option: str, known: Collection[Key]) -> list[Key]:
+    """The one of `known` that `text` names, or all those nested under it."""
+    # A shell may have taken the quotes out of ("next", "pixels").
+    listed = re.sub(r"^[\[(](.*)[\])]$", r"\1", text.strip()).strip().removesuffix(",")
+    parts = tuple(part.strip().strip("'\"") for part in listed.split(","))
+    # Names may have dots and slashes of their own, so the literal readings come first.
+    for start in ((text,), parts, tuple(text.split("/")), tuple(text.split("."))):
+        if found := [key for key in known if key[: len(start)] == start]:
+            return found
+    if found := [key for key in known if text in (dotted(key), "/".join(key))]:
+        return found
+    raise UsageError(
+        f"{option} {text!r} is not in this store. Its keys are {', '.join(map(dotted, known))}."
+    )
 
 
 def row_ranges(text: str, length: int) -> list[range]:

@@ -108,7 +108,9 @@ def _show(store: dict[str, Any], console: Console) -> None:
     else:
         console.print(f"{store['path']} is damaged.", style="bold red", soft_wrap=True)
     for entry in store["damage"]:
-        console.print(f"  {entry['error']}\n    {_rows_touched(entry)}", soft_wrap=True)
+        console.print(
+            f"  {entry['error']}", f"    {_rows_touched(entry)}", sep="\n", soft_wrap=True
+        )
     if store["unchecked_rows"]:
         console.print(f"  {store['unchecked_rows']:,} rows are in the run's RAM, and not checked.")
     if store["rows"] and not store["checks_values"]:

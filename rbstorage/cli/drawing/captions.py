@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rbstorage.cli.drawing.keys import END_FLAGS, dotted
+from rbstorage.cli.drawing.keys import END_FLAGS
 from rbstorage.cli.drawing.rows import Reader
+from rbstorage.cli.values import dotted
 from rbstorage.format.manifest import Column
 from rbstorage.format.schema import JSON, without_next
 

@@ -5,6 +5,7 @@ from PIL import Image
 
 from rbstorage.cli.drawing import brightness, keys
 from rbstorage.cli.drawing.rows import Reader, is_on_disk, spread
+from rbstorage.cli.values import dotted
 from rbstorage.format.manifest import Column
 from rbstorage.format.schema import without_next
 from rbstorage.geometry import planes_per_frame
@@ -39,7 +40,7 @@ class Frames:
         self._shown = range(total)[-1:] if step and newest_only else range(total)[:_MOST_FRAMES]
         self.count = len(self._shown)
 
-        self.label = keys.dotted(column.field.key)
+        self.label = dotted(column.field.key)
         if self.count < total:
             self.label += f", {'newest' if self.count == 1 else f'first {self.count}'} of {total}"
         self._scale = None

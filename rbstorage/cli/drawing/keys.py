@@ -1,20 +1,17 @@
 """Which keys are drawn, and which are written in the captions."""
 
-import re
 from collections.abc import Sequence
 
+from rbstorage.cli import values
 from rbstorage.cli.output import UsageError
+from rbstorage.cli.values import dotted
 from rbstorage.format.manifest import Column
 from rbstorage.format.planes import Layout
-from rbstorage.format.schema import JSON, Key, is_next, show_key
+from rbstorage.format.schema import JSON, is_next, show_key
 from rbstorage.geometry import find_layout
 
 END_FLAGS = ("done", "terminated", "truncated")
 _MOST_UNASKED = 6
-
-
-def dotted(key: Key) -> str:
-    return ".".join(key) or "data"
 
 
 def _is_readable(column: Column) -> bool:
@@ -31,18 +28,8 @@ def image_layout(column: Column) -> Layout | None:
 
 
 def _named(text: str, columns: Sequence[Column]) -> list[Column]:
-    """The column that `text` names, or all those nested under it."""
-    # A shell may have taken the quotes out of ("next", "pixels").
-    listed = re.sub(r"^[\[(](.*)[\])]$", r"\1", text.strip()).strip().removesuffix(",")
-    parts = tuple(part.strip().strip("'\"") for part in listed.split(","))
-    # Names may have dots and slashes of their own, so the literal readings come first.
-    for key in ((text,), parts, tuple(text.split("/")), tuple(text.split("."))):
-        if found := [column for column in columns if column.field.key[: len(key)] == key]:
-            return found
-    if found := [c for c in columns if text in (dotted(c.field.key), "/".join(c.field.key))]:
-        return found
-    known = ", ".join(dotted(column.field.key) for column in columns)
-    raise UsageError(f"--key {text!r} is not in this store. Its keys are {known}.")
+    keys = values.keys(text, "--key", [column.field.key for column in columns])
+    return [column for column in columns if column.field.key in keys]
 
 
 def choose(
