@@ -162,6 +162,7 @@ def verify(directory: str, as_json: bool) -> int:
         "convert demos.zarr demos",
         "convert run-1/checkpoint run-2/checkpoint merged",
         "convert checkpoint rows.zarr --to zarr",
+        "convert stock_scratch_dir checkpoint --rows 250000",
     ),
 )
 @click.argument("paths", metavar="SOURCE... TARGET", nargs=-1)
@@ -171,7 +172,17 @@ def verify(directory: str, as_json: bool) -> int:
     type=click.Choice(["rbstorage", "zarr", "memmap"], case_sensitive=False),
     help="The format of TARGET (default: rbstorage).",
 )
-def convert(paths: tuple[str, ...], target_format: str | None) -> int:
+@click.option(
+    "--rows", metavar="N", help="The len(rb) of a stock scratch_dir, which does not record it."
+)
+@click.option(
+    "--id-key",
+    "id_keys",
+    metavar="KEY",
+    multiple=True,
+    help="A key of episode ids to keep apart, besides the usual ones. Repeat it for more keys.",
+)
+def convert(paths: tuple[str, ...], **typed: Any) -> int:
     """Write the rows of every SOURCE, oldest first, to TARGET, which must not exist yet.
 
     A SOURCE is a checkpoint of this or of the stock storage, the scratch_dir of a run that has
@@ -181,7 +192,7 @@ def convert(paths: tuple[str, ...], target_format: str | None) -> int:
 
     if len(paths) < 2:
         raise UsageError(f"convert needs a SOURCE and a TARGET, but got {len(paths)} path(s).")
-    return convert.run(paths[:-1], paths[-1], target_format)
+    return convert.run(paths[:-1], paths[-1], **typed)
 
 
 @commands.command(

@@ -1,15 +1,16 @@
 """One conversion, from the paths to the finished target."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from rbstorage.convert.merge import Merged
 from rbstorage.convert.source import ConvertError, Progress
-from rbstorage.convert.sources import open_source
+from rbstorage.convert.sources import open_sources
 from rbstorage.convert.targets import target_class
 from rbstorage.errors import StorageFullError
+from rbstorage.format.schema import Key
 from rbstorage.system import atomic_dir, disk, io, paths
 from rbstorage.units import format_size
 
@@ -26,6 +27,8 @@ def convert(
     target: paths.StrPath,
     target_format: str,
     progress: Callable[[str], contextlib.AbstractContextManager[Progress]],
+    length: int | None = None,
+    find_id_keys: Callable[[Collection[Key]], Sequence[Key]] = lambda keys: (),
 ) -> Converted:
     """Write the rows of `sources` to `target`, which appears only once it is whole.
 
@@ -34,6 +37,9 @@ def convert(
         target: a path at which there is nothing yet.
         target_format: "rbstorage", "zarr" or "memmap".
         progress: given the title of a stage, it makes a context with that stage's `Progress`.
+        length: how many rows are written, of the one source that is a stock scratch_dir.
+        find_id_keys: given the keys of the rows, it returns those that hold trajectory ids
+            under other names than the usual ones.
 
     Raises:
         ConvertError: if a source is foreign or inconsistent, or the target cannot be used.
@@ -43,11 +49,12 @@ def convert(
     path, source_paths = paths.expanded(target), [paths.expanded(each) for each in sources]
     _check_target(path, source_paths)
     make_target = target_class(target_format)
-    opened = [open_source(each) for each in source_paths]
+    opened = open_sources(source_paths, length)
+    id_keys = find_id_keys(opened[0].fields)
     for each in opened:
         with progress(f"Checking {each.path.name}") as report:
             each.check(report)
-    source = Merged(opened)
+    source = Merged(opened, id_keys)
     writer = make_target(source)
     needed, free = writer.least_bytes(), disk.probe_disk(path).free_bytes
     if needed > free:

@@ -9,6 +9,9 @@ from rbstorage.adapter.indexing import Shape
 METADATA = "meta.json"
 # The metadata lists its keys beside these, so no key can have such a name.
 RESERVED_NAMES = ("shape", "device", "_type")
+# Every release of `convert` starts its metadata with these, whereas tensordict starts with the
+# keys. So they show that a directory is no stock scratch_dir.
+OUR_FIRST_NAMES = ["_type", "shape", "device"]
 _ESCAPED = re.compile(r'[/<>:"|?*\\ %\x00-\x1f\x7f]')
 
 

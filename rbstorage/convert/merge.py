@@ -6,6 +6,7 @@ unless some of its steps were lost, or its ring had turned.
 """
 
 import bisect
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ import numpy as np
 
 from rbstorage.adapter.episodes import end_flags
 from rbstorage.convert.source import ConvertError, Source, Values
-from rbstorage.convert.trajectory_ids import IdShifter, shifted
+from rbstorage.convert.trajectory_ids import NewIds, Stretch, id_groups, new_ids
 from rbstorage.format.manifest import Column
 from rbstorage.format.schema import JSON, Field, Key, show_key
 
@@ -24,21 +25,21 @@ _INDEX = ("index",)
 
 @dataclass(frozen=True)
 class _Part:
-    """A source, or one environment of it, whose first time step becomes `start`."""
+    """A stretch whose first time step becomes `start`."""
 
-    source: Source
-    env: int | None
+    stretch: Stretch
     start: int
-    id_offsets: dict[Key, int]
-    # Its own time steps at which an episode is cut off.
-    cuts: np.ndarray
+    new_ids: dict[Key, NewIds]
+    # Whether the step that follows it in the result is not its own next step.
+    is_cut: bool
 
 
 class Merged(Source):
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, sources: Sequence[Source], id_keys: Sequence[Key] = ()) -> None:
+        """`id_keys` hold trajectory ids, as the usual keys do."""
         first, is_merge = sources[0], len(sources) > 1
         indexes = [each.fields[_INDEX] for each in sources if _INDEX in each.fields]
-        moves_rows = is_merge or first.is_reordered
+        moves_rows = (is_merge or first.is_reordered) and _INDEX not in id_keys
         self._renumbers = moves_rows and bool(indexes) and all(map(_is_row_number, indexes))
         fields = dict(first.fields)
         if self._renumbers:
@@ -47,14 +48,15 @@ class Merged(Source):
             _check_alike(first, other, ignored=[_INDEX] if self._renumbers else [])
 
         keeps_envs = all(each.shape[1:] == first.shape[1:] for each in sources)
-        self._sources, self._parts = sources, []
-        shifter, steps = IdShifter(fields if is_merge else {}), 0
-        for source in sources:
-            gaps = source.before_gaps
-            cuts = np.append(gaps, source.steps - 1) if is_merge else gaps
-            for env in [None] if keeps_envs or source.width == 1 else range(source.width):
-                self._parts.append(_Part(source, env, steps, shifter.offsets(source, env), cuts))
-                steps += source.steps
+        stretches = [each for source in sources for each in _stretches(source, keeps_envs)]
+        groups = id_groups(fields, id_keys)
+        changes = [new_ids(stretches, keys) for keys in groups] if len(stretches) > 1 else []
+        self._sources, self._parts, steps = sources, [], 0
+        for place, stretch in enumerate(stretches):
+            ids = {key: new for change in changes for key, new in change[place].items()}
+            is_cut = is_merge or stretch.steps[-1] in stretch.source.before_gaps
+            self._parts.append(_Part(stretch, steps, ids, is_cut))
+            steps += len(stretch.steps)
         self._starts = [part.start for part in self._parts]
         shape = (steps, *first.shape[1:]) if keeps_envs else (steps,)
         if not keeps_envs:
@@ -66,10 +68,10 @@ class Merged(Source):
             self.stacks |= source.stacks
         self.shares_all = any(source.shares_all for source in sources)
         self.notes = [note for source in sources for note in source.notes]
-        if is_merge and not self._flags and not shifter.has_keys:
+        if len(stretches) > 1 and not self._flags and not groups:
             self.notes.append(
-                'The rows have no "done" and no trajectory ids, so nothing marks where one '
-                "source ends and the next begins."
+                'The rows have no ("next", "done") and no usual key of trajectory ids, so nothing '
+                "marks where a source ends or rows were lost. If a key holds ids, add --id-key."
             )
 
     def read(self, steps: range, keys: Sequence[Key], env: int | None = None) -> Values:
@@ -83,22 +85,21 @@ class Merged(Source):
         return {key: np.concatenate([piece[key] for piece in pieces]) for key in keys}
 
     def _read_part(self, part: _Part, steps: range, keys: Sequence[Key], env: int | None) -> Values:
-        own = range(
-            max(steps.start - part.start, 0), min(steps.stop - part.start, part.source.steps)
-        )
-        env = env if part.env is None else part.env
-        width = part.source.width if env is None else 1
+        source, own_env, whole = part.stretch
+        skipped = max(steps.start - part.start, 0)
+        own = whole[skipped : steps.stop - part.start]
+        env = env if own_env is None else own_env
+        width = source.width if env is None else 1
         stored = [key for key in keys if not (self._renumbers and key == _INDEX)]
-        values = part.source.read(own, stored, env)
+        values = source.read(own, stored, env)
         if len(stored) < len(keys):
-            numbers = np.arange(own.start, own.stop, dtype=np.int64) + part.start
+            numbers = np.arange(len(own), dtype=np.int64) + part.start + skipped
             values[_INDEX] = numbers.repeat(width)
-        for key in values.keys() & part.id_offsets.keys():
-            values[key] = shifted(values[key], part.id_offsets[key])
-        cuts = part.cuts[(part.cuts >= own.start) & (part.cuts < own.stop)] - own.start
-        if len(cuts) and (flags := [key for key in self._flags if key in values]):
-            rows = (cuts[:, None] * width + np.arange(width)).reshape(-1)
-            rows = rows[~self._is_done(part.source, own, env)[rows]]
+        for key in values.keys() & part.new_ids.keys():
+            values[key] = part.new_ids[key].applied_to(values[key])
+        flags = [key for key in self._flags if key in values]
+        if flags and part.is_cut and own.stop == whole.stop:
+            rows = (len(own) - 1) * width + np.flatnonzero(~self._is_done(source, own[-1:], env))
             for key in flags:
                 values[key] = values[key].copy()
                 values[key][rows] = 1
@@ -112,6 +113,14 @@ class Merged(Source):
     def check_unchanged(self) -> None:
         for source in self._sources:
             source.check_unchanged()
+
+
+def _stretches(source: Source, keeps_envs: bool) -> list[Stretch]:
+    bounds = sorted({0, *(source.before_gaps + 1).tolist(), source.steps})
+    envs = [None] if keeps_envs or source.width == 1 else range(source.width)
+    return [
+        Stretch(source, env, range(*each)) for env in envs for each in itertools.pairwise(bounds)
+    ]
 
 
 def _flattened(field: Field) -> Field:
@@ -135,7 +144,8 @@ def _is_row_number(field: Field) -> bool:
 def _end_flags(fields: dict[Key, Field]) -> list[Key]:
     dense = [field for field in fields.values() if field.row_bytes]
     columns = [Column(0, field, layout=None, kind=None, rows=0, is_zarr=False) for field in dense]
-    return [column.field.key for column in end_flags(columns)]
+    # Training loops in the style of CleanRL take a top-level "done" for "terminated".
+    return [column.field.key for column in end_flags(columns) if column.field.key != ("done",)]
 
 
 def _described(field: Field | None) -> str:

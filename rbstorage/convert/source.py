@@ -1,6 +1,7 @@
 """What every format looks like to the others: fields, and time steps that are read in ranges."""
 
 import abc
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from rbstorage.adapter.tree.checks import unsound_container
 from rbstorage.errors import SchemaError
 from rbstorage.format.schema import JSON, MAX_NDIM, MAX_ROWS, Field, Key, check_fields, show_key
 from rbstorage.options import FrameStack
+from rbstorage.system import paths
 
 # By key, arrays of shape `(rows, *field.shape)`, as in a `Leaf`.
 Values = dict[Key, np.ndarray]
@@ -28,6 +30,19 @@ _MOST_BATCH_ROWS = 2**16
 
 class ConvertError(ValueError):
     """A source or a target that cannot be used. The message is one line, which names it."""
+
+
+def stamp_of(path: Path) -> int:
+    """A number that changes when a file at or below `path` is written, added or removed."""
+    stamp = hash(paths.identity(path))
+    # A file has no names in it, and a folder that may not be listed has none that were read.
+    with contextlib.suppress(OSError):
+        for inner in (path / name for name in sorted(paths.names_in(path))):
+            # A link may lead back up the tree.
+            stamp = hash(
+                (stamp, paths.identity(inner) if paths.is_link(inner) else stamp_of(inner))
+            )
+    return stamp
 
 
 class Source(abc.ABC):
@@ -51,6 +66,8 @@ class Source(abc.ABC):
         self.is_reordered = False
         # What the user should know, though it is no error.
         self.notes: list[str] = []
+        # The `stamp_of` its path before anything was read, for formats that other programs write.
+        self.stamp: int | None = None
         self._longest_texts: dict[Key, int] = {}
         self._check(listed)
 
@@ -79,8 +96,13 @@ class Source(abc.ABC):
     def check(self, progress: Progress) -> None:  # noqa: B027
         """Look for damage that `read` would not notice."""
 
-    def check_unchanged(self) -> None:  # noqa: B027
+    def check_unchanged(self) -> None:
         """Raise if what was read may be a mix of old and new files."""
+        if self.stamp is not None and stamp_of(self.path) != self.stamp:
+            raise ConvertError(
+                f"{self.path} was written again while it was being read. Convert it once nothing "
+                "writes to it, or convert a copy."
+            )
 
     def row_bytes(self, key: Key) -> int:
         """The memory that the largest value of a key needs."""
@@ -92,18 +114,21 @@ class Source(abc.ABC):
             self._longest_texts[key] = max(len(text) for texts in pieces for text in texts)
         return max(self._longest_texts[key], _LEAST_TEXT_BYTES)
 
-    def ranges(self, keys: Sequence[Key], env: int | None = None) -> Iterator[range]:
-        """All the time steps, in ranges that take a few megabytes."""
+    def ranges(
+        self, keys: Sequence[Key], env: int | None = None, within: range | None = None
+    ) -> Iterator[range]:
+        """All the time steps, or those `within` a range, in ranges that take a few megabytes."""
         size = sum(self.row_bytes(key) for key in keys)
         rows = min(_BATCH_BYTES // max(size, 1), _MOST_BATCH_ROWS)
         count = max(rows // (self.width if env is None else 1), 1)
-        for start in range(0, self.steps, count):
-            yield range(start, min(start + count, self.steps))
+        steps = range(self.steps) if within is None else within
+        for start in range(0, len(steps), count):
+            yield steps[start : start + count]
 
     def batches(
-        self, keys: Sequence[Key], env: int | None = None
+        self, keys: Sequence[Key], env: int | None = None, within: range | None = None
     ) -> Iterator[tuple[range, Values]]:
-        for steps in self.ranges(keys, env):
+        for steps in self.ranges(keys, env, within):
             yield steps, self.read(steps, keys, env)
 
     def rows_of(self, steps: np.ndarray, env: int | None) -> np.ndarray:

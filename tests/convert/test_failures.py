@@ -83,9 +83,11 @@ def test_a_checkpoint_that_is_saved_again_meanwhile(cli, tmp_path, rows, monkeyp
     assert_fails(cli, path, path, "written again", status=2)
 
 
-def test_rows_that_may_be_unwritten(cli, tmp_path):
-    path = memmap(tmp_path / "a", TensorDict(step=torch.tensor([1, 0]), batch_size=[2]))
-    assert "rb.dumps" in convert(cli, path, tmp_path / "b").err
+@pytest.mark.parametrize("make", [memmap, lambda path, rows: stock(path, rows, max_size=8)])
+def test_a_foreign_source_that_is_written_meanwhile(cli, tmp_path, rows, monkeypatch, make):
+    file = next(make(tmp_path / "a", rows).rglob("step.memmap"))
+    while_converting(monkeypatch, lambda: flip(file, 0))
+    assert_fails(cli, tmp_path / "a", tmp_path / "a", "written again", status=2)
 
 
 def test_a_flat_stock_checkpoint(cli, tmp_path):

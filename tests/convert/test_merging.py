@@ -1,9 +1,13 @@
+import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 from torchrl.data import SliceSampler, TensorDictReplayBuffer
 
+import rbstorage
 from rbstorage import SafeMemmapStorage
 from rbstorage.convert import source
+from rbstorage.convert.trajectory_ids import USUAL_ID_KEYS
 from rbstorage.snapshot import Finished
 from tests import oracle
 from tests.convert.formats import (
@@ -16,6 +20,7 @@ from tests.convert.formats import (
     memmap,
     read,
     stock,
+    texts,
 )
 from tests.oracle import assert_same
 
@@ -101,10 +106,81 @@ def test_sources_that_differ(cli, tmp_path, value, words):
     assert_fails(cli, second, '"step"', first, second, "int64", words, status=2, others=[first])
 
 
-def test_ids_that_would_overflow(cli, tmp_path):
-    rows = oracle.steps(0, 2).set("episode", torch.tensor([0, 200], dtype=torch.uint8))
-    path = memmap(tmp_path / "a", rows)
-    assert_fails(cli, path, '"episode"', "uint8", others=[path])
+def with_ids(path, ids, key="episode", first=0):
+    rows = TensorDict(step=first + torch.arange(len(ids)), batch_size=[len(ids)])
+    return memmap(path, rows.set("one", torch.ones(len(ids))).set(key, ids))
+
+
+def assert_no_slice_jumps(path, **keys):
+    rb = rbstorage.open(path, sampler=SliceSampler(slice_len=2, **keys))
+    assert (rb.sample(400)["step"].reshape(-1, 2).diff() == 1).all()
+
+
+@pytest.mark.parametrize("key", dict.fromkeys([("episode_index",), *USUAL_ID_KEYS]))
+def test_the_usual_id_keys(cli, tmp_path, key):
+    ids = torch.zeros(3).long()
+    sources = [with_ids(tmp_path / str(n), ids, key, 100 * n) for n in range(3)]
+    convert(cli, *sources, tmp_path / "c")
+    assert loaded(tmp_path / "c")[key].tolist() == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+    assert_no_slice_jumps(tmp_path / "c", traj_key=key)
+
+
+@pytest.mark.parametrize("typed", ["demo.number", "demo/number", '("demo", "number")', "demo"])
+def test_an_id_key_that_the_user_names(cli, tmp_path, typed):
+    path = with_ids(tmp_path / "a", torch.tensor([4, 4, 5]), ("demo", "number"))
+    convert(cli, path, path, tmp_path / "b", "--id-key", typed)
+    assert loaded(tmp_path / "b")["demo", "number"].tolist() == [4, 4, 5, 6, 6, 7]
+
+
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [("typo", "next.done"), ("next", "Name one"), ("task", "text"), ("next.reward", "whole")],
+)
+def test_an_id_key_that_does_not_suit(cli, tmp_path, typed, words):
+    path = memmap(tmp_path / "a", oracle.steps(0, 2).set("task", texts("ab")))
+    cli("convert", path, path, tmp_path / "b", "--id-key", typed).assert_refused(words)
+
+
+@pytest.mark.parametrize("dtype", [f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)])
+def test_ids_at_the_end_of_their_dtype_are_counted_anew(cli, tmp_path, dtype):
+    most = np.iinfo(dtype).max
+    ids = torch.from_numpy(np.array([most, 3, 3, most - 1], dtype))
+    convert(cli, path := with_ids(tmp_path / "a", ids), path, tmp_path / "b")
+    assert_same(loaded(tmp_path / "b")["episode"], torch.tensor([2, 0, 0, 1, 5, 3, 3, 4]).to(ids))
+
+
+def test_more_episodes_than_the_dtype_has_ids(cli, tmp_path):
+    path = with_ids(tmp_path / "a", torch.arange(200).byte())
+    assert_fails(cli, path, '"episode"', "400", "uint8 has 256", others=[path])
+
+
+@pytest.mark.parametrize(
+    ("ids", "merged"),
+    [([0, 0, -1], [0, 0, -1, 1, 1, -1]), ([-1, 0, -1], [-1, 0, -1, -2, 1, -2])],
+)
+def test_negative_ids_move_only_if_they_could_join_sources(cli, tmp_path, ids, merged):
+    convert(cli, path := with_ids(tmp_path / "a", torch.tensor(ids)), path, tmp_path / "b")
+    assert loaded(tmp_path / "b")["episode"].tolist() == merged
+
+
+@pytest.mark.parametrize("keys", [{}, {"end_key": ("next", "done")}])
+def test_no_slice_crosses_lost_rows(cli, tmp_path, monkeypatch, keys):
+    rows = torch.cat([oracle.steps(0, 4), oracle.steps(10, 14), oracle.steps(20, 24)])
+    rows[IDS] = torch.tensor([0] * 2 + [1] * 10)
+    monkeypatch.setattr(Finished, "before_gaps", np.array([3, 7]))
+    convert(cli, checkpoint(tmp_path / "a", rows), tmp_path / "b")
+    monkeypatch.undo()
+    assert loaded(tmp_path / "b")[IDS].tolist() == [0, 0, 1, 1] + [2] * 4 + [3] * 4
+    assert_no_slice_jumps(tmp_path / "b", **keys)
+
+
+def test_no_row_becomes_terminal(cli, tmp_path):
+    flags = torch.zeros(3, 1, dtype=torch.bool)
+    rows = TensorDict(done=flags, terminated=flags, episode=torch.ones(3).long(), batch_size=[3])
+    convert(cli, path := memmap(tmp_path / "a", rows), path, tmp_path / "b")
+    merged = loaded(tmp_path / "b")
+    assert not merged["done"].any() and not merged["terminated"].any()
+    assert merged["episode"].tolist() == [1, 1, 1, 2, 2, 2]
 
 
 def test_rows_with_nothing_to_mark(cli, tmp_path):

@@ -162,7 +162,8 @@ def test_a_full_stock_storage_without_its_writer(cli, tmp_path):
     rows = oracle.steps(0, 7)
     saved = stock(tmp_path / "a", rows[:4], rows[4:], max_size=5)
     shutil.rmtree(saved / "writer")
-    assert "oldest row is not known" in convert(cli, saved / "storage", tmp_path / "b").err
+    cli("convert", saved / "storage", tmp_path / "b").assert_refused("oldest row is not known")
+    convert(cli, saved / "storage", tmp_path / "b", "--rows", 5)
     assert loaded(tmp_path / "b")["step"].tolist() == [5, 6, 2, 3, 4]
 
 

@@ -1,9 +1,11 @@
 """Telling a source's format from its files, and opening it."""
 
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from rbstorage.convert.memmap_layout import METADATA
-from rbstorage.convert.source import ConvertError, Source
+from rbstorage.convert.source import ConvertError, Source, stamp_of
 from rbstorage.convert.sources.memmap import open_memmap, open_stock
 from rbstorage.convert.sources.store import StoreSource
 from rbstorage.convert.zarr_layout import require_zarr
@@ -14,30 +16,59 @@ from rbstorage.system import atomic_dir, paths
 _ZARR_MARKS = (ZARR_METADATA, ".zgroup", ".zarray")
 
 
-def open_source(path: Path) -> Source:
+def open_sources(source_paths: Sequence[Path], length: int | None) -> list[Source]:
+    """`length` is for the one source whose files may not say which rows it has."""
+    takers: list[Path] = []
+
+    def take_length(path: Path) -> int | None:
+        takers.append(path)
+        if length is not None and len(takers) > 1:
+            raise ConvertError(
+                f"--rows may be meant for {takers[0]} or for {path}. Convert that source alone, "
+                "and then merge."
+            )
+        return length
+
+    opened = [_open_source(path, functools.partial(take_length, path)) for path in source_paths]
+    if length is not None and not takers:
+        raise ConvertError(
+            "--rows gives the length of a stock scratch_dir, but every source records its own. "
+            "Leave it out."
+        )
+    return opened
+
+
+def _stamped(path: Path, open_it: Callable[[], Source]) -> Source:
+    stamp = stamp_of(path)
+    source = open_it()
+    source.stamp = stamp
+    return source
+
+
+def _open_source(path: Path, take_length: Callable[[], int | None]) -> Source:
     path = atomic_dir.whereabouts(path)
     if not paths.is_present(path):
         raise ConvertError(f"{path} does not exist.")
     if paths.is_directory(path):
         for folder in (path, path / "storage"):
             if paths.is_file(folder / STOCK_METADATA):
-                return open_stock(path, folder)
+                return _stamped(path, functools.partial(open_stock, path, folder, take_length))
             if paths.is_file(file := folder / "checkpoint.h5"):
                 raise ConvertError(
                     f"{file} was saved with H5StorageCheckpointer. Load it with rb.loads into a "
                     "buffer that has the same checkpointer, and save its rows with "
-                    "rb[:].memmap(path)."
+                    "rb[:].memmap(path, copy_existing=True)."
                 )
         # A store of the zarr backend is a Zarr group too, and a key may have its folder's name.
         if any(not _is_other_format(root / PRIVATE_DIR) for root in stores_below(path)):
             return StoreSource(path)
         if paths.is_file(path / METADATA):
-            return open_memmap(path)
+            return _stamped(path, lambda: open_memmap(path, take_length()))
     if _is_zarr(path) or (paths.is_file(path) and path.suffix == ".zip"):
         require_zarr()
         from rbstorage.convert.sources.zarr_group import open_zarr
 
-        return open_zarr(path)
+        return _stamped(path, lambda: open_zarr(path))
     if paths.is_directory(path) and contents_of(path) is not Contents.OTHER:
         return StoreSource(path)  # It has lost its rows, and the error says so.
     raise ConvertError(

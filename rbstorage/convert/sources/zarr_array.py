@@ -14,6 +14,7 @@ from zarr.buffer import default_buffer_prototype
 from rbstorage.adapter.indexing import Shape
 from rbstorage.adapter.tree.json_values import encode_values
 from rbstorage.convert.source import ConvertError
+from rbstorage.convert.sources.xarray_coding import decoded
 from rbstorage.convert.zarr_layout import Entry
 from rbstorage.errors import CorruptStoreError
 from rbstorage.format.schema import CARRIERS, JSON
@@ -54,9 +55,11 @@ def codecs_of(array: Any) -> list[str]:
 
 
 def dtype_of(array: Any, label: object) -> str:
-    """As a field names it."""
+    """That of the values which xarray would give, as a field names it."""
     if "pickle" in codecs_of(array):
         raise ConvertError(f"{label} is pickled, which could run code, so it is not read.")
+    if (variable := decoded(array, label)) is not None:
+        return str(variable.dtype.name)
     if array.dtype.kind in "UT" or "vlen-utf8" in codecs_of(array):
         return JSON
     if array.dtype.name not in CARRIERS:
@@ -69,7 +72,7 @@ class ZarrArray:
 
     def __init__(self, array: Any, label: object, entry: Entry, lead: Shape) -> None:
         self._array, self.label, self._entry, self._lead = array, label, entry, lead
-        self.field = entry.field
+        self.field, self._decoded = entry.field, decoded(array, label)
         self._latest: tuple[range, int | None, np.ndarray] | None = None
 
     def read(self, steps: range, env: int | None) -> np.ndarray:
@@ -99,7 +102,7 @@ class ZarrArray:
         envs = () if env is None else map(int, np.unravel_index(env, self._lead[1:] or (1,)))
         index = (slice(steps.start, stop), *envs)[: len(self._lead)]
         with reading(self.label):
-            values = self._array[index]
+            values = self._array[index] if self._decoded is None else self._decoded[index].values
         self._latest = (range(steps.start, stop), env, values) if stop > steps.stop else None
         return values[: len(steps)]
 

@@ -14,6 +14,7 @@ import zarr
 from rbstorage.adapter.indexing import Shape
 from rbstorage.adapter.tree.containers import TENSORDICT
 from rbstorage.convert.source import ConvertError, Progress, Source, Values
+from rbstorage.convert.sources.xarray_coding import check_same_axes
 from rbstorage.convert.sources.zarr_array import ZarrArray, dtype_of, reading
 from rbstorage.convert.zarr_layout import ATTRIBUTE, Description, Entry
 from rbstorage.errors import CorruptStoreError
@@ -134,6 +135,7 @@ def _plain(path: Path, arrays: dict[str, Any], prefix: str = "", *more: Field) -
     lengths = collections.Counter(array.shape[:1] for array in arrays.values() if array.shape)
     if not lengths:
         raise ConvertError(f"{path / prefix} holds no arrays of rows.")
+    check_same_axes(path, arrays, 1)
     lead = lengths.most_common(1)[0][0]
     found = [_foreign(path, name, array, lead, prefix) for name, array in arrays.items()]
     return _Group(path, lead, found, [*(each.field for each in found), *more])
@@ -165,6 +167,7 @@ def _ours(path: Path, arrays: dict[str, Any], description: Description) -> Sourc
     lead, entries, found = description.shape, description.entries, []
     if not lead:
         raise CorruptStoreError(f"{path / ZARR_METADATA} gives the rows no shape.")
+    check_same_axes(path, arrays, len(lead))
     for name, entry in entries.items():
         field, label = entry.field, path / name
         if field.dtype not in (*CARRIERS, JSON) or len(field.containers) < len(field.key):

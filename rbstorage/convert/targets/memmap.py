@@ -17,6 +17,7 @@ from rbstorage.adapter.indexing import Shape
 from rbstorage.adapter.tree.containers import TENSORDICT
 from rbstorage.convert.memmap_layout import (
     METADATA,
+    OUR_FIRST_NAMES,
     RESERVED_NAMES,
     env_places,
     file_stem,
@@ -135,7 +136,7 @@ def _collection(tag: str, batch: Shape) -> dict[str, Any]:
     if "stack" in details:
         return {"_type": str(LazyStackedTensorDict), "stack_dim": len(batch) + details["stack"]}
     shape = [*batch, *details.get("batch", ())]
-    return {"_type": str(TensorDict), "shape": shape, "device": "cpu"}
+    return dict(zip(OUR_FIRST_NAMES, (str(TensorDict), shape, "cpu"), strict=True))
 
 
 def _end_to_end(parts: Iterator[bytes]) -> Iterator[io.Piece]:
