@@ -7,6 +7,7 @@ C code in `native/`, or where that was not built by `reference/`, which gives th
 from rbstorage.kernel.buckets import BUCKET, TAG_SHIFT, Buckets
 from rbstorage.kernel.checksums import Summand, checksum_rows
 from rbstorage.kernel.coding import DamageError, NewPlanes, ShardTable, encode, gather, shard_table
+from rbstorage.kernel.digests import check_planes
 from rbstorage.kernel.distinct import (
     Allocate,
     Distinct,
@@ -44,6 +45,7 @@ __all__ = [
     "ShardTable",
     "Source",
     "Summand",
+    "check_planes",
     "checksum_rows",
     "digests_of",
     "encode",

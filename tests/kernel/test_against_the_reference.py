@@ -182,6 +182,8 @@ def test_arguments_of_the_wrong_size_are_refused():
         lambda: native.find_distinct(arrays, 2, 16, one, out, three, two),
         lambda: native.gather(shards, (16, 4), three, one + 3, arrays, 2, 1),
         lambda: native.gather(shards, (16, 4), two, one, arrays, 2, 1),
+        lambda: kernel.check_planes(shards, one[:0], out, two, arrays, (2, 16)),
+        lambda: kernel.check_planes(shards, one, out, three, arrays, (2, 16)),
         lambda: kernel.shard_table([Source(0, 2, b"", bytes(24), True)]),
         lambda: kernel.encode(
             source_of(b"", b""), (16, 4, 1), NewPlanes(out, bytes(48), three, one + 3, three), 0, 9
@@ -303,6 +305,31 @@ def test_threads_fill_a_large_batch_and_report_its_first_damage(threads):
     with pytest.raises(kernel.DamageError) as caught:
         decoded(shorter, (84, 84), slots, threads)
     assert caught.value.id == FIRST_ID + slots[slots >= 200].min()
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_planes_are_held_to_their_digests_until_they_have_matched(view):
+    planes = np.random.default_rng(0).integers(0, 256, (6, 5, 7), np.uint8)
+    table = np.zeros(6, ENTRY)
+    table["digest"] = np.frombuffer(kernel.digests_of(planes), "<u8").reshape(6, 2)
+    sources = [Source(0, 1, b"", None, False), Source(FIRST_ID, 6, b"", table.tobytes(), False)]
+    slots = np.array([4, 1, 4, 0, 0, 2, 1, 5, 2])
+
+    def checked(altered=(), last_id=FIRST_ID + 2):
+        ids, flags = np.append(FIRST_ID + slots[:-1], last_id), np.zeros(7, bool)
+        batch = planes[slots]
+        batch[list(altered), 4, 6] ^= 1
+        arrays = [VIEWS[view](part) for part in np.split(batch.reshape(3, 3, 5, 7), [1])]
+        shards = kernel.shard_table(sources)
+        failed = kernel.check_planes(shards, np.arange(2), flags, ids, arrays, (2, 35))
+        return failed, flags[1:].nonzero()[0].tolist()
+
+    everything = [0, 1, 2, 4, 5]
+    assert all_alike(with_each(checked)) == (-1, everything)
+    assert all_alike(with_each(lambda: checked([2, 6]))) == (-1, everything)
+    assert all_alike(with_each(lambda: checked([5, 7]))) == (5, [0, 1, 4])
+    assert all_alike(with_each(lambda: checked(last_id=0))) == (-1, everything)
+    assert all_alike(with_each(lambda: checked(last_id=FIRST_ID + 6))) == (8, everything)
 
 
 def test_only_ids_in_a_range_are_marked():

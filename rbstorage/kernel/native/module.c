@@ -3,6 +3,7 @@
 #include "arguments.h"
 
 #include "checksums.h"
+#include "digests.h"
 #include "distinct.h"
 #include "gather.h"
 #include "index.h"
@@ -160,6 +161,44 @@ static PyObject *py_gather(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return finish(&held, status, status == OK ? -1 : (Py_ssize_t)failed);
 }
 
+/* False too if the function raises. It must not keep its argument. */
+static bool has_digest(void *function, const uint8_t *plane, size_t size, const uint8_t *digest) {
+    PyObject *view = PyMemoryView_FromMemory((char *)plane, (Py_ssize_t)size, PyBUF_READ);
+    PyObject *found = view ? PyObject_CallFunctionObjArgs(function, view, NULL) : NULL;
+    bool is_same = found && PyBytes_Size(found) == DIGEST_BYTES &&
+                   !memcmp(PyBytes_AsString(found), digest, DIGEST_BYTES);
+    Py_XDECREF(found);
+    Py_XDECREF(view);
+    return is_same;
+}
+
+/* It keeps the GIL, because the hash is a Python function. */
+static PyObject *py_check_planes(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *first_flags, *flags, *ids_object, *arrays, *function;
+    Py_ssize_t plane_bytes, planes, flag_count;
+    PlaneCheck check = {.has_digest = has_digest};
+    int plane_ndim;
+    if (!PyArg_ParseTuple(arguments, "O&OOOO!inO", as_shards, &check.shards, &first_flags, &flags,
+                          &ids_object, &PyTuple_Type, &arrays, &plane_ndim, &plane_bytes,
+                          &function))
+        return NULL;
+    Held held;
+    const int64_t *ids;
+    size_t failed = 0;
+    Status status = OK;
+    if (hold(&held, PyTuple_Size(arrays), 0) && require(plane_bytes > 0) &&
+        (planes = read_arrays(&held, arrays, plane_ndim, plane_bytes, 0)) >= 0 &&
+        require(read_integers(&held, ids_object, 0, &ids) == planes) &&
+        require(read_integers(&held, first_flags, 0, &check.first_flags) ==
+                (Py_ssize_t)check.shards->count) &&
+        (flag_count = read_items(&held, flags, 1, 1, PyBUF_WRITABLE, &check.flags)) >= 0) {
+        check.flag_count = (size_t)flag_count, check.context = function;
+        for (Py_ssize_t at = 0; status == OK && at < PyTuple_Size(arrays); at++)
+            status = check_planes(loops, &check, &held.arrays[at], ids, &failed);
+    }
+    return finish(&held, status, status == OK ? -1 : (Py_ssize_t)failed);
+}
+
 static bool read_index(Held *held, PyObject *buckets, Py_ssize_t count, int salt, Index *index) {
     *index = (Index){.count = (size_t)count, .salt = (uint64_t)salt};
     Py_ssize_t mapped = read_items(held, buckets, sizeof(IndexBucket), sizeof(int64_t),
@@ -291,6 +330,7 @@ static PyMethodDef methods[] = {
     {"find_distinct", py_find_distinct, METH_VARARGS, NULL},
     {"encode", py_encode, METH_VARARGS, NULL},
     {"gather", py_gather, METH_VARARGS, NULL},
+    {"check_planes", py_check_planes, METH_VARARGS, NULL},
     {"look_up", py_look_up, METH_VARARGS, NULL},
     {"file_entries", py_file_entries, METH_VARARGS, NULL},
     {"mark", py_mark, METH_VARARGS, NULL},

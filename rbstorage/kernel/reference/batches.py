@@ -1,12 +1,13 @@
-"""Whole batches: finding their distinct planes, and filling them from shards."""
+"""Whole batches: finding their distinct planes, filling them from shards, and checking them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from rbstorage.kernel.reference.bodies import Damaged
 from rbstorage.kernel.reference.decoder import Decoder
 from rbstorage.kernel.reference.shards import ShardTable
+from rbstorage.kernel.source import DIGEST_BYTES, ENTRY
 
 
 def _row_by_row(arrays: Sequence[np.ndarray], plane_ndim: int, rows: int) -> Iterator[bytes]:
@@ -67,4 +68,30 @@ def gather(
             out = outs[owner]
             target = out[np.unravel_index(plane - edges[owner], out.shape[:-plane_ndim])]
             target[...] = data.view(out.dtype).reshape(target.shape)
+    return -1
+
+
+def check_planes(
+    shards: ShardTable,
+    first_flags: np.ndarray,
+    flags: np.ndarray,
+    ids: np.ndarray,
+    arrays: Sequence[np.ndarray],
+    plane_ndim: int,
+    plane_bytes: int,
+    digest_of: Callable[[bytes], bytes],
+) -> int:
+    """Returns the first plane that differs from its digest, or -1."""
+    planes = [each[place] for each in arrays for place in np.ndindex(each.shape[:-plane_ndim])]
+    starts = dict(zip(shards.first_ids.tolist(), first_flags.tolist(), strict=True))
+    for source, part in shards.runs(ids):
+        if source is None:
+            return int(part.start)
+        for position, slot in enumerate((ids[part] - source.first_id).tolist(), part.start):
+            flag = starts[source.first_id] + slot
+            if not flags[flag] and source.table is not None:
+                digest = bytes(source.table[slot * ENTRY.itemsize :][:DIGEST_BYTES])
+                if digest_of(planes[position].tobytes()) != digest:
+                    return position
+                flags[flag] = True
     return -1

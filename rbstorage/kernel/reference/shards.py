@@ -10,11 +10,11 @@ from rbstorage.kernel.source import Source
 class ShardTable:
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = sources
-        self._first_ids = np.array([source.first_id for source in sources], np.int64)
+        self.first_ids = np.array([source.first_id for source in sources], np.int64)
 
     def runs(self, ids: np.ndarray) -> Iterator[tuple[Source | None, slice]]:
         """Each stretch of `ids` that is in one source, or in none."""
-        numbers = self._first_ids.searchsorted(ids, "right") - 1
+        numbers = self.first_ids.searchsorted(ids, "right") - 1
         ends = np.array([*(each.first_id + each.planes for each in self._sources), 0], np.int64)
         numbers[ids >= ends[numbers]] = -1
         starts = np.flatnonzero(np.diff(numbers, prepend=-2)).tolist()
