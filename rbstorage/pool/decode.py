@@ -34,7 +34,7 @@ class RowDecoder:
     """What reading some columns takes, worked out once for any number of reads."""
 
     def __init__(self, columns: Sequence[Column]) -> None:
-        self.columns = columns
+        self.columns, self.numbers = columns, tuple(column.number for column in columns)
         self._kinds = sorted({column.kind for column in columns if column.kind is not None})
         self._row_bytes = sum(column.field.row_bytes for column in columns)
         self._piece_rows = max(_PIECE_BYTES // max(self._row_bytes, 1), 1)

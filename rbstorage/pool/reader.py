@@ -17,8 +17,15 @@ OpenShard = Callable[[ShardRecord], tuple[Bytes, str]]
 class PlaneReader:
     """The shards that the current manifest lists. In a live store, callers hold the lock."""
 
-    def __init__(self, manifest: Callable[[], Manifest], open_shard: OpenShard, label: str) -> None:
+    def __init__(
+        self,
+        manifest: Callable[[], Manifest],
+        open_shard: OpenShard,
+        label: str,
+        kind_reader: type[KindReader] = KindReader,
+    ) -> None:
         self._manifest, self._open_shard, self._label = manifest, open_shard, label
+        self._kind_reader = kind_reader
         self.unmap()
 
     def unmap(self) -> None:
@@ -56,5 +63,5 @@ class PlaneReader:
         if number not in self._by_kind:
             own = {key: shards[key] for key in sorted(shards) if shards[key].record.kind == number}
             kind = self._manifest().kinds[number]
-            self._by_kind[number] = KindReader(kind, own, self.recycler, self._label)
+            self._by_kind[number] = self._kind_reader(kind, own, self.recycler, self._label)
         return self._by_kind[number]

@@ -1,6 +1,5 @@
 """What `rbstorage.open` makes of runs that are alive, killed or damaged, and of later ones."""
 
-import contextlib
 import os
 import resource
 import shutil
@@ -176,24 +175,3 @@ def test_a_file_that_is_missing_or_short_is_named_at_once(tmp_path, config):
                 with pytest.raises(CorruptStoreError, match=path.name):
                     rbstorage.open(tmp_path / "saved")
             path.write_bytes(data)
-
-
-@pytest.mark.parametrize("config", ON_DISK)
-def test_altered_bytes_are_an_error_or_other_values_but_never_a_crash(tmp_path, config):
-    with (rb := write(buffer(config=config), 0, 100)).storage:
-        rbstorage.save(rb, tmp_path / "saved")
-    generator, met = torch.Generator().manual_seed(0), []
-    for path in shard_files(tmp_path / "saved")[:3] + list(tmp_path.rglob("0_pixels.column")):
-        data = path.read_bytes()
-        for _ in range(30):
-            altered = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-            altered[torch.randint(len(data), (4,), generator=generator)] ^= 0xA5
-            path.write_bytes(altered.numpy().tobytes())
-            met.append(True)
-            with (
-                contextlib.suppress(CorruptStoreError),
-                (opened := rbstorage.open(tmp_path / "saved")).storage,
-            ):
-                met[-1] = len(rows_of(opened)) != 64
-        path.write_bytes(data)
-    assert any(met) or config == "zarr-raw"

@@ -2,9 +2,14 @@
 
 Its ring is exactly as long as the rows that there are. They keep the numbers that they had in the
 run, unless some were lost: then they lie as `resume` would put them.
+
+The first time that a process reads some keys of a row, it checks their stored values and ids
+(`column_checks.py`), and the planes that the ids stand for (`pool/checked_reader.py`).
 """
 
+import functools
 import multiprocessing.context
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,9 +20,10 @@ import numpy as np
 from rbstorage.format import files
 from rbstorage.format.manifest import Column, Manifest
 from rbstorage.format.shards.record import ShardRecord
-from rbstorage.pool import PlaneReader, RowDecoder
-from rbstorage.snapshot import ChangedError, Finished, Stats, stats_of
+from rbstorage.pool import CheckedKindReader, PlaneReader, RowDecoder
+from rbstorage.snapshot import ChangedError, Finished, Stats, has_checksums, stats_of
 from rbstorage.store.lifecycle.resume import RowMarks
+from rbstorage.store.read_only.column_checks import ColumnChecks
 from rbstorage.store.read_only.files import MappedFiles
 from rbstorage.store.rows.indexing import flat_rows
 from rbstorage.store.rows.schema import Origin, Rows, Schema, View
@@ -40,6 +46,8 @@ class _Metadata:
     state: bytes
     # Its `shape` is that of the rows that are kept.
     manifest: Manifest
+    # The rows that a column's digest covers. They may end in a time step that is partly written.
+    digested_rows: int
     last_step: int
     rows_written: int
     stats: Stats
@@ -71,9 +79,25 @@ class ReadOnlyStore:
             return mapped_files.mapped[record.name], str(metadata.root / record.name)
 
         self._reader = PlaneReader(lambda: manifest, open_shard, str(self.root))
-        # Its caches are filled now, since it is not made for threads to fill them.
+        self._checked_reader = PlaneReader(
+            lambda: manifest, open_shard, str(self.root), CheckedKindReader
+        )
+        # Their caches are filled now, since they are not made for threads to fill them.
         for kind in range(len(manifest.kinds)):
             self._reader.of_kind(kind)
+            self._checked_reader.of_kind(kind)
+        # Batches reuse the same memory, whichever reader fills them.
+        self._checked_reader.recycler = self._reader.recycler
+        written = {
+            column.number: self._stored(column)[: metadata.digested_rows]
+            for column in manifest.all_columns
+            if column.size
+        }
+        self._checks: ColumnChecks | None = ColumnChecks(self.root, manifest, written, self._reader)
+        # By the numbers of some columns, whether this process has checked each row in them.
+        self._is_checked: dict[tuple[int, ...], np.ndarray] = defaultdict(
+            functools.partial(np.zeros, self.length, bool)
+        )
 
     @classmethod
     def open(cls, path: Path, marks_of: MarksOf) -> "ReadOnlyStore":
@@ -84,12 +108,15 @@ class ReadOnlyStore:
                 continue
         return cls(_metadata_of(Finished.find(path), marks_of))
 
+    def _stored(self, column: Column) -> np.ndarray:
+        data = self._files.mapped[column.name][: column.rows * column.row_bytes]
+        return data.view(column.dtype).reshape(column.rows, *column.row_shape)
+
     def _rows_of(self, column: Column) -> np.ndarray:
-        metadata, shape = self._metadata, (column.rows, *column.row_shape)
+        metadata = self._metadata
         if not column.size:
             return np.zeros((self.length, *column.row_shape), column.dtype)
-        data = self._files.mapped[column.name][: column.rows * column.row_bytes]
-        array, (redone, values) = data.view(column.dtype).reshape(shape), metadata.redo
+        array, (redone, values) = self._stored(column), metadata.redo
         if column.number in values:
             array[redone] = values[column.number]
         array = array[: self.length] if metadata.moved_from is None else array[metadata.moved_from]
@@ -123,20 +150,44 @@ class ReadOnlyStore:
 
     def read(
         self,
-        rows: np.ndarray,
+        rows: np.ndarray | slice,
         columns: Sequence[Column],
         origin: Origin | None = None,
         growth: float = 1,
         threads: int = 1,
     ) -> list[np.ndarray]:
         decoder = RowDecoder(columns)
-        decoder.check_memory(len(rows), growth)
+        count = len(range(self.length)[rows] if isinstance(rows, slice) else rows)
+        decoder.check_memory(count, growth)
         return self._decode(rows, decoder, threads)
 
-    def _decode(self, rows: np.ndarray, decoder: RowDecoder, threads: int) -> list[np.ndarray]:
-        arrays = self._columns()
-        stored = [arrays[column.number].take(rows, axis=0) for column in decoder.columns]
-        return decoder.prepare(stored, self._reader, threads)()
+    def _decode(
+        self, rows: np.ndarray | slice, decoder: RowDecoder, threads: int
+    ) -> list[np.ndarray]:
+        arrays, checks, numbers = self._arrays, self._checks, decoder.numbers
+        if arrays is None or checks is None:
+            raise _closed_error()
+        if isinstance(rows, slice):
+            stored = [arrays[number][rows].copy() for number in numbers]
+        else:
+            stored = [arrays[number].take(rows, axis=0) for number in numbers]
+        is_checked = self._is_checked[numbers]
+        was_checked = is_checked[rows]
+        checked_count = np.count_nonzero(was_checked)
+        if checked_count == len(was_checked):
+            return decoder.prepare(stored, self._reader, threads)()
+        new = np.arange(*rows.indices(self.length)) if isinstance(rows, slice) else rows
+        copies = dict(zip(numbers, stored, strict=True))
+        if checked_count:
+            new, copies = new[~was_checked], {}
+        try:
+            values = decoder.prepare(stored, self._checked_reader, threads)()
+        finally:
+            # It comes second because decoding fetches the shards' tables from the disk in one go.
+            # If an altered id made the decoding fail, this names the file that is to blame.
+            checks.check(new, decoder.columns, copies)
+        is_checked[rows] = True
+        return values
 
     def view(self) -> View:
         return View(self.schema, self.length, self._columns(), Origin(self.schema.identity, 0), 0)
@@ -154,9 +205,10 @@ class ReadOnlyStore:
         return self._metadata.stats
 
     def close(self) -> None:
-        self._arrays = None
+        self._arrays = self._checks = None
         self._files.close()
         self._reader.unmap()
+        self._checked_reader.unmap()
 
 
 def _closed_error() -> RuntimeError:
@@ -176,15 +228,20 @@ def _metadata_of(found: Finished, marks_of: MarksOf) -> _Metadata:
         disk_bytes=files.occupied_bytes(Directory(found.root)),
         ram_bytes=0,
     )
-    manifest = replace(
-        stored, shape=(len(steps), *stored.shape[1:]), shards=on_disk, checksums=None
-    )
+    checksums = stored.checksums if has_checksums(snapshot) else None
+    shape = (len(steps), *stored.shape[1:])
+    manifest = replace(stored, shape=shape, shards=on_disk, checksums=checksums)
+    if survivors is not None or not snapshot.is_clean:
+        # `Finished` has checked the columns already. Once rows are moved or marked they fit neither
+        # a digest nor a checksum, so both are dropped.
+        manifest = manifest.with_columns(replace(c, digest=None) for c in manifest.columns)
     rows, redo = manifest.max_rows, snapshot.redo
     before_gaps = steps[found.before_gaps][:, None] * stored.width + np.arange(stored.width)
     return _Metadata(
         found.root,
         found.state,
         manifest,
+        digested_rows=snapshot.tally.length,
         last_step=int(steps[-1]) if len(steps) else -1,
         rows_written=survivors.rows_written if survivors else snapshot.tally.rows_written,
         stats=replace(
