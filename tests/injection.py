@@ -76,18 +76,39 @@ class FailsFromThenOn(Intercepted):
 class Quota(Intercepted):
     """While `exceeded`, files under `root` get no new blocks, though statvfs shows plenty.
 
-    A write then fails with EDQUOT, or with `short` reports half of its bytes written.
+    A write then fails with EDQUOT. With `short`, it first gets half way and reports no error, and
+    only the call after that fails.
     """
 
     def __init__(self, root, *, short=False):
         self.root, self.short, self.exceeded = f"{root}/", short, False
+        self._was_short = False
 
     def intercept(self, name, *arguments, **options):
         if self.exceeded and name in ("pwritev", "posix_fallocate"):
             path = os.readlink(f"/proc/self/fd/{arguments[0]}")
             has_its_blocks = name == "pwritev" and not path.endswith((".shard", ".0"))
             if path.startswith(self.root) and not has_its_blocks:
-                if self.short and name == "pwritev":
+                self._was_short = self.short and name == "pwritev" and not self._was_short
+                if self._was_short:
                     return half_write(*arguments)
                 raise failure(errno.EDQUOT)
+        return real(name)(*arguments, **options)
+
+
+class InPieces(Intercepted):
+    """Each read and write moves at most `most` bytes, and none fails."""
+
+    def __init__(self, most):
+        self.most = most
+
+    def intercept(self, name, *arguments, **options):
+        if name == "pwritev":
+            fd, buffers, offset = arguments
+            return os.pwrite(fd, b"".join(buffers)[: self.most], offset)
+        if name == "write":
+            return os.write(arguments[0], arguments[1][: self.most])
+        if name == "pread":
+            fd, size, offset = arguments
+            return os.pread(fd, min(size, self.most), offset)
         return real(name)(*arguments, **options)

@@ -60,7 +60,11 @@ def is_no_space(error: OSError) -> bool:
 
 
 def write_at(fd: int, offset: int, buffers: Sequence[Bytes]) -> None:
-    """Write all of `buffers`; a short write means that the space ran out."""
+    """Write all of `buffers`, or raise.
+
+    A call may write only a part, because of a signal as well as a full disk. So the rest is tried
+    again, and it is that call which says what is wrong, if anything is.
+    """
     size = sum(map(len, buffers))
     if len(buffers) > _IOV_MAX:
         for start in range(0, len(buffers), _IOV_MAX):
@@ -71,8 +75,19 @@ def write_at(fd: int, offset: int, buffers: Sequence[Bytes]) -> None:
             for at in range(0, len(buffer), _CALL_BYTES):
                 write_at(fd, offset + at, [buffer[at : at + _CALL_BYTES]])
             offset += len(buffer)
-    elif buffers and os.pwritev(fd, buffers, offset) < size:
+    else:
+        while size and (written := os.pwritev(fd, buffers, offset)) < size:
+            buffers, offset, size = _rest(buffers, written), offset + written, size - written
+
+
+def _rest(buffers: Sequence[Bytes], written: int) -> list[Bytes]:
+    """Return what a short write has left of `buffers`. Raise if it took nothing at all."""
+    if not written:
         raise OSError(errno.ENOSPC, "Short write")
+    whole = 0
+    while written >= len(buffers[whole]):
+        written, whole = written - len(buffers[whole]), whole + 1
+    return [memoryview(buffers[whole])[written:], *buffers[whole + 1 :]]
 
 
 def write_pieces(fd: int, pieces: Iterable[Piece], start: int = 0) -> None:
@@ -81,9 +96,9 @@ def write_pieces(fd: int, pieces: Iterable[Piece], start: int = 0) -> None:
 
 
 def append(fd: int, data: bytes) -> None:
-    """To a file that was opened for appending."""
-    if os.write(fd, data) < len(data):
-        raise OSError(errno.ENOSPC, "Short write")
+    """Write all of `data` to a file that was opened for appending, or raise."""
+    while (written := os.write(fd, data)) < len(data):
+        (data,) = _rest([data], written)
 
 
 def flush(fd: int) -> None:

@@ -24,11 +24,11 @@ def _bind(name: str, *argument_types: Any, result_type: Any = c_int) -> Any:
     def call(*arguments: Any) -> int:
         if function is None:
             raise OSError(errno.ENOSYS, f"This system has no {name}")
-        result: int = function(*arguments)
-        if result == -1:
-            code = ctypes.get_errno()
-            raise OSError(code, os.strerror(code))
-        return result
+        while (result := function(*arguments)) == -1:
+            # As in `os`, a call that a signal has interrupted is made again.
+            if (code := ctypes.get_errno()) != errno.EINTR:
+                raise OSError(code, os.strerror(code))
+        return int(result)
 
     return call
 

@@ -29,7 +29,7 @@ def test_a_quota_that_statvfs_does_not_show(config, short, tmp_path, monkeypatch
         assert run.ram_bytes == 0
         run.check()
         (warning,) = run.warnings
-        assert ("Short write" if short else "quota exceeded") in warning
+        assert "quota exceeded" in warning
 
 
 def test_columns_over_a_quota_go_to_ram(tmp_path, monkeypatch):
