@@ -23,8 +23,6 @@ from rbstorage.adapter.compat.storage_attrs import StoreBacked
 from rbstorage.adapter.indexing import as_coordinates
 from rbstorage.adapter.view import RowReader, StoreHandle
 from rbstorage.adapter.writing import prepare_schema_write, prepare_write
-from rbstorage.errors import warn
-from rbstorage.format.schema import Key, show_keys
 from rbstorage.options import FrameStack, parse_flag, parse_options
 from rbstorage.snapshot import Snapshot, Stats
 from rbstorage.store import Store
@@ -82,8 +80,6 @@ class SafeMemmapStorage(StoreBacked):
     """
 
     _default_checkpointer = Checkpointer
-    # The keys that this process has warned of, for integer images in a float key.
-    _warned_images: frozenset[Key] = frozenset()
     _has_written = False
 
     def __init__(
@@ -201,12 +197,10 @@ class SafeMemmapStorage(StoreBacked):
                 self._before_first_write()
             # A writer's `write_at` passes `set_cursor=False` too, but it writes whole rows.
             is_whole = set_cursor or calling_writer(self)[1]
-            write, cast = prepare_write(store.schema, self._options, cursor, data, is_whole)
+            write = prepare_write(store.schema, self._options, cursor, data, is_whole)
             has_gap = set_cursor and len(write.rows) and write.rows[0] > store.length
             if has_gap and writers.close_gap(self, cursor, write.step_shape):
-                write, cast = prepare_write(store.schema, self._options, cursor, data, is_whole)
-            if cast:
-                self._warn_of_integer_images(cast)
+                write = prepare_write(store.schema, self._options, cursor, data, is_whole)
             write.moves_cursor, write.is_revision = set_cursor, True
             store.write(write)
         except writers.WriterWasAhead:
@@ -222,15 +216,6 @@ class SafeMemmapStorage(StoreBacked):
         self._has_written = True
         if buffers.has_ranking_writer(self):
             self._store.expect_ranking_writer()
-
-    def _warn_of_integer_images(self, keys: list[Key]) -> None:
-        if new := [key for key in dict.fromkeys(keys) if key not in self._warned_images]:
-            self._warned_images = self._warned_images.union(new)
-            warn(
-                f"{show_keys(new)} holds floats, but received integer images. They are stored "
-                "unscaled, so 255 becomes 255.0 and not 1.0. If the earlier rows went through "
-                "ToTensorImage, put these through it too."
-            )
 
     @torch.compiler.disable
     def get(self, index: Any) -> Any:

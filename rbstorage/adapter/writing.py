@@ -11,7 +11,6 @@ import numpy as np
 from rbstorage.adapter.indexing import Shape, any_rows, is_integer, lead_shape
 from rbstorage.adapter.tree import Flattener, flatten_if_known
 from rbstorage.errors import SchemaError
-from rbstorage.format.schema import Key
 from rbstorage.geometry import ring_shape
 from rbstorage.options import Options
 from rbstorage.store import Schema, Write
@@ -19,8 +18,8 @@ from rbstorage.store import Schema, Write
 
 def prepare_write(
     schema: Schema, options: Options, cursor: Any, data: Any, is_whole: bool
-) -> tuple[Write, list[Key]]:
-    """The write, and the float keys for which `data` has integer images.
+) -> Write:
+    """Return the write that puts `data` at `cursor`.
 
     Unless it `is_whole`, the write is a patch, which leaves alone the keys that it lacks.
     """
@@ -31,13 +30,12 @@ def prepare_write(
     elif is_first:
         shape = (options.max_size, *[1] * (ndim - 1))
     rows = any_rows(cursor, shape)
-    batch, integer_images = flatten_if_known(data, schema, rows.shape), []
+    batch = flatten_if_known(data, schema, rows.shape)
     if batch is None:
         flattener = Flattener(schema.by_key, ndim, is_patch=not is_whole)
         as_items = not is_integer(cursor) and rows.ndim > 0
         batch = flattener.flatten(data, rows.shape, as_items=as_items)
-        integer_images = flattener.integer_images
-    return Write(rows, batch, shape[1:], is_whole), integer_images
+    return Write(rows, batch, shape[1:], is_whole)
 
 
 def _step_shape(data: Any, ndim: int, is_one_step: bool) -> Shape:

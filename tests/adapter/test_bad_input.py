@@ -46,7 +46,7 @@ def pair(rb, request):
         ("step", TensorDict({"a": torch.zeros(3)}, [3]), '"step" is a value in some rows'),
         ("next", torch.zeros(3), '"next" is a value in some rows'),
         (("next", "reward"), torch.zeros(3, 2), r'\("next", "reward"\).*\(1,\).*\(2,\)'),
-        (("next", "reward"), torch.full((3, 1), 0.1, dtype=torch.float64), "float32.*float64"),
+        (("next", "reward"), torch.full((3, 1), 1e39, dtype=torch.float64), "float32.*become inf"),
         (("next", "reward"), torch.full((3, 1), 2**24 + 1), "16777217 would become 16777216"),
         ("note", NonTensorData(object(), batch_size=[3]), '"note" holds a object.*pickle'),
         ("note", NonTensorData({1: "a"}, batch_size=[3]), '"note" holds a dict'),
@@ -166,6 +166,37 @@ def test_text_is_changed_by_index_and_never_lost_in_a_view(rb, words):
 def test_too_many_keys_are_refused(rb):
     with pytest.raises(SchemaError, match=r"1,024 keys, but this has 1,026"):
         rb.add(TensorDict({str(number): 0 for number in range(1025)}))
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        TensorDict(action=torch.arange(4.0), batch_size=[4]),
+        TensorDict(action=torch.arange(4.0).view(4, 1), batch_size=[4]),
+        {"action": torch.arange(4.0).view(4, 1)},
+    ],
+)
+def test_a_number_for_each_row_is_not_taken_for_one_row(patch):
+    storage = SafeMemmapStorage(10)
+    storage.set(range(4), TensorDict(action=torch.zeros(4, 4), batch_size=[4]))
+    with pytest.raises(SchemaError, match=r'"action" holds float32 of shape \(4,\)'):
+        storage[torch.arange(4)] = patch
+    assert not storage[:]["action"].any()
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        TensorDict(action=torch.arange(4.0)),
+        TensorDict(action=torch.arange(4.0).view(1, 4), batch_size=[1]),
+        {"action": torch.arange(4.0)},
+    ],
+)
+def test_a_patch_of_one_row_goes_to_every_row(patch):
+    storage = SafeMemmapStorage(10)
+    storage.set(range(4), TensorDict(action=torch.zeros(4, 4), batch_size=[4]))
+    storage[torch.arange(4)] = patch
+    assert storage[:]["action"].tolist() == [[0, 1, 2, 3]] * 4
 
 
 def test_a_lossless_cast_is_accepted(rb):

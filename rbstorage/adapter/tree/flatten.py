@@ -1,7 +1,8 @@
 """From whatever torchrl writes to a batch of leaves that matches the stored schema.
 
 It runs before the store is locked, so data that is refused here has changed nothing. A leaf is
-reshaped or cast to suit its column only if no value changes.
+reshaped to suit its column only if no value changes its place, and cast only as `tensors.cast`
+allows.
 """
 
 from collections.abc import Iterator, Mapping
@@ -16,11 +17,12 @@ from rbstorage.adapter.compat import tensordicts
 from rbstorage.adapter.indexing import Shape
 from rbstorage.adapter.tree import tensors
 from rbstorage.adapter.tree.checks import unsound_container
-from rbstorage.adapter.tree.containers import collection_tag, dict_tag, sequence_tag
+from rbstorage.adapter.tree.containers import TENSORDICT, collection_tag, dict_tag, sequence_tag
 from rbstorage.adapter.tree.json_values import encode_values
 from rbstorage.errors import SchemaError
 from rbstorage.format.manifest import Column
 from rbstorage.format.schema import (
+    CARRIERS,
     JSON,
     MAX_DEPTH,
     Batch,
@@ -32,7 +34,6 @@ from rbstorage.format.schema import (
     show_key,
     show_keys,
 )
-from rbstorage.geometry import find_layout
 
 _NUMBERS = (bool, int, float, complex, np.ndarray, np.number, np.bool_)
 
@@ -46,8 +47,8 @@ class Flattener:
 
     def __init__(self, columns: Mapping[Key, Column], ndim: int, *, is_patch: bool) -> None:
         self._columns, self._ndim, self._is_patch = columns, ndim, is_patch
-        # The float keys into which integer images were cast.
-        self.integer_images: list[Key] = []
+        # Each new key as it first came, since the items of a list come one by one.
+        self._new_fields: dict[Key, Field] = {}
 
     def flatten(self, data: Any, lead: Shape, *, as_items: bool) -> Batch:
         """With `as_items`, a list holds one item for each index of the first axis."""
@@ -92,21 +93,9 @@ class Flattener:
             items = ((str(place), value) for place, value in enumerate(node))
             self._children(items, key, (*tags, sequence_tag(node)), lead, batch)
         elif isinstance(node, _NUMBERS) and np.asarray(node).dtype.kind in "biufc":
-            batch[key] = self._tensor(self._number(node, key), key, tags, lead)
+            batch[key] = self._tensor(_number(node, key), key, tags, lead)
         else:
             batch[key] = self._json(key, tags, encode_values(key, [node], lead))
-
-    def _number(self, value: Any, key: Key) -> torch.Tensor:
-        stored = self._columns.get(key)
-        dtype = tensors.TORCH_DTYPES.get(stored.field.dtype) if stored else None
-        if type(value) is float and dtype is not None and dtype.is_floating_point:
-            rounded = torch.tensor(value, dtype=dtype)
-            # A literal such as 0.1 is rounded in any dtype, but it must not overflow.
-            if rounded.isfinite():
-                return rounded
-        if type(value) is int and not -(2**63) <= value < 2**63:
-            raise SchemaError(f"{show_key(key)} is {value}, which is past int64. Store it as text.")
-        return torch.as_tensor(np.array(value))
 
     def _children(
         self, items: Iterator[tuple[str, Any]], key: Key, tags: Key, lead: Shape, batch: Batch
@@ -162,27 +151,27 @@ class Flattener:
 
     def _tensor(self, tensor: torch.Tensor, key: Key, tags: Key, lead: Shape) -> Leaf:
         dtype, column = tensors.dtype_name(key, tensor), self._columns.get(key)
-        shape = tuple(tensor.shape)
+        shape, row_shape = tuple(tensor.shape), tuple(tensor.shape[len(lead) :])
         if column is None:
             if shape[: len(lead)] != lead:
                 raise _wrong_lead(key, shape, lead)
-            return Leaf(Field(key, dtype, shape[len(lead) :], tags), tensors.to_array(tensor))
-        field = column.field
-        if dtype != field.dtype:
-            tensor = tensors.cast(tensor, field, shape[len(lead) :])
-            if "int" in dtype and tensor.is_floating_point() and _is_image(field, shape):
-                self.integer_images.append(key)
-        array = tensors.to_array(tensor)
+            given = Field(key, dtype, row_shape, tags)
+            field = self._new_fields.setdefault(key, given)
+            if field.shape != row_shape:
+                return Leaf(given, tensors.to_array(tensor))  # `_stack` refuses it.
+        else:
+            field = column.field
+        array = tensors.to_array(tensors.cast(tensor, field, row_shape))
         if shape != lead + field.shape:
-            array = self._reshaped(array, field, lead)
+            array = self._reshaped(array, field, tags, lead)
         return Leaf(field, array)
 
-    def _reshaped(self, array: np.ndarray, field: Field, lead: Shape) -> np.ndarray:
+    def _reshaped(self, array: np.ndarray, field: Field, tags: Key, lead: Shape) -> np.ndarray:
         wanted = lead + field.shape
         has_lead = array.shape[: len(lead)] == lead
         if has_lead and _squeezed(array.shape[len(lead) :]) == _squeezed(field.shape):
             return array.reshape(wanted)
-        if self._is_patch and _squeezed(array.shape) in ((), _squeezed(field.shape)):
+        if self._is_patch and _is_for_every_row(array.shape, field, tags, lead):
             return np.broadcast_to(array.reshape(field.shape if array.size != 1 else ()), wanted)
         if not has_lead:
             raise _wrong_lead(field.key, array.shape, lead)
@@ -207,13 +196,34 @@ class Flattener:
         )
 
 
-def _is_image(field: Field, given: Shape) -> bool:
-    """A single number that fills a patch is none."""
-    return bool(_squeezed(given)) and find_layout(field, None, find_images=True) is not None
+def _number(value: Any, key: Key) -> torch.Tensor:
+    """Return a Python or numpy number, or an array of them, as a tensor of the same precision."""
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        raise SchemaError(f"{show_key(key)} is {value}, which is past int64. Store it as text.")
+    array = np.asarray(value)
+    if array.dtype.name not in CARRIERS:
+        raise SchemaError(
+            f"{show_key(key)} is of numpy's {array.dtype.name}, which torch lacks. Nothing was "
+            "written. Convert it to float64 or complex128."
+        )
+    return torch.from_numpy(np.array(array, CARRIERS[array.dtype.name]))
 
 
 def _squeezed(shape: Shape) -> Shape:
     return tuple(side for side in shape if side != 1)
+
+
+def _is_for_every_row(shape: Shape, field: Field, tags: Key, lead: Shape) -> bool:
+    """Return whether a patch's value is one number, or one row, that all its rows are to get.
+
+    Four numbers for four rows are not a row of four. They are told from one by the batch size of
+    their tensordict or, outside any, by not having exactly a row's shape.
+    """
+    if _squeezed(shape) not in ((), _squeezed(field.shape)):
+        return False
+    if tags and tags[-1].startswith(TENSORDICT):
+        return not _squeezed(shape[: len(lead)])
+    return shape == field.shape or shape[: len(lead)] != lead or not _squeezed(lead)
 
 
 def _wrong_lead(key: Key, shape: Any, lead: Shape) -> SchemaError:
