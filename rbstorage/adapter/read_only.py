@@ -35,7 +35,7 @@ class ReadOnlyStorage(FinishedStoreBacked):
         self._use_store(store)
 
     def _use_store(self, store: ReadOnlyStore) -> None:
-        self._store, self._reader = store, RowReader(StoreHandle(store, self._has_transforms))
+        self._store, self._reader = store, RowReader(StoreHandle(store, self._has_transforms), {})
 
     def _has_transforms(self) -> bool:
         return any(map(buffers.has_transforms, buffers.buffers_of(self)))

@@ -199,4 +199,4 @@ def _read_pytree(path: Path, entries: dict[str, Any], storage: StoreBacked) -> A
             "Cannot fill a non-initialized pytree-based TensorStorage: a stock checkpoint does "
             "not record the structure. Write one item of that structure first."
         )
-    return Unflattener(storage._store.schema).shaped_like(arrays)
+    return Unflattener(storage._store.schema, storage._classes).shaped_like(arrays)

@@ -21,6 +21,7 @@ from rbstorage.adapter.compat import buffer_methods, buffers, writers
 from rbstorage.adapter.compat.caller import calling_writer, is_about_to_edit
 from rbstorage.adapter.compat.storage_attrs import StoreBacked
 from rbstorage.adapter.indexing import as_coordinates
+from rbstorage.adapter.tree import pickle_classes, unpickle_classes
 from rbstorage.adapter.view import RowReader, StoreHandle
 from rbstorage.adapter.writing import prepare_schema_write, prepare_write
 from rbstorage.options import FrameStack, parse_flag, parse_options
@@ -135,7 +136,7 @@ class SafeMemmapStorage(StoreBacked):
 
     def _use_store(self, store: Store) -> None:
         handle = StoreHandle(store, self._has_transforms)
-        self._store, self._reader = store, RowReader(handle)
+        self._store, self._reader = store, RowReader(handle, self._classes)
         if store.is_maker:
             multiprocessing.util.Finalize(handle, store.close, exitpriority=_AFTER_WORKERS)
 
@@ -159,7 +160,7 @@ class SafeMemmapStorage(StoreBacked):
             yield temporary._view_of_ring()
 
     def _set_schema(self, data: Any) -> None:
-        self._store.write(prepare_schema_write(self._store.schema, self.ndim, data))
+        self._store.write(prepare_schema_write(self._store.schema, self.ndim, data, self._classes))
 
     @property
     def existsok(self) -> bool:
@@ -197,10 +198,14 @@ class SafeMemmapStorage(StoreBacked):
                 self._before_first_write()
             # A writer's `write_at` passes `set_cursor=False` too, but it writes whole rows.
             is_whole = set_cursor or calling_writer(self)[1]
-            write = prepare_write(store.schema, self._options, cursor, data, is_whole)
+            write = prepare_write(
+                store.schema, self._options, cursor, data, is_whole, self._classes
+            )
             has_gap = set_cursor and len(write.rows) and write.rows[0] > store.length
             if has_gap and writers.close_gap(self, cursor, write.step_shape):
-                write = prepare_write(store.schema, self._options, cursor, data, is_whole)
+                write = prepare_write(
+                    store.schema, self._options, cursor, data, is_whole, self._classes
+                )
             write.moves_cursor, write.is_revision = set_cursor, True
             store.write(write)
         except writers.WriterWasAhead:
@@ -416,6 +421,7 @@ class SafeMemmapStorage(StoreBacked):
         """A child that is being started shares the store. Anything else gets a copy."""
         attributes = super().__getstate__().items()
         state = {name: value for name, value in attributes if name not in _THIS_PROCESS_ONLY}
+        state["_classes"] = pickle_classes(self._classes)
         if multiprocessing.context.get_spawning_popen() is not None:
             if not self.initialized and not self.shared_init:
                 raise RuntimeError(
@@ -434,7 +440,7 @@ class SafeMemmapStorage(StoreBacked):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         store, contents, revision = (state.pop(n, None) for n in ("_store", "_files", "_revision"))
-        self.__dict__.update(state)
+        self.__dict__.update(state, _classes=unpickle_classes(state.get("_classes", {})))
         self._use_store(store or Store.create(self._options))
         if contents is not None:
             self._store.load(Snapshot.from_memory(contents))

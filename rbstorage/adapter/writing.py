@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rbstorage.adapter.indexing import Shape, any_rows, is_integer, lead_shape
-from rbstorage.adapter.tree import Flattener, flatten_if_known
+from rbstorage.adapter.tree import Flattener, GivenClasses, flatten_if_known
 from rbstorage.errors import SchemaError
 from rbstorage.geometry import ring_shape
 from rbstorage.options import Options
@@ -17,9 +17,9 @@ from rbstorage.store import Schema, Write
 
 
 def prepare_write(
-    schema: Schema, options: Options, cursor: Any, data: Any, is_whole: bool
+    schema: Schema, options: Options, cursor: Any, data: Any, is_whole: bool, classes: GivenClasses
 ) -> Write:
-    """Return the write that puts `data` at `cursor`.
+    """Return the write that puts `data` at `cursor`, and add its classes to `classes`.
 
     Unless it `is_whole`, the write is a patch, which leaves alone the keys that it lacks.
     """
@@ -35,7 +35,20 @@ def prepare_write(
         flattener = Flattener(schema.by_key, ndim, is_patch=not is_whole)
         as_items = not is_integer(cursor) and rows.ndim > 0
         batch = flattener.flatten(data, rows.shape, as_items=as_items)
+        _note_classes(classes, flattener.classes, is_first=is_first)
     return Write(rows, batch, shape[1:], is_whole)
+
+
+def _note_classes(classes: GivenClasses, found: GivenClasses, *, is_first: bool) -> None:
+    """As in the stock storage, rows come back in the class of the first write.
+
+    The classes are noted before the write, so that no reader sees its rows without them.
+    """
+    if is_first:
+        classes.clear()  # Any that are here came with a first write that the store refused.
+    for place, kind in found.items():
+        if classes.get(place) is None:
+            classes[place] = kind
 
 
 def _step_shape(data: Any, ndim: int, is_one_step: bool) -> Shape:
@@ -51,10 +64,12 @@ def _step_shape(data: Any, ndim: int, is_one_step: bool) -> Shape:
     return step_shape
 
 
-def prepare_schema_write(schema: Schema, ndim: int, step: Any) -> Write:
+def prepare_schema_write(schema: Schema, ndim: int, step: Any, classes: GivenClasses) -> Write:
     """A write of no rows, which adds the keys of one time `step`."""
     step_shape = lead_shape(step, ndim - 1)
-    batch = Flattener(schema.by_key, ndim, is_patch=False).flatten(step, step_shape, as_items=False)
+    flattener = Flattener(schema.by_key, ndim, is_patch=False)
+    batch = flattener.flatten(step, step_shape, as_items=False)
+    _note_classes(classes, flattener.classes, is_first=not schema.columns)
     for key, leaf in batch.items():
         batch[key] = leaf._replace(values=np.zeros((0, *leaf.field.shape), leaf.values.dtype))
     return Write(np.zeros(0, np.int64), batch, step_shape, whole=False)

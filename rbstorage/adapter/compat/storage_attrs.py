@@ -139,6 +139,8 @@ class StoreBacked(StoreReading):
 
     def __init__(self, options: Options, *, compilable: bool, shared_init: bool) -> None:
         self._options = options
+        # The tensorclasses and named tuples that were written, as `tree/classes.py` keeps them.
+        self._classes: dict[Any, type | None] = {}
         super().__init__(options.ndim, compilable=compilable, shared_init=shared_init)
 
     @abc.abstractmethod

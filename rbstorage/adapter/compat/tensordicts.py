@@ -27,5 +27,10 @@ def unwrap_tensorclass(data: Any) -> Any:
     return data._tensordict
 
 
+def field_names(kind: Any) -> set[str]:
+    """The keys that a tensorclass may hold."""
+    return set(kind.__expected_keys__)
+
+
 def wrap_in_tensorclass(kind: Any, data: TensorDict) -> Any:
     return kind._from_tensordict(data)

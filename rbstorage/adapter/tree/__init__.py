@@ -5,6 +5,7 @@ that is needed to build the same structure again.
 """
 
 from rbstorage.adapter.tree.checks import check_containers
+from rbstorage.adapter.tree.classes import GivenClasses, pickle_classes, unpickle_classes
 from rbstorage.adapter.tree.flatten import Flattener
 from rbstorage.adapter.tree.known_keys import flatten_if_known
 from rbstorage.adapter.tree.tensors import TORCH_DTYPES, LazyTensor, to_array, to_tensor
@@ -13,10 +14,13 @@ from rbstorage.adapter.tree.unflatten import Unflattener
 __all__ = [
     "TORCH_DTYPES",
     "Flattener",
+    "GivenClasses",
     "LazyTensor",
     "Unflattener",
     "check_containers",
     "flatten_if_known",
+    "pickle_classes",
     "to_array",
     "to_tensor",
+    "unpickle_classes",
 ]

@@ -8,7 +8,7 @@ import json
 import re
 from typing import Any
 
-from rbstorage.adapter.tree.containers import INT_KEY, TENSORDICT, Container
+from rbstorage.adapter.tree.containers import INT_KEY, TENSORDICT
 from rbstorage.format.schema import JSON, MAX_AXES, Field, show_key
 from rbstorage.snapshot import Snapshot
 
@@ -64,12 +64,7 @@ def _is_sound(tag: str, depth: int, fields: list[Field], ndim: int) -> bool:
     is_sequence = kind in ("list", "tuple") or "stack" in details
     if is_sequence and names != set(map(str, range(len(names)))):
         return False
-    if kind == TENSORDICT:
-        return _is_sound_collection(details, depth, fields, ndim)
-    record = Container(tag, ndim).named_class
-    if record is None or not issubclass(record, tuple):
-        return True
-    return hasattr(record, "_fields") and len(record._fields) == len(names)
+    return kind != TENSORDICT or _is_sound_collection(details, depth, fields, ndim)
 
 
 def _is_sound_collection(

@@ -1,14 +1,12 @@
 """The tags under which a manifest records containers, and making the containers again.
 
 A tag is a kind, then details as JSON if there are any: `list`, or `tensordict {"batch": [2]}`.
-Tags are part of the format on disk. A class that a tag names is used only if this process has
-already loaded it; otherwise the rows come back as a plain tensordict or tuple.
+Tags are part of the format on disk. `classes.py` says which class a tag stands for.
 """
 
 import collections
 import json
-import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -17,29 +15,12 @@ from tensordict import LazyStackedTensorDict, is_tensorclass
 from rbstorage.adapter.compat import tensordicts
 from rbstorage.adapter.compat.text.view import uncached, with_text
 from rbstorage.adapter.indexing import Shape
+from rbstorage.adapter.tree.classes import GivenClasses, class_label, find_class
 from rbstorage.errors import SchemaError
+from rbstorage.format.schema import Key
 
 TENSORDICT = "tensordict"
 INT_KEY = ' {"key": "int"}'
-# Classes that this process has seen in its input. Local ones cannot be found by name.
-_SEEN: dict[str, type] = {}
-
-
-def _class_name(kind: type) -> str:
-    name = f"{kind.__module__.replace('__mp_main__', '__main__')}:{kind.__qualname__}"
-    _SEEN[name] = kind
-    return name
-
-
-def _find_class(name: str) -> Any:
-    """Only among modules that are loaded: a manifest must not make us import anything."""
-    if name in _SEEN:
-        return _SEEN[name]
-    module, _, path = name.partition(":")
-    found: Any = sys.modules.get(module)
-    for part in path.split("."):
-        found = vars(found).get(part) if hasattr(found, "__dict__") else None
-    return found if isinstance(found, type) else None
 
 
 def collection_tag(data: Any, extra_shape: Shape, names: list[Any] | None) -> str:
@@ -48,7 +29,7 @@ def collection_tag(data: Any, extra_shape: Shape, names: list[Any] | None) -> st
     if names:
         details["names"] = names
     if is_tensorclass(data):
-        details["class"] = _class_name(type(data))
+        details["class"] = class_label(type(data))
     elif isinstance(data, LazyStackedTensorDict):
         details["stack"] = data.stack_dim - (data.ndim - len(extra_shape))
     return f"{TENSORDICT} {json.dumps(details)}" if details else TENSORDICT
@@ -66,7 +47,7 @@ def dict_tag(data: Mapping[Any, Any], name: Any = "") -> str:
 
 def sequence_tag(data: list[Any] | tuple[Any, ...]) -> str:
     if hasattr(data, "_fields"):
-        return f"tuple {json.dumps({'class': _class_name(type(data))})}"
+        return f"tuple {json.dumps({'class': class_label(type(data))})}"
     return "list" if isinstance(data, list) else "tuple"
 
 
@@ -79,8 +60,18 @@ class Container:
         self._ndim = ndim
         self.is_collection = self.kind == TENSORDICT
         self.extra_shape = tuple(details.get("batch", ()))
-        self.named_class = _find_class(details["class"]) if "class" in details else None
-        self.is_tensorclass = self.named_class is not None and is_tensorclass(self.named_class)
+        self.class_label: str = details.get("class", "")
+        self._class: type | None = None
+
+    @property
+    def is_tensorclass(self) -> bool:
+        return self.is_collection and self._class is not None
+
+    def choose_class(self, key: Key, entries: Collection[str], given: GivenClasses) -> None:
+        """Find the class that the tag names, now that the container's `entries` are known."""
+        if self.class_label:
+            is_tuple = not self.is_collection
+            self._class = find_class(self.class_label, key, entries, given, is_tuple=is_tuple)
 
     def make(self, items: dict[Any, Any], lead: Shape, own_axes: int, has_lazy_text: bool) -> Any:
         """The last `own_axes` of `lead` are the storage's own, and keep their names.
@@ -91,8 +82,8 @@ class Container:
             return self._make_collection(items, lead, own_axes, has_lazy_text)
         if self.kind in ("list", "tuple"):
             values = [items[name] for name in sorted(items, key=int)]
-            if self.named_class is not None and issubclass(self.named_class, tuple):
-                return self.named_class(*values)
+            if self._class is not None:
+                return self._class(*values)
             return values if self.kind == "list" else tuple(values)
         return collections.OrderedDict(items) if self.kind == "ordereddict" else items
 
@@ -112,6 +103,6 @@ class Container:
             data.names = names
         if has_lazy_text:
             data = with_text(data)
-        if self.named_class is not None and self.is_tensorclass:
-            return tensordicts.wrap_in_tensorclass(self.named_class, data)
+        if self._class is not None:
+            return tensordicts.wrap_in_tensorclass(self._class, data)
         return data

@@ -17,7 +17,14 @@ from rbstorage.adapter.compat import tensordicts
 from rbstorage.adapter.indexing import Shape
 from rbstorage.adapter.tree import tensors
 from rbstorage.adapter.tree.checks import unsound_container
-from rbstorage.adapter.tree.containers import TENSORDICT, collection_tag, dict_tag, sequence_tag
+from rbstorage.adapter.tree.classes import GivenClasses, class_label, have_other_fields
+from rbstorage.adapter.tree.containers import (
+    TENSORDICT,
+    Container,
+    collection_tag,
+    dict_tag,
+    sequence_tag,
+)
 from rbstorage.adapter.tree.json_values import encode_values
 from rbstorage.errors import SchemaError
 from rbstorage.format.manifest import Column
@@ -49,6 +56,8 @@ class Flattener:
         self._columns, self._ndim, self._is_patch = columns, ndim, is_patch
         # Each new key as it first came, since the items of a list come one by one.
         self._new_fields: dict[Key, Field] = {}
+        # The tensorclasses and named tuples that the data has.
+        self.classes: GivenClasses = {}
 
     def flatten(self, data: Any, lead: Shape, *, as_items: bool) -> Batch:
         """With `as_items`, a list holds one item for each index of the first axis."""
@@ -90,6 +99,8 @@ class Flattener:
         elif isinstance(node, Mapping):
             self._children(iter(()), key, (*tags, dict_tag(node)), lead, batch)
         elif isinstance(node, list | tuple):
+            if hasattr(node, "_fields"):
+                self._named_tuple(type(node), key)
             items = ((str(place), value) for place, value in enumerate(node))
             self._children(items, key, (*tags, sequence_tag(node)), lead, batch)
         elif isinstance(node, _NUMBERS) and np.asarray(node).dtype.kind in "biufc":
@@ -124,16 +135,36 @@ class Flattener:
         if isinstance(node, LazyStackedTensorDict):
             items = ((str(place), member) for place, member in enumerate(node.tensordicts))
         elif is_tensorclass(node):
+            self.classes.setdefault((key, class_label(type(node))), type(node))
             items = iter(tensordicts.unwrap_tensorclass(node).items())
         else:
             items = iter(node.items())
         self._children(items, key, tags, lead, batch)
 
-    def _keeps_members(self, node: LazyStackedTensorDict, key: Key) -> bool:
-        """A stack within a row, of agents for instance, stays one if its members differ."""
+    def _named_tuple(self, kind: Any, key: Key) -> None:
+        """Its entries are stored by position, so other fields would read back under wrong names."""
+        label, tag = class_label(kind), self._stored_tag(key)
+        first_given = next((each for at, each in self.classes if at == key), label)
+        first = first_given if tag is None else Container(tag, self._ndim).class_label
+        if have_other_fields(first, label):
+            raise SchemaError(
+                f"{show_key(key)} is a named tuple with the fields {kind._fields}, but in earlier "
+                "rows it had other fields, or had them in another order. Nothing was written. "
+                "Give every write the same structure."
+            )
+        self.classes.setdefault((key, label), kind)
+
+    def _stored_tag(self, key: Key) -> str | None:
+        """Return the tag of the container that earlier rows have at `key`, if they have one."""
         for stored, column in self._columns.items():
             if stored[: len(key)] == key and len(column.field.containers) > len(key):
-                return '"stack"' in column.field.containers[len(key)]
+                return column.field.containers[len(key)]
+        return None
+
+    def _keeps_members(self, node: LazyStackedTensorDict, key: Key) -> bool:
+        """A stack within a row, of agents for instance, stays one if its members differ."""
+        if (tag := self._stored_tag(key)) is not None:
+            return '"stack"' in tag
         shapes = [
             {name: getattr(leaf, "shape", None) for name, leaf in member.items(True, True)}
             for member in node.tensordicts

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from rbstorage.adapter.indexing import Shape
+from rbstorage.adapter.tree.classes import GivenClasses
 from rbstorage.adapter.tree.containers import INT_KEY, Container
 from rbstorage.adapter.tree.tensors import is_numpy_dtype, to_tensor
 from rbstorage.adapter.tree.texts import decode_values
@@ -26,8 +27,8 @@ class _Node:
 class Unflattener:
     """Builds the rows of one schema. `lead` is the batch shape, and leaves go by column number."""
 
-    def __init__(self, schema: Schema) -> None:
-        self.schema = schema
+    def __init__(self, schema: Schema, classes: GivenClasses) -> None:
+        self.schema, self.classes = schema, classes.copy()
         # The container of each column, by its number.
         self.parents: dict[int, Container | None] = {}
         top = _Node(Container("dict", 0))
@@ -45,6 +46,7 @@ class Unflattener:
                 node.children[names[-1]] = column.number
                 self.parents[column.number] = None if node is top else node.container
         self._root = top.children[""]
+        _choose_classes(self._root, (), self.classes)
         self._numbers = [column.number for column in schema.with_values]
         self._are_plain = all(is_numpy_dtype(each.field.dtype) for each in schema.with_values)
 
@@ -83,6 +85,13 @@ class Unflattener:
         """Other tensors in this structure."""
         columns = self.schema.with_values
         return self.build({column.number: tensors[column.field.key] for column in columns}, (), 0)
+
+
+def _choose_classes(node: _Node | int, key: Key, classes: GivenClasses) -> None:
+    if isinstance(node, _Node):
+        node.container.choose_class(key, node.children, classes)
+        for name, child in node.children.items():
+            _choose_classes(child, (*key, str(name)), classes)
 
 
 def _build(

@@ -18,7 +18,7 @@ from tensordict import is_tensor_collection
 from torch.utils._pytree import tree_map
 
 from rbstorage.adapter.indexing import Shape
-from rbstorage.adapter.tree import TORCH_DTYPES, Unflattener, to_array, to_tensor
+from rbstorage.adapter.tree import TORCH_DTYPES, GivenClasses, Unflattener, to_array, to_tensor
 from rbstorage.adapter.view.lazy_frames import lazy_frames
 from rbstorage.adapter.view.lazy_text import all_equal, lazy_text, pytree_text
 from rbstorage.adapter.view.read_only_tensor import ReadOnlyTensor
@@ -146,8 +146,8 @@ class RowReader:
     replaced whole and says what it was made from, so a race costs only the work done twice.
     """
 
-    def __init__(self, handle: StoreHandle) -> None:
-        self._handle, self._store = handle, handle.store
+    def __init__(self, handle: StoreHandle, classes: GivenClasses) -> None:
+        self._handle, self._store, self._classes = handle, handle.store, classes
         self._last_unflattener: Unflattener | None = None
         self._shared_texts: _SharedTexts = {}
 
@@ -209,6 +209,10 @@ class RowReader:
 
     def _unflattener(self, schema: Schema) -> Unflattener:
         unflattener = self._last_unflattener
-        if unflattener is None or unflattener.schema is not schema:
-            unflattener = self._last_unflattener = Unflattener(schema)
+        if (
+            unflattener is None
+            or unflattener.schema is not schema
+            or unflattener.classes != self._classes
+        ):
+            unflattener = self._last_unflattener = Unflattener(schema, self._classes)
         return unflattener
