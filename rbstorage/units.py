@@ -54,10 +54,22 @@ def parse_shape(text: str, name: str) -> tuple[int, ...]:
         raise ValueError(f"{name}={_shown(text)} {error}. {_SHAPE_REMEDY}") from None
 
 
-def format_size(n: float) -> str:
-    """`n` bytes in decimal units: "512 B", "6.0 GB", "21.4 GB", "24 GB", "169 GB"."""
+def format_size(n: float, *, beside: float | None = None) -> str:
+    """Return `n` bytes in decimal units: "512 B", "6.0 GB", "21.4 GB", "24 GB", "169 GB".
+
+    A message that compares two sizes formats each one `beside` the other. If rounding would make
+    them look equal, they are then given to the byte, as "268,435,457 B".
+    """
+    text = _rounded_size(n)
+    if beside is None or beside == n or _rounded_size(beside) != text:
+        return text
+    # An estimate may differ by less than a byte, so each is rounded away from the other.
+    return f"{math.ceil(n) if n > beside else math.floor(n):,} B"
+
+
+def _rounded_size(n: float) -> str:
     if n < 0:
-        return "-" + format_size(-n)
+        return "-" + _rounded_size(-n)
     # The thresholds are where rounding would reach the next digit: 999.5 MB is "1.0 GB".
     if n < 999.5:
         return f"{n:.0f} B"

@@ -102,6 +102,20 @@ def test_a_printed_size_reads_back_within_its_rounding(size):
 
 
 @pytest.mark.parametrize(
+    ("larger", "smaller", "texts"),
+    [
+        (2**28 + 1, 2**28, ("268,435,457 B", "268,435,456 B")),
+        (1.04e9, 999.6e6, ("1,040,000,000 B", "999,600,000 B")),
+        (500.4, 500.2, ("501 B", "500 B")),
+        (2**29, 2**28, ("537 MB", "268 MB")),
+        (2**28, 2**28, ("268 MB", "268 MB")),
+    ],
+)
+def test_sizes_that_are_compared_look_equal_only_if_they_are(larger, smaller, texts):
+    assert (format_size(larger, beside=smaller), format_size(smaller, beside=larger)) == texts
+
+
+@pytest.mark.parametrize(
     "text", ["1000000", "1M", "1m", "1e6", "1E+06", "1_000_000", "1,000,000", "1000k", "1000000.0"]
 )
 def test_every_spelling_of_a_million_agrees(text):

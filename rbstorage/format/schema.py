@@ -18,6 +18,9 @@ Key = tuple[str, ...]
 MAX_ROWS = 2**31 - 1
 MAX_NDIM = 8
 MAX_KEYS = 1024
+# torchrl's writers add this key to each row, so it does not count as one of the user's.
+_INDEX = ("index",)
+MAX_COLUMNS = MAX_KEYS + 1
 MAX_DEPTH = 16
 MAX_AXES = 20
 MAX_NAME_LENGTH = 1024
@@ -116,9 +119,9 @@ def mismatch(stored: Field, dtype: str, shape: Iterable[int]) -> SchemaError:
 
 def check_fields(fields: list[Field]) -> None:
     """Refuse a schema that is past the limits, or that uses one key as a value and a container."""
-    if len(fields) > MAX_KEYS:
+    if (count := sum(field.key != _INDEX for field in fields)) > MAX_KEYS:
         raise SchemaError(
-            f"A row may have {MAX_KEYS:,} keys, but this has {len(fields):,}. "
+            f"A row may have {MAX_KEYS:,} keys, but this has {count:,}. "
             "Stack similar keys into one tensor."
         )
     values = {field.key for field in fields if not field.is_empty_container}
@@ -144,6 +147,7 @@ def check_fields(fields: list[Field]) -> None:
 def check_value_bytes(key: Key, size: int) -> None:
     if size > MAX_VALUE_BYTES:
         raise SchemaError(
-            f"{show_key(key)} takes {format_size(size)} in each row, but the limit is "
-            f"{format_size(MAX_VALUE_BYTES)}. If this is a batch, use extend(), not add()."
+            f"{show_key(key)} takes {format_size(size, beside=MAX_VALUE_BYTES)} in each row, but "
+            f"the limit is {format_size(MAX_VALUE_BYTES, beside=size)}. If this is a batch, use "
+            "extend(), not add()."
         )

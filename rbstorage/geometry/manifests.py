@@ -47,7 +47,8 @@ def with_fields(
         if len(numbers) > MAX_KINDS:
             raise SchemaError(
                 f"{show_key(field.key)} would make {len(numbers)} different sizes or dtypes of "
-                f"image, but the limit is {MAX_KINDS}. Use frames=None, or drop some keys."
+                f"image, counting text as one, but the limit is {MAX_KINDS}. Use frames=None, or "
+                "drop some keys."
             )
         columns.append(backend.new_column(len(columns), field, layout, kind, manifest.max_rows))
     kinds = list(manifest.kinds)

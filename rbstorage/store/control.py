@@ -9,7 +9,7 @@ import ctypes
 from ctypes import Structure, c_bool, c_double, c_int64, c_uint64
 from typing import Any, NamedTuple
 
-from rbstorage.format.schema import MAX_KEYS
+from rbstorage.format.schema import MAX_COLUMNS
 from rbstorage.format.state import Fills, Tally
 from rbstorage.system import io, mmap
 from rbstorage.units import round_up
@@ -79,7 +79,7 @@ class CatalogPart(Structure):
 class NoticesPart(Structure):
     """Which warnings have been given."""
 
-    _fields_ = (("gap", c_bool), ("metadata", c_bool), ("missing", c_bool * MAX_KEYS))
+    _fields_ = (("gap", c_bool), ("metadata", c_bool), ("missing", c_bool * MAX_COLUMNS))
 
 
 class TablePart(Structure):

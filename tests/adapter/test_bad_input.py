@@ -164,7 +164,7 @@ def test_text_is_changed_by_index_and_never_lost_in_a_view(rb, words):
 
 
 def test_too_many_keys_are_refused(rb):
-    with pytest.raises(SchemaError, match=r"1,024 keys, but this has 1,026"):
+    with pytest.raises(SchemaError, match=r"1,024 keys, but this has 1,025"):
         rb.add(TensorDict({str(number): 0 for number in range(1025)}))
 
 

@@ -7,7 +7,8 @@ from rbstorage.format.manifest import FORMAT_VERSION, Manifest
 from rbstorage.format.state import manifest_digest
 from rbstorage.format.versions import v1, v2
 
-MAX_MANIFEST_BYTES = 2**26
+# The most keys, nested deepest, with the longest names, take 202 MB once JSON has escaped them.
+MAX_MANIFEST_BYTES = 2**28
 
 _LOADERS = {1: v1.load, 2: v2.load}
 
