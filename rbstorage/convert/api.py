@@ -59,8 +59,8 @@ def convert(
     needed, free = writer.least_bytes(), disk.probe_disk(path).free_bytes
     if needed > free:
         raise StorageFullError(
-            f"{path} needs at least {format_size(needed)}, but its disk has {format_size(free)} "
-            "free. Free some space, or write to another disk."
+            f"{path} needs at least {format_size(needed, beside=free)}, but its disk has "
+            f"{format_size(free, beside=needed)} free. Free some space, or write to another disk."
         )
     try:
         with atomic_dir.creating(path) as staging, progress("Converting") as report:

@@ -46,10 +46,10 @@ def _check_room(root: Path, steps: int) -> None:
     """The stock storage would die of SIGBUS."""
     machine, in_ram = (disk.probe_disk(root), memory.probe_memory()), disk.file_system(root).in_ram
     spare = room_for(Limits(), *machine, disk_is_ram=in_ram).disk_bytes
-    if steps * _MOST_BYTES_PER_STEP > spare:
+    if (size := steps * _MOST_BYTES_PER_STEP) > spare:
         raise StorageFullError(
-            f"{steps:,} steps need {format_size(steps * _MOST_BYTES_PER_STEP)}, mostly for "
-            f"{STOCK}, but {root} has {format_size(spare)} to spare. Use fewer steps."
+            f"{steps:,} steps need {format_size(size, beside=spare)}, mostly for "
+            f"{STOCK}, but {root} has {format_size(spare, beside=size)} to spare. Use fewer steps."
         )
 
 

@@ -60,11 +60,13 @@ class RowDecoder:
         if size * growth > 0.9 * available:
             largest = max(column.field.row_bytes for column in self.columns)
             keys = show_keys(c.field.key for c in self.columns if c.field.row_bytes == largest)
-            then = f", and {format_size(size * growth)} once transformed" if growth > 1 else ""
+            decoded, grown = (format_size(n, beside=available) for n in (size, size * growth))
+            then = f", and {grown} once transformed" if growth > 1 else ""
             raise MemoryError(
-                f"Decoding {row_count:,} rows of {keys} takes {format_size(size)}{then}, but "
-                f"{format_size(available)} of memory is available. Read fewer rows at a time, or "
-                "read another key without decoding any frame with rb.storage[:][key]."
+                f"Decoding {row_count:,} rows of {keys} takes {decoded}{then}, but "
+                f"{format_size(available, beside=size * growth)} of memory is available. "
+                "Read fewer rows at a time, or read another key without decoding any frame with "
+                "rb.storage[:][key]."
             )
 
     def prepare(

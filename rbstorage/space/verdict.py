@@ -115,25 +115,27 @@ def describe(need: Need, machine: Machine, directory: str, frame_keys: str, leng
             f"other keys: {format_size(need.dense_bytes)}, "
             f"room to turn over: {format_size(need.turnover_bytes)}"
         )
-    needs = f"{need.steps:,} steps need about {format_size(need.peak_bytes)} ({parts})"
-    if machine.lacks_memory_for_index(need):
-        return (
-            f"{needs} and {format_size(need.index_bytes)} of RAM for the frame index, but "
-            f"{format_size(machine.memory.available_bytes)} of memory is available."
-        )
     fits = machine.judge(need) != "no"
-    step = need.full_at_step(room.disk_bytes if fits else room.total_bytes)
+    peak, limit = need.peak_bytes, room.disk_bytes if fits else room.total_bytes
+    needs = f"{need.steps:,} steps need about {format_size(peak, beside=limit)} ({parts})"
+    if machine.lacks_memory_for_index(need):
+        index, available = need.index_bytes, machine.memory.available_bytes
+        return (
+            f"{needs} and {format_size(index, beside=available)} of RAM for the frame index, but "
+            f"{format_size(available, beside=index)} of memory is available."
+        )
+    step = need.full_at_step(limit)
     when = f"at about step {round_steps(step):,}" if step else "at the first write"
     if step and step < length:
         when = "soon"
     elif step is None:
         when = "as it overwrites its rows" if machine.can_start(need) else "at the first write"
     has = (
-        f"{directory} has {format_size(room.disk_bytes)} to spare and the RAM fallback "
-        f"{format_size(room.ram_bytes)}"
+        f"{directory} has {format_size(room.disk_bytes, beside=peak)} to spare and the RAM "
+        f"fallback {format_size(room.ram_bytes, beside=peak)}"
     )
     if machine.lacks_addresses(need):
-        has = f"{ADDRESS_LIMIT} leaves {format_size(room.total_bytes)} to map for them"
+        has = f"{ADDRESS_LIMIT} leaves {format_size(room.total_bytes, beside=peak)} to map for them"
     outcome = "the buffer will move to RAM" if fits else "the buffer would be full"
     return f"{needs}, but {has}: {outcome} {when}."
 

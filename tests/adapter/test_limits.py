@@ -130,6 +130,12 @@ def test_the_most_batch_dimensions_go_with_the_most_axes(new_buffer, tmp_path):
         new_buffer(ndim=ndim + 1)
 
 
+def test_a_buffer_that_only_just_does_not_fit_is_not_said_to_need_what_there_is():
+    rb = ReplayBuffer(storage=SafeMemmapStorage(10**6, disk_budget="2GB", ram_budget=0))
+    with pytest.raises(StorageFullError, match=r"need about 2,0[\d,]+ B .* has [\d,]+ B to spare"):
+        rb.extend(numbers(2000))
+
+
 def test_the_largest_capacity_is_refused_only_for_lack_of_room(new_buffer):
     limit = DOCUMENTED["`max_size`"]
     rb = new_buffer(limit, disk_budget="1MB", ram_budget=0)
