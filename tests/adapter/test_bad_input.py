@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack
+from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack, tensorclass
 from torchrl.data import (
     LazyTensorStorage,
     ReplayBuffer,
@@ -373,3 +373,44 @@ def test_nonsense_arguments_are_named(name, value):
 def test_a_nonsense_frame_stack_is_named(n, dim):
     with pytest.raises(ValueError, match="FrameStack's"):
         FrameStack(n, dim)
+
+
+@tensorclass
+class Agent:
+    seen: torch.Tensor
+    extra: torch.Tensor | None = None
+    label: str | None = None
+
+
+def test_a_tensorclass_keeps_the_values_that_are_outside_its_tensordict():
+    rb = ReplayBuffer(storage=SafeMemmapStorage(10))
+    for label in "ab":
+        rb.extend(Agent.from_tensordict(TensorDict({"seen": [1, 2]}, [2]), {"label": label}))
+    assert [rb[row].label for row in range(4)] == list("aabb")
+
+
+def test_a_lazy_stack_of_tensorclasses_keeps_a_field_that_only_some_have():
+    rb = ReplayBuffer(storage=SafeMemmapStorage(10))
+    rb.extend(lazy_stack([Agent(torch.ones(())), Agent(torch.ones(()), torch.tensor(3))]))
+    assert rb[torch.arange(2)].extra.tolist() == [0, 3]
+
+
+@pytest.mark.parametrize("kind", [TensorDict, Agent])
+def test_agents_that_were_alike_and_now_differ_are_refused(kind):
+    def rows(**extra):
+        agents = [kind(seen=torch.ones(2), **keys, batch_size=[2]) for keys in ({}, extra)]
+        return TensorDict({"agents": lazy_stack(agents, 1)}, [2])
+
+    rb = ReplayBuffer(storage=SafeMemmapStorage(10))
+    rb.extend(rows())
+    with pytest.raises(SchemaError, match='"agents" is a stack whose members differ'):
+        rb.extend(rows(extra=torch.ones(2)))
+    assert len(rb) == 2
+
+
+def test_text_that_only_one_agent_has_is_kept(rb):
+    agents = [
+        TensorDict(seen=torch.ones(2), **keys, batch_size=[2]) for keys in ({}, {"say": "go"})
+    ]
+    rb.extend(TensorDict({"agents": lazy_stack(agents, 1)}, [2]))
+    assert rb[0]["agents"][1]["say"] == "go"

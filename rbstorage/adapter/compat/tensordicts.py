@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorData, TensorDict
 
 CPU = torch.device("cpu")
 
@@ -25,6 +25,15 @@ def has_names(data: Any) -> bool:
 def unwrap_tensorclass(data: Any) -> Any:
     """The tensordict inside, which has no entry for a field that is None."""
     return data._tensordict
+
+
+def entries_outside(data: Any) -> dict[str, NonTensorData]:
+    """The values that a tensorclass keeps beside its tensordict, each the same in all its rows."""
+    return {
+        name: NonTensorData(data=value, batch_size=data.batch_size)
+        for name, value in data._non_tensordict.items()
+        if value is not None
+    }
 
 
 def field_names(kind: Any) -> set[str]:

@@ -132,7 +132,8 @@ def _classes_named(name: str) -> Iterator[type]:
     # By id, because a metaclass can make its classes unhashable.
     seen: dict[int, type] = {}
     while pending:
-        for kind in type.__subclasses__(pending.pop()):
+        subclasses: list[type] = type.__subclasses__(pending.pop())
+        for kind in subclasses:
             if id(kind) not in seen:
                 seen[id(kind)] = kind
                 pending.append(kind)

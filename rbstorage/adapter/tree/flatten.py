@@ -10,7 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, TensorDict, is_tensor_collection, is_tensorclass
+from tensordict import (
+    LazyStackedTensorDict,
+    TensorDict,
+    is_leaf_nontensor,
+    is_tensor_collection,
+    is_tensorclass,
+)
 from tensordict.utils import is_non_tensor
 
 from rbstorage.adapter.compat import tensordicts
@@ -120,23 +126,26 @@ class Flattener:
     def _collection(self, node: Any, key: Key, tags: Key, lead: Shape, batch: Batch) -> None:
         if self._is_patch and node.ndim < len(lead):
             node = node.expand(lead)
-        if isinstance(node, LazyStackedTensorDict):
-            if node.stack_dim < len(lead):
-                self._lazy_rows(node, key, tags, lead, batch)
+        inner = tensordicts.unwrap_tensorclass(node) if is_tensorclass(node) else node
+        if isinstance(inner, LazyStackedTensorDict):
+            if inner.stack_dim < len(lead):
+                self._lazy_rows(node, inner.stack_dim, key, tags, lead, batch)
                 return
-            if not self._keeps_members(node, key):
-                node = node.to_tensordict()
+            if inner is not node or not self._keeps_members(inner, key):
+                inner = _dense_stack(inner, key)
+                node = node if is_tensorclass(node) else inner
         names = None
         if not key and not self._columns and tensordicts.has_names(node):
             # Like the stock storage, drop the name of the axis that the ring runs along.
             names = [None, *node.names[len(lead) - self._ndim + 1 :]]
             names = names if any(names) and len(lead) >= self._ndim - 1 else None
         tags = (*tags, collection_tag(node, tuple(node.shape[len(lead) :]), names))
+        items: Iterator[tuple[str, Any]]
         if isinstance(node, LazyStackedTensorDict):
             items = ((str(place), member) for place, member in enumerate(node.tensordicts))
         elif is_tensorclass(node):
             self.classes.setdefault((key, class_label(type(node))), type(node))
-            items = iter(tensordicts.unwrap_tensorclass(node).items())
+            items = iter([*tensordicts.entries_outside(node).items(), *inner.items()])
         else:
             items = iter(node.items())
         self._children(items, key, tags, lead, batch)
@@ -165,18 +174,15 @@ class Flattener:
         """A stack within a row, of agents for instance, stays one if its members differ."""
         if (tag := self._stored_tag(key)) is not None:
             return '"stack"' in tag
-        shapes = [
-            {name: getattr(leaf, "shape", None) for name, leaf in member.items(True, True)}
-            for member in node.tensordicts
-        ]
-        return any(each != shapes[0] for each in shapes)
+        return _members_differ(node)
 
-    def _lazy_rows(self, node: Any, key: Key, tags: Key, lead: Shape, batch: Batch) -> None:
-        axis = node.stack_dim
-        if len(node.tensordicts) != lead[axis]:
+    def _lazy_rows(
+        self, node: Any, axis: int, key: Key, tags: Key, lead: Shape, batch: Batch
+    ) -> None:
+        if node.shape[axis] != lead[axis]:
             raise _wrong_lead(key, node.shape, lead)
-        members: list[Batch] = [{} for _ in node.tensordicts]
-        for member, leaves in zip(node.tensordicts, members, strict=True):
+        members: list[Batch] = [{} for _ in range(lead[axis])]
+        for member, leaves in zip(node.unbind(axis), members, strict=True):
             self._walk(member, key, tags, lead[:axis] + lead[axis + 1 :], leaves)
         batch.update(_stack(members, axis))
 
@@ -238,6 +244,23 @@ def _number(value: Any, key: Key) -> torch.Tensor:
             "written. Convert it to float64 or complex128."
         )
     return torch.from_numpy(np.array(array, CARRIERS[array.dtype.name]))
+
+
+def _members_differ(stack: LazyStackedTensorDict) -> bool:
+    leaves = (member.items(True, True, is_leaf_nontensor) for member in stack.tensordicts)
+    shapes = [{name: getattr(leaf, "shape", None) for name, leaf in each} for each in leaves]
+    return any(each != shapes[0] for each in shapes)
+
+
+def _dense_stack(stack: LazyStackedTensorDict, key: Key) -> TensorDict:
+    """tensordict would drop, without a word, a key that only some of the members have."""
+    if _members_differ(stack):
+        raise SchemaError(
+            f"{show_key(key)} is a stack whose members differ in their keys or shapes. They may "
+            "only if they are plain tensordicts, and differed in the first write too. Nothing was "
+            "written. Give all the members the same keys and shapes."
+        )
+    return stack.to_tensordict()
 
 
 def _squeezed(shape: Shape) -> Shape:
