@@ -26,7 +26,7 @@ def make_pong():
 
 def main(scratch_dir, make_env=make_pong):
     with ShardedReplayBuffer(2, 100_000, scratch_dir, batch_size=128) as rb:
-        rb.resume(truncate=True)
+        rb.resume()
         collector = RayCollector(
             [make_env] * 2,
             replay_buffer=rb,

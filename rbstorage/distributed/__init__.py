@@ -2,9 +2,10 @@
 
 From the bottom, where each module imports only those before it:
 
-- `placement`: which node gets which shard.
+- `remote_config`, `placement`: which node gets which shard.
 - `batches`: tensordicts as the arrays that Ray moves without pickling them.
-- `write_log`, `actor`: what runs on a shard's node.
+- `streams`: what keeps several writers to one shard apart.
+- `actor`: what runs on a shard's node.
 - `shard`: the handle that collectors write to.
 - `recovery`: what a new run resumes from, and what a restarted actor is told.
 - `member`, `supervisor`: starting an actor and watching it, for one shard and for all.

@@ -7,14 +7,14 @@ its rows back before any writer reaches it. Every index here is the shard's own.
 import contextlib
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from torchrl.data import PrioritizedSampler
 
 from rbstorage.adapter import SafeMemmapStorage, resume, save
@@ -23,7 +23,9 @@ from rbstorage.adapter.episodes import end_cut_episodes
 from rbstorage.adapter.tree import to_tensor
 from rbstorage.distributed import batches, placement
 from rbstorage.distributed.placement import Node, SavedPart, checkpoints_in, saved_part, shard_path
-from rbstorage.distributed.write_log import WriteLog
+from rbstorage.distributed.streams.log import WriteLog
+from rbstorage.distributed.streams.seams import IncomingRows, SeamMarker
+from rbstorage.distributed.streams.stream import Token
 from rbstorage.errors import StorageFullError, StorageWarning, max_size_needed, warn
 from rbstorage.format.history import History
 from rbstorage.format.schema import Key
@@ -93,7 +95,8 @@ class ShardActor(sharding.ActorBuffer):
             storage = SafeMemmapStorage(config.shard_rows, scratch_dir=path, **options)
         super().__init__(storage=storage, sampler=config.sampler, priority_key=config.priority_key)
         self._store = storage._store
-        self._log = WriteLog(self._store.root, config.run)
+        self._log = WriteLog(self._store, config.run)
+        self._seams = SeamMarker(self, self._store, config.shard_rows)
         if restart is not None:
             self.divide(restart.sharing)
             self.raise_highest_priority(restart.highest_priority)
@@ -109,6 +112,7 @@ class ShardActor(sharding.ActorBuffer):
         return f"shard {getattr(self, '_number', '')}"
 
     def _recover(self, restart: Restart) -> None:
+        """No episode is ended here. If rows are lost, the next write finds a seam."""
         checkpoint = self._saved_path(restart.checkpoint)
         if self._log.is_of_this_run:
             # Given any path, `resume` starts empty where the rows are lost, and does not raise.
@@ -120,11 +124,6 @@ class ShardActor(sharding.ActorBuffer):
                 if checkpoint:
                     self.loads(checkpoint)
                 self._claim()
-        # A writer goes on where it was, so only rows that were lost leave a gap.
-        if len(self.storage) and (restart.has_moved or self._source == CHECKPOINT):
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", StorageWarning)  # Rows may have no flags to set.
-                end_cut_episodes(self, self._store, True)
 
     def _saved_path(self, part: SavedPart | None) -> Path | None:
         """None unless this node sees the part, as this run has saved it or resumed from it."""
@@ -165,7 +164,7 @@ class ShardActor(sharding.ActorBuffer):
         if self._log.is_started:
             return
         try:
-            self._log.start(self._store.rows_written)
+            self._log.start()
         except OSError as error:
             if not is_no_space(error):
                 raise
@@ -225,18 +224,29 @@ class ShardActor(sharding.ActorBuffer):
     def divide(self, sharing: Sharing) -> None:
         self._store.share_machine(sharing.on_node, sharing.on_disk)
 
-    def write_once(self, token: bytes, method: str, packed: Any, options: dict[str, Any]) -> Any:
-        """`method` is "add" or "extend". Returns its index."""
-        data = batches.unpack(packed)
+    def write_once(
+        self, token: Token, method: str, packed: Any, options: dict[str, Any], gaps: Sequence[int]
+    ) -> Any:
+        """`method` is "add" or "extend", and `gaps` is as for `SeamMarker`. Returns the index."""
+        data, ndim = batches.unpack(packed), self.storage.ndim
+        needed = ndim - (method == "add")
+        if not isinstance(data, TensorDictBase) or data.ndim < needed:
+            raise ValueError(f"{method} takes a tensordict with {needed} or more batch dimensions.")
+        if method == "add" and ndim > 1:  # torchrl's own `add` would raise, after the write.
+            method, data = "extend", data.unsqueeze(ndim - 1)
         if (rows_before := self._log.rows_before(token)) is not None:
             return sharding.index_of_write(self, method, data, rows_before)
-        priorities = data.get(self.priority_key, None) if hasattr(data, "get") else None
+        priorities = data.get(self.priority_key, None)
         if priorities is not None and isinstance(self.sampler, PrioritizedSampler):
             sharding.check_priorities(priorities)
+        rows = IncomingRows(data, ndim, is_one_step=method == "add")
         with self._naming_the_node(), self._collecting_warnings():
             if not self._log.is_started or not len(self):  # A failed first write resets the origin.
                 self._claim()
-            with self._log.recording(token, self._store.rows_written):
+            with (
+                self._seams.marking(rows, token, gaps, self._log.latest) as has_own_ids,
+                self._log.recording(token, rows.count, has_own_ids),
+            ):
                 return getattr(self, method)(data, **options)
 
     def latest_rows(self, keys: list[Key], count: int) -> tuple[int, TensorDict]:
@@ -304,6 +314,8 @@ class ShardActor(sharding.ActorBuffer):
             elif self._source == NOWHERE:
                 self._resume(path, truncate)
             self._claim()
+        if truncate is False:
+            self._seams.let_next_write_go_on()
         return self.report(), None if checkpoint is None else saved_part(checkpoint, self._number)
 
     def storage_stats(self) -> Stats:

@@ -26,6 +26,7 @@ from rbstorage.adapter.compat.sharding import check_priorities
 from rbstorage.distributed import placement
 from rbstorage.distributed.actor import Config
 from rbstorage.distributed.recovery import Found, Recovery
+from rbstorage.distributed.remote_config import RemoteConfig
 from rbstorage.distributed.sampling import Indices, ShardSampler
 from rbstorage.distributed.shard import Shard, results_of
 from rbstorage.distributed.supervisor import Supervisor
@@ -53,7 +54,8 @@ class ShardedReplayBuffer(SavesItself):
         batch_size: that of `sample()`.
         prefetch: how many such batches to fetch ahead, in the background.
         priority_key: as for `TensorDictReplayBuffer`.
-        remote_config: Ray's options for each actor, such as `num_cpus` and `resources`.
+        remote_config: Ray's options for each actor, such as `num_cpus`, `resources`,
+            `accelerator_type`, `label_selector` and `runtime_env`.
         timeout: the most seconds that a call waits for a shard.
         **storage_options: as for `SafeMemmapStorage`. Budgets are for each shard.
 
@@ -100,7 +102,7 @@ class ShardedReplayBuffer(SavesItself):
         depth = parse_whole_number("prefetch", prefetch or 0, 0, 2**10)
         if depth and self.batch_size is None:
             raise ValueError("prefetch needs a batch_size.")
-        timeout = _timeout(timeout)
+        timeout, actor_options = _timeout(timeout), RemoteConfig(remote_config or {})
         self.priority_key, self.max_size = priority_key, count * shard_rows
         self.beta: float | None = None
 
@@ -109,7 +111,7 @@ class ShardedReplayBuffer(SavesItself):
         run = uuid.uuid4().bytes
         config = Config(run, count, shard_rows, directory, storage_options, sampler, priority_key)
         self._recovery = recovery = Recovery(config)
-        self._supervisor = supervisor = Supervisor(config, remote_config or {}, timeout, recovery)
+        self._supervisor = supervisor = Supervisor(config, actor_options, timeout, recovery)
         self._prefetcher = Prefetcher(depth)
         # Also at exit, and before Ray's own handler ends the actors.
         self._close = weakref.finalize(self, _close, self._prefetcher, supervisor)
@@ -122,8 +124,8 @@ class ShardedReplayBuffer(SavesItself):
         self._writer = ShardWriter(self.shards, indices, router)
 
     def client(self) -> Shard:
-        """The next shard in turn, for a collector to write to."""
-        return next(self._next_clients)
+        """Return a new handle on the next shard in turn, for one collector to write to."""
+        return next(self._next_clients).client()
 
     def clients(self, num_clients: int) -> list[Shard]:
         return [self.client() for _ in range(num_clients)]
@@ -139,6 +141,8 @@ class ShardedReplayBuffer(SavesItself):
 
         Raises:
             StorageFullError: if a shard has no room. It names the node.
+            ValueError: if the rows have no key by which a slice sampler can keep them apart from
+                those before them in their shard.
             TimeoutError: if a shard stays away for longer than `timeout`.
         """
         if not isinstance(data, TensorDictBase) or data.ndim < self._ndim:
@@ -194,6 +198,7 @@ class ShardedReplayBuffer(SavesItself):
         Raises:
             ValueError: if a priority is negative or not finite, or the two numbers differ.
         """
+        self._supervisor.check_open()
         index = torch.stack(index, -1) if isinstance(index, tuple) else torch.as_tensor(index)
         is_list = index.ndim <= 2
         index, priority = index.cpu().reshape(-1, self._ndim), torch.as_tensor(priority).detach()
@@ -208,6 +213,7 @@ class ShardedReplayBuffer(SavesItself):
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
         """Set the priorities of a sample's rows to what it has under `priority_key`."""
+        self._supervisor.check_open()
         if self._is_prioritized:
             data = data.select("index", self.priority_key).detach().cpu()
             self._update_priorities(data if data.ndim else data[None], from_sample=True)
@@ -279,6 +285,8 @@ class ShardedReplayBuffer(SavesItself):
                 `shard-N` folder is another run's.
             RuntimeError: if this buffer has been written to, or has resumed already.
         """
+        if truncate not in (None, True, False):
+            raise ValueError(f"truncate must be True, False or None, not {truncate!r}.")
         path = None if checkpoint is None else _on_every_node("checkpoint", checkpoint)
         numbers = self._recovery.still_to_resume(reports := self._ask_all("report"))
         has_rows = any(report.rows for report in reports)

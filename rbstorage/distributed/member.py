@@ -10,7 +10,7 @@ A new one needs the latest checkpoint, and must stay on the node that now has it
 
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import ray
@@ -18,7 +18,8 @@ from ray.exceptions import ActorUnavailableError, GetTimeoutError, RayError
 
 from rbstorage.distributed.actor import CHECKPOINT, DIRECTORY, Config, Report, Restart, ShardActor
 from rbstorage.distributed.placement import Node
-from rbstorage.distributed.shard import NAMESPACE, Address, result_of
+from rbstorage.distributed.remote_config import RemoteConfig
+from rbstorage.distributed.shard import NAMESPACE, Address, ShardStatus, cause_of, result_of
 
 _LONGEST_PAUSE_SECONDS = 30
 _WHY_SLOW = "Other work may hold the resources of remote_config, or the timeout may be too short."
@@ -27,10 +28,10 @@ _WHY_SLOW = "Other work may hold the resources of remote_config, or the timeout 
 class Launcher:
     """Starts the actors of one buffer."""
 
-    def __init__(self, config: Config, remote_config: Mapping[str, Any]) -> None:
+    def __init__(self, config: Config, remote_config: RemoteConfig) -> None:
         self._config, self._actor_class = config, ray.remote(ShardActor)
-        # Reserving no CPU lets any number of shards start on a laptop.
-        self._options = {"num_cpus": 0, **remote_config, "namespace": NAMESPACE, "max_restarts": 0}
+        self._options = remote_config.options | {"namespace": NAMESPACE, "max_restarts": 0}
+        self._actor_class.options(**self._options)  # Ray checks their values here.
 
     def launch(self, address: Address, node: Node, restart: Restart | None) -> Any:
         options = self._options | {"name": address.name, "scheduling_strategy": node.strategy}
@@ -49,7 +50,7 @@ class Member:
         # Where it last served, and the name of that disk.
         self.home, self.volume = node, ""
         self.actor: Any = None
-        self.is_serving = False
+        self.is_serving, self.status = False, ShardStatus()
         # The report that has been asked for.
         self._pending: Any = None
         # Until `actor` first answers.
@@ -91,8 +92,8 @@ class Member:
             pending, self._pending = self._pending, None
             try:
                 self._note_answer(result_of(pending))
-            except ActorUnavailableError:
-                self.suspend("cannot be reached")
+            except ActorUnavailableError as error:
+                self.suspend("cannot be reached", error)
             except RayError as error:
                 self._note_death(error)
         elif self.is_starting and time.monotonic() > self._start_deadline:
@@ -106,7 +107,7 @@ class Member:
                 self._tell_of_return(self._restart, report)
         elif not self.is_serving:
             _say(f"{self} answers again.")
-        self.is_starting, self.is_serving = False, True
+        self.is_starting, self.is_serving, self.status.failure = False, True, None
         self._has_had_rows |= report.rows > 0
         self.forward(report.warnings)
 
@@ -131,7 +132,7 @@ class Member:
                 self._warn(f"{self}: {message}")
 
     def _note_death(self, error: RayError) -> None:
-        self.suspend("has died")
+        self.suspend("has died", error)
         ray.kill(self.actor)
         self.actor = None
         if self.is_starting:
@@ -142,18 +143,18 @@ class Member:
             if self._failed_starts == 2:
                 self._warn(f"{self} cannot start, and will be tried again: {cause_of(error)}")
 
-    def suspend(self, why: str) -> None:
+    def note_failure(self, failure: Exception) -> None:
+        self.status.failure = failure
+
+    def suspend(self, why: str, failure: Exception | None) -> None:
+        if failure is not None:
+            self.note_failure(failure)
         if self.is_serving:
             self.is_serving, self._pending = False, None
             self._warn(
                 f"{self} {why}. Until it is back, samples come from the other shards, and writes "
                 "to it wait."
             )
-
-
-def cause_of(error: Exception) -> str:
-    """Ray's message ends with that of the actor's own error."""
-    return str(error).strip().rpartition("\n")[2]
 
 
 def _say(sentence: str) -> None:

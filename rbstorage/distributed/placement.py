@@ -5,15 +5,17 @@ cannot know that, and is told the node.
 """
 
 import collections
-import math
 import re
+import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ray
+from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from rbstorage.distributed.remote_config import RemoteConfig
 from rbstorage.format.history import History
 from rbstorage.format.paths import SAVED_BY_FILE, SNAPSHOT_DIR
 from rbstorage.snapshot import Folder, is_blank, manifest_in
@@ -21,7 +23,6 @@ from rbstorage.system import atomic_dir, paths
 from rbstorage.system.directory import Directory
 
 _SHARD_FOLDER = re.compile(r"shard-(0|[1-9][0-9]*)")
-_RESOURCE_OF_OPTION = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
 
 
 class Node(NamedTuple):
@@ -103,10 +104,24 @@ def _mark(run: bytes, checkpoint: Path) -> bytes:
     return f"{run.hex()} {manifest.history.started if manifest else 0}\n".encode()
 
 
-def find_homes(nodes: list[Node], scratch_dir: str, timeout: float) -> dict[int, Home]:
-    task = ray.remote(num_cpus=0)(_stores_in)
-    tasks = [task.options(scheduling_strategy=n.strategy).remote(scratch_dir) for n in nodes]
-    seen = dict(zip(nodes, ray.get(tasks, timeout=timeout), strict=True))
+def find_homes(
+    nodes: list[Node], scratch_dir: str, remote_config: RemoteConfig, timeout: float
+) -> dict[int, Home]:
+    """Look on every node, in the actors' runtime_env, which may be what provides this package."""
+    environment = remote_config.options.get("runtime_env")
+    task = ray.remote(num_cpus=0, runtime_env=environment)(_stores_in)
+    tasks = {n: task.options(scheduling_strategy=n.strategy).remote(scratch_dir) for n in nodes}
+    seen, deadline = {}, time.monotonic() + timeout
+    for node, survey in tasks.items():
+        try:
+            seen[node] = ray.get(survey, timeout=max(deadline - time.monotonic(), 0))
+        except GetTimeoutError:
+            raise TimeoutError(
+                f"{node.name} has not looked into {scratch_dir} in {timeout:g} s. If its "
+                "runtime_env only needs more time, give the buffer a larger timeout."
+            ) from None
+        except RayError as error:
+            raise RuntimeError(f"{node.name} could not look into {scratch_dir}: {error}") from error
     return {
         number: Home(history, [node for node in nodes if seen[node].get(number) == history])
         for number, history in newest_of_each(seen.values()).items()
@@ -118,24 +133,14 @@ def newest_of_each(surveys: Iterable[Mapping[int, History]]) -> dict[int, Histor
     return dict(sorted(found, key=lambda pair: pair[1].started))
 
 
-def reserved_by(remote_config: Mapping[str, Any]) -> dict[str, float]:
-    """The resources that one actor takes, by Ray's names for them."""
-    named = {name: remote_config.get(option) for option, name in _RESOURCE_OF_OPTION.items()}
-    amounts = named | (remote_config.get("resources") or {})
-    return {name: amount for name, amount in amounts.items() if amount}
-
-
-def capacities(reserved: Mapping[str, float]) -> dict[Node, float]:
-    """How many shards each living node has the resources for."""
+def capacities(remote_config: RemoteConfig) -> dict[Node, float]:
+    """How many shards each living node can take."""
     found = {}
     for node in sorted(ray.nodes(), key=lambda node: node["NodeManagerAddress"]):
-        has = node["Resources"]
         # A node without CPUs, as the head of a cluster often is, is meant to run nothing.
-        if node["Alive"] and has.get("CPU"):
+        if node["Alive"] and node["Resources"].get("CPU"):
             name = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
-            # Ray counts resources to four decimal places.
-            shares = [round(has.get(kind, 0) / amount, 4) // 1 for kind, amount in reserved.items()]
-            found[Node(node["NodeID"], name)] = min(shares, default=math.inf)
+            found[Node(node["NodeID"], name)] = remote_config.capacity_of(node)
     return found
 
 
@@ -154,8 +159,8 @@ def spread(
     """The node of each shard. Those that have the least choice choose first."""
     if (most := sum(capacity.values())) < shard_count:
         raise ValueError(
-            f"The Ray nodes that have a CPU have the resources for {most:.0f} shards, but "
-            f"shard_count is {shard_count}. Reserve less in remote_config, or add nodes."
+            f"The Ray nodes that have a CPU have the labels and resources for {most:.0f} shards, "
+            f"but shard_count is {shard_count}. Ask for less in remote_config, or add nodes."
         )
     chosen: dict[int, Node] = {}
     for number in sorted(range(shard_count), key=lambda number: len(homes.get(number, capacity))):
@@ -163,7 +168,8 @@ def spread(
         if node is None:
             raise ValueError(
                 f"The store of shard {number} is on {homes[number][0].name}, which lacks the "
-                "resources for it. Reserve less in remote_config, or use another scratch_dir."
+                "labels or resources for it. Ask for less in remote_config, or use another "
+                "scratch_dir."
             )
         chosen[number] = node
     return [chosen[number] for number in range(shard_count)]

@@ -19,7 +19,7 @@ from tensordict import TensorDict
 from rbstorage.adapter.compat.sharding import WEIGHT_KEY, Offer
 from rbstorage.distributed import batches
 from rbstorage.distributed.recovery import Recovery
-from rbstorage.distributed.shard import PAUSE_SECONDS
+from rbstorage.distributed.shard import PAUSE_SECONDS, raise_timeout
 from rbstorage.distributed.supervisor import Supervisor
 from rbstorage.pool import Recycler
 
@@ -80,7 +80,8 @@ class ShardSampler:
                 raise _nothing_to_sample(offers)
             else:
                 time.sleep(PAUSE_SECONDS)
-        raise TimeoutError(f"No shard that has rows has answered in {self._timeout:g} s.")
+        message = f"No shard that has rows has answered in {self._timeout:g} s."
+        raise_timeout(message, supervisor.failure)
 
     def _draw(
         self,
@@ -164,4 +165,8 @@ def _nothing_to_sample(offers: dict[int, Offer]) -> RuntimeError:
     if not any(offer.rows for offer in offers.values()):
         return RuntimeError("Cannot sample from an empty storage.")
     steps = max(offer.unit_rows for offer in offers.values())
-    return RuntimeError(f"No shard has a trajectory of {steps:,} steps to take a slice from.")
+    return RuntimeError(
+        f"No shard has a trajectory of {steps:,} steps to take a slice from. If workers or "
+        "environments take turns in a shard, each must write that many steps at a time, or the "
+        "sampler needs fragmented=True."
+    )

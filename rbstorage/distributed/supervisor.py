@@ -12,13 +12,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import GetTimeoutError, RayError
 
 from rbstorage.distributed import placement
 from rbstorage.distributed.actor import Config, Sharing
-from rbstorage.distributed.member import Launcher, Member, cause_of
+from rbstorage.distributed.member import Launcher, Member
 from rbstorage.distributed.recovery import Found, Recovery
-from rbstorage.distributed.shard import Address, Shard, result_of
+from rbstorage.distributed.remote_config import RemoteConfig
+from rbstorage.distributed.shard import ACTOR_IS_AWAY, Address, Shard, cause_of, result_of
 from rbstorage.errors import warn
 from rbstorage.threads import Periodic
 
@@ -27,27 +28,26 @@ _CHECK_SECONDS = 0.5
 
 class Supervisor:
     def __init__(
-        self, config: Config, remote_config: Mapping[str, Any], timeout: float, recovery: Recovery
+        self, config: Config, remote_config: RemoteConfig, timeout: float, recovery: Recovery
     ) -> None:
         self._timeout, self._recovery, self._lock = timeout, recovery, threading.Lock()
         self._job, self._is_closed = _current_job(), False
         self._warnings: collections.deque[str] = collections.deque()
         self._own_errors: set[str] = set()
-        self._reserved = placement.reserved_by(remote_config)
+        self._remote_config, launcher = remote_config, Launcher(config, remote_config)
 
-        capacity = placement.capacities(self._reserved)
-        homes = placement.find_homes(list(capacity), config.scratch_dir, timeout)
+        capacity = placement.capacities(remote_config)
+        homes = placement.find_homes(list(capacity), config.scratch_dir, remote_config, timeout)
         nodes = placement.spread(
             config.shard_count, capacity, {number: home.nodes for number, home in homes.items()}
         )
         self.earlier_stores = Found(config.scratch_dir, {n: h.history for n, h in homes.items()})
         addresses = [Address(f"{config.run.hex()}-{n}", n, timeout) for n in range(len(nodes))]
-        self.shards = tuple(map(Shard, addresses))
-        launcher = Launcher(config, remote_config)
         self._members = [
             Member(address, node, launcher, self._warnings.append)
             for address, node in zip(addresses, nodes, strict=True)
         ]
+        self.shards = tuple(map(Shard, addresses, (member.status for member in self._members)))
         self._start_all()
         self._watcher = Periodic("rbstorage-supervisor", _CHECK_SECONDS, self._check_all)
 
@@ -79,6 +79,7 @@ class Supervisor:
                 try:
                     self._check(member)
                 except Exception as error:  # The thread must go on, for the other shards too.
+                    member.note_failure(error)
                     message = f"{member} could not be checked, and will be again: {cause_of(error)}"
                     if message not in self._own_errors:
                         self._own_errors.add(message)
@@ -95,11 +96,11 @@ class Supervisor:
 
     def _restart(self, member: Member) -> None:
         """While no node has room for it, it stays due."""
-        capacity = placement.capacities(self._reserved)
+        capacity = placement.capacities(self._remote_config)
         others = [each.node for each in self._members if each is not member]
         choice = [member.home] if member.home in capacity else list(capacity)
         if (node := placement.least_used(choice, capacity, others)) is None:
-            raise RuntimeError("No living node has the resources to start it.")
+            raise RuntimeError("No living node has the resources and labels to start it.")
         sharing = self._sharing()[member.number]._replace(on_node=others.count(node) + 1)
         restart = self._recovery.restart_of(member.number, node != member.home, sharing)
         with contextlib.suppress(ValueError):  # The dead actor may still have the name.
@@ -126,6 +127,11 @@ class Supervisor:
     def serving(self) -> list[int]:
         return [member.number for member in self._members if member.is_serving]
 
+    @property
+    def failure(self) -> Exception | None:
+        """Why one of the shards that are away is so, if that is known."""
+        return next(filter(None, (member.status.failure for member in self._members)), None)
+
     def ask(self, method: str, arguments: Mapping[int, tuple], patience: float) -> dict[int, Any]:
         """Call some shards at once. Returns the answers that came within `patience` seconds."""
         with self._lock:
@@ -136,12 +142,12 @@ class Supervisor:
         for (member, actor), call in zip(asked, calls, strict=True):
             try:
                 answers[member.number] = result_of(call, max(deadline - time.monotonic(), 0))
-            except RayError as error:
-                is_silent = isinstance(error, TimeoutError)
+            except (GetTimeoutError, *ACTOR_IS_AWAY) as error:
+                is_silent = isinstance(error, GetTimeoutError)
                 why = f"has not answered in {patience:g} s" if is_silent else "has died"
                 with self._lock:
                     if member.actor is actor and not self._is_closed:
-                        member.suspend(why)
+                        member.suspend(why, None if is_silent else error)
         return answers
 
     def forward(self, number: int, warnings: Iterable[str]) -> None:
@@ -159,8 +165,8 @@ class Supervisor:
         with self._lock:
             was_open, self._is_closed = self.is_open, True
         self._watcher.stop()
-        for shard in self.shards:
-            shard.is_closed = True
+        for member in self._members:
+            member.status.is_closed = True
         if was_open:
             self._close_actors()
 

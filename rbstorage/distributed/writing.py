@@ -8,21 +8,18 @@ A *run* is the rows of one episode that lie next to each other in a write.
 """
 
 import collections
-import contextlib
-import hashlib
+import itertools
 import threading
-import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import is_leaf_nontensor
 
-from rbstorage.adapter.tree import to_array
 from rbstorage.distributed.sampling import Indices
 from rbstorage.distributed.shard import Shard, results_of
+from rbstorage.distributed.streams.stream import Stream, Token
 from rbstorage.errors import SchemaError, warn
 from rbstorage.format.schema import Key
 
@@ -153,18 +150,29 @@ class Router:
         if rows_before <= self._shard_rows < rows and len(self._given) > 1:
             warn(
                 f"An episode has gone on for over {self._shard_rows:,} rows. It stays in shard "
-                f"{number}, and now overwrites itself there. To spread it, write to each of "
-                "rb.shards in turn."
+                f"{number}, and now overwrites itself there. To spread the rows, end it "
+                "with a flag or a new id."
             )
 
 
 @dataclass
 class _Write:
+    token: Token
     # By shard: its places on the batch's first axis, its runs, and its indices once it has them.
     places: dict[int, slice | torch.Tensor]
     runs: dict[int, list[Run]]
     indices: dict[int, torch.Tensor] = field(default_factory=dict)
-    token: bytes = field(default_factory=lambda: uuid.uuid4().bytes)
+    # By shard: the places in its part where a row does not follow the stream's row before it.
+    gaps: dict[int, list[int]] = field(default_factory=dict)
+
+    @property
+    def last_shard(self) -> int | None:
+        """The shard that gets the last row, where `ndim` is 1."""
+        return max(self.runs, key=lambda number: self.runs[number][-1].rows.stop, default=None)
+
+
+class _LastWrite(threading.local):
+    write: _Write | None = None
 
 
 class ShardWriter:
@@ -172,31 +180,32 @@ class ShardWriter:
 
     def __init__(self, shards: Sequence[Shard], indices: Indices, router: Router) -> None:
         self._shards, self._indices, self._router = shards, indices, router
-        self._lock = threading.Lock()
-        # The last write, by the digest of its rows, if it failed.
-        self._failed: dict[bytes, _Write] = {}
+        self._lock, self._stream, self._last = threading.Lock(), Stream(), _LastWrite()
 
     def extend(self, data: Any, options: dict[str, Any]) -> torch.Tensor:
-        with self._lock:
-            write = self._failed.get(_digest(data)) if self._failed else None
-            write, self._failed = write or self._plan(data), {}
-            try:
-                self._send(write, data, options)
-            except BaseException:
-                with contextlib.suppress(Exception):  # Rows that cannot be read were not sent.
-                    self._failed = {_digest(data): write}
-                raise
+        with self._lock, self._stream.writing(data) as token:
+            write = self._last.write
+            if write is None or write.token != token:
+                write = self._plan(data, token, write)
+            if 0 not in data.shape:
+                self._last.write = write
+            self._send(write, data, options)
         return self._index_of(write, data)
 
-    def _plan(self, data: Any) -> _Write:
+    def _plan(self, data: Any, token: Token, previous: _Write | None) -> _Write:
         if self._indices.ndim > 1:
-            return _Write(_places_of_environments(len(data), len(self._shards)), {})
+            return _Write(token, _places_of_environments(len(data), len(self._shards)), {})
         runs = self._router.route(data)
-        return _Write({number: _places_of(each) for number, each in runs.items()}, runs)
+        write = _Write(token, {number: _places_of(each) for number, each in runs.items()}, runs)
+        for number, each in runs.items():
+            write.gaps[number] = _gaps_in(each, previous is None or previous.last_shard == number)
+        return write
 
     def _send(self, write: _Write, data: Any, options: dict[str, Any]) -> None:
         calls = {
-            number: self._shards[number].submit_write("extend", data[places], options, write.token)
+            number: self._shards[number].submit_write(
+                "extend", data[places], options, write.token, write.gaps.get(number, ())
+            )
             for number, places in write.places.items()
             if number not in write.indices
         }
@@ -225,18 +234,15 @@ class ShardWriter:
                 self._router.note_resumed(number, rows, latest)
 
 
-def _digest(data: Any) -> bytes:
-    """By content, since collectors fill one tensordict over and over."""
-    digest = hashlib.sha256()
-    leaves = dict(data.items(include_nested=True, leaves_only=True, is_leaf=is_leaf_nontensor))
-    for key in sorted(leaves, key=str):
-        leaf = leaves[key]
-        digest.update(f"{key} {leaf.shape}".encode())
-        if isinstance(leaf, torch.Tensor):
-            digest.update(to_array(leaf).tobytes())
-        else:
-            digest.update(repr(leaf.tolist()).encode())
-    return digest.digest()
+def _gaps_in(runs: list[Run], has_previous_row: bool) -> list[int]:
+    """Return the places in a shard's part before which rows have gone to another shard.
+
+    `has_previous_row` says whether this shard got the last row of the write before.
+    """
+    places = itertools.accumulate((len(run.rows) for run in runs), initial=0)
+    stops = [0 if has_previous_row else None, *(run.rows.stop for run in runs)]
+    triples = zip(places, stops, runs, strict=False)
+    return [place for place, stop, run in triples if run.rows.start != stop]
 
 
 def _places_of(runs: list[Run]) -> slice | torch.Tensor:

@@ -3,9 +3,10 @@
 import pickle
 import shutil
 import threading
+from functools import partial
 from types import SimpleNamespace
 
-from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
 
 NEVER = SimpleNamespace(error=GetTimeoutError())
 
@@ -45,23 +46,28 @@ class FakeRay:
     def __init__(self):
         self.is_running, self.can_schedule, self.actors, self.starts = True, True, {}, 0
         # By each node's name, which is also its address.
-        self.resources = {"a": {"CPU": 1}}
+        self.resources, self.labels = {"a": {"CPU": 1}}, {}
+        # That of each task, and of each actor.
+        self.runtime_envs = []
 
     def nodes(self):
         names = {"NodeManagerHostname", "NodeManagerAddress"}
         return [
-            dict.fromkeys(names, name) | {"NodeID": name * 56, "Alive": True, "Resources": has}
+            dict.fromkeys(names, name)
+            | {"NodeID": name * 56, "Alive": True, "Resources": has}
+            | {"Labels": self.labels.get(name, {})}
             for name, has in self.resources.items()
         ]
 
-    def remote(self, target=None, **_):
+    def remote(self, target=None, **defaults):
         if target is None:
-            return self.remote
+            return partial(self.remote, **defaults)
 
-        def options(name=None, **_):
-            launch = (
-                (lambda *a: self._launch(name, target, a)) if name else lambda *a: _run(target, a)
-            )
+        def options(name=None, **given):
+            def launch(*arguments):
+                self.runtime_envs.append((defaults | given).get("runtime_env"))
+                return self._launch(name, target, arguments) if name else _run(target, arguments)
+
             return SimpleNamespace(remote=launch)
 
         return SimpleNamespace(options=options)
@@ -73,7 +79,7 @@ class FakeRay:
                 Handle(target(*arguments)) if self.can_schedule else Handle(None, is_stuck=True)
             )
         except Exception as error:
-            handle = Handle(None, RayError(f"The actor died.\n{error}"))
+            handle = Handle(None, RayActorError(None, f"The actor died.\n{error}"))
         self.actors[name] = handle
         return handle
 
@@ -89,7 +95,8 @@ class FakeRay:
 
     def kill(self, handle):
         """The directory is left as it is at this moment, and not as closing leaves it."""
-        instance, handle.instance, handle.error = handle.instance, None, RayError("It died.")
+        instance, handle.instance = handle.instance, None
+        handle.error = RayActorError(None, "It died.")
         if instance is None or instance._store.is_closed:
             return
         root = instance._store.root

@@ -1,5 +1,6 @@
 """Starting, losing and restarting the actors."""
 
+import pickle
 import shutil
 import threading
 import time
@@ -7,12 +8,15 @@ from functools import partial
 
 import pytest
 import torch
-from ray.exceptions import ActorUnavailableError
+from ray import exceptions
+from tensordict import TensorDict
 from torchrl.data import PrioritizedSampler, SliceSampler
 
 from rbstorage import SchemaError, StorageFullError, StorageWarning
 from rbstorage.distributed import batches
 from rbstorage.distributed.placement import Node, spread
+from rbstorage.distributed.streams import log
+from rbstorage.distributed.streams.stream import Token
 from tests.distributed.fake_ray import actor_of, handle_of, held, pass_time
 from tests.oracle import steps
 
@@ -20,7 +24,7 @@ PRIORITIZED = partial(PrioritizedSampler, 100, 1, 1)
 
 
 def write_with_token(rb, token, rows):
-    arguments = (token.ljust(16), "extend", batches.pack(rows), {})
+    arguments = (Token(token.ljust(16), 1), "extend", batches.pack(rows), {}, ())
     return rb.shards[0].submit("write_once", *arguments).result().tolist()
 
 
@@ -32,6 +36,33 @@ def test_a_write_that_is_sent_again_lands_once(sharded, restart, restarts):
         assert restart(rb, 0) == []
     assert [write_with_token(rb, *write) for write in writes.items()] == first
     assert rb.write_count == 105
+
+
+def test_a_write_is_known_however_many_others_have_come_since(sharded, restart):
+    rb, row = sharded(1, 2000), TensorDict(step=torch.zeros(1, dtype=torch.int64), batch_size=[1])
+    write_with_token(rb, b"slow", row + 7)
+    for number in range(1100):
+        write_with_token(rb, b"%d" % number, row)
+    restart(rb, 0)
+    assert write_with_token(rb, b"slow", row + 7) == [0]
+    assert write_with_token(rb, b"1099", row) == [1100] and len(rb) == 1101
+
+
+def test_writers_whose_rows_are_gone_are_forgotten(sharded, tmp_path, monkeypatch):
+    monkeypatch.setattr(log, "_FIRST_SLOTS", 4)
+    rb, sizes = sharded(1, 6), []
+    for start in range(0, 40, 2):
+        rb.client().extend(steps(start, start + 2, (4, 4)))
+        sizes.append((tmp_path / "run" / "shard-0" / "rbwrites").stat().st_size)
+    assert len(set(sizes)) == 1
+
+
+def test_a_workers_write_that_timed_out_lands_once_when_it_is_made_again(sharded):
+    shard = (rb := sharded()).client()
+    handle_of(rb, 0).late.add("write_once")
+    with pytest.raises(TimeoutError):
+        shard.extend(steps(0, 5))
+    assert shard.extend(steps(0, 5)).tolist() == held(rb)[0] == [*range(5)]
 
 
 def test_a_write_that_was_logged_but_did_not_land_is_made_again(sharded, restart):
@@ -75,7 +106,8 @@ def test_a_shard_whose_node_is_gone_says_where_it_came_back_from(
     rb.update_priority(late, 1e30)
     if is_saved:
         assert rb.sample(9)["step"].tolist() == [3] * 9
-        assert actor_of(rb, 0)[:]["next", "truncated"].nonzero()[:, 0].tolist() == [9]
+        rb.shards[0].extend(steps(20, 25))
+        assert not actor_of(rb, 0)[:]["next", "truncated"].any(), "nothing reads trajectories"
 
 
 @pytest.mark.parametrize("keys", [{}, {"traj_key": "game"}, {"end_key": "over"}], ids=str)
@@ -93,19 +125,104 @@ def test_no_slice_crosses_the_rows_that_a_shard_has_lost(sharded, restart, tmp_p
     assert (rb.sample(600)["step"].view(-1, 2).diff() == 1).all()
 
 
-def test_a_shard_that_moves_with_its_directory_ends_its_last_episode(sharded, cluster, restart):
-    (rb := sharded()).shards[0].extend(steps(0, 10))
+@pytest.mark.parametrize(
+    "error",
+    [
+        exceptions.RuntimeEnvSetupError("No pip."),
+        exceptions.ObjectStoreFullError(),
+        exceptions.RaySystemError("It cannot be unpickled."),
+        exceptions.RayTaskError("call", "traceback", exceptions.RayError("No pickle.")),
+        exceptions.RayTaskError("call", "traceback", exceptions.RayActorError()),
+    ],
+    ids=lambda error: type(error).__name__,
+)
+def test_an_error_that_would_only_come_again_is_raised_at_once(sharded, warnings_of, error):
+    (rb := sharded(timeout=5)).extend(steps(0, 10))
+    handle_of(rb, 0).error, shard = error, rb.shards[0]
+    for call in (partial(shard.extend, steps(10, 20)), rb.stats, partial(rb.sample, 4), shard.next):
+        with pytest.raises((exceptions.RayError, RuntimeError)) as raised:
+            call()
+        assert error in (raised.value, raised.value.__cause__)
+    handle_of(rb, 0).error = None
+    assert warnings_of(rb) == [] and len(rb) == 10
+
+
+@pytest.mark.filterwarnings("ignore::rbstorage.StorageWarning")
+def test_a_timeout_keeps_the_last_error(sharded):
+    (rb := sharded(1, 100, timeout=0.15)).extend(steps(0, 10))
+    len(worker := pickle.loads(pickle.dumps(rb.shards[0])))
+    handle_of(rb, 0).error = error = exceptions.OutOfMemoryError("The node ran low on memory.")
+    for call in (partial(worker.extend, steps(10, 20)), partial(rb.sample, 4), rb.stats):
+        with pytest.raises(TimeoutError, match="ran low on memory") as raised:
+            call()
+        assert raised.value.__cause__ is error
+
+
+def test_torchrls_own_methods_of_a_shard_do_not_wait_for_ever(sharded):
+    (shard := (rb := sharded()).shards[0]).extend(steps(0, 10))
+    assert shard[3]["step"] == 3
+    handle_of(rb, 0).is_stuck = True
+    with pytest.raises(TimeoutError, match="Shard 0 has not answered"):
+        shard[3]
+    handle_of(rb, 0).is_stuck = False
+
+
+@pytest.mark.parametrize("method", ["append_transform", "set_sampler"])
+def test_a_shard_refuses_what_a_restart_would_lose(sharded, method):
+    with pytest.raises(TypeError, match="when its actor restarts"):
+        getattr(sharded().shards[0], method)(None)
+
+
+@pytest.mark.parametrize(
+    ("config", "nodes"),
+    [
+        ({"accelerator_type": "T4"}, "bb"),
+        ({"object_store_memory": 10}, "cc"),
+        ({"label_selector": {"disk": "ssd"}}, "cc"),
+        ({"label_selector": {"disk": "!hdd"}}, "ac"),
+        ({"label_selector": {"disk": "in(hdd, ssd)"}}, "bc"),
+        ({"label_selector": {"disk": "!in(hdd,ssd)"}}, "aa"),
+        ({"scheduling_strategy": "SPREAD", "max_restarts": 0, "name": None}, "ab"),
+    ],
+    ids=str,
+)
+def test_shards_start_and_restart_only_where_remote_config_allows(
+    sharded, cluster, restart, config, nodes
+):
+    cluster.resources["b"] = {"CPU": 1, "accelerator_type:T4": 1}
+    cluster.resources["c"] = {"CPU": 1, "object_store_memory": 20}
+    cluster.labels = {"b": {"disk": "hdd"}, "c": {"disk": "ssd"}}
+    environment = {"env_vars": {"HOME": "/elsewhere"}}
+    rb = sharded(remote_config=config | {"runtime_env": environment})
     restart(rb, 0)
-    assert not actor_of(rb, 0)[:]["next", "truncated"].any()
-    restart(rb, 0, lambda: setattr(cluster, "resources", {"b": {"CPU": 1}}))
-    assert actor_of(rb, 0)[:]["next", "truncated"].nonzero()[:, 0].tolist() == [9]
+    assert "".join(shard.node_id[0] for shard in rb.shards) == nodes
+    assert cluster.runtime_envs == [environment] * (3 + 3)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"accelerator_type": "T4"}, "for 0 shards"),
+        ({"label_selector": {"disk": "ssd"}}, "for 0 shards"),
+        ({"label_selector": {"disk": None}}, "a string for each key"),
+        ({"max_concurrency": 4}, "cannot have max_concurrency=4"),
+        ({"max_restarts": -1}, "cannot have max_restarts"),
+        ({"lifetime": "detached"}, "cannot have lifetime"),
+        ({"scheduling_strategy": Node("a" * 56, "a").strategy}, "cannot have scheduling_strategy"),
+        ({"fallback_strategy": [{"label_selector": {}}]}, "cannot have fallback_strategy"),
+    ],
+)
+def test_a_remote_config_that_cannot_be_honoured_is_refused(sharded, cluster, config, message):
+    with pytest.raises(ValueError, match=message):
+        sharded(remote_config=config)
+    assert cluster.starts == 0
 
 
 def test_an_actor_that_cannot_be_reached_is_waited_for_and_not_replaced(
     sharded, cluster, warnings_of
 ):
     (rb := sharded()).shards[0].extend(steps(0, 10))
-    handle_of(rb, 0).error = ActorUnavailableError("No route.", None)
+    handle_of(rb, 0).error = exceptions.ActorUnavailableError("No route.", None)
     pass_time(rb)
     (message,) = warnings_of(rb)
     assert "cannot be reached" in message and len(rb) == 0
@@ -219,6 +336,8 @@ def test_a_start_that_cannot_succeed_names_the_cause(sharded, cluster, tmp_path)
 def test_no_call_starts_ray_again_or_works_after_close(sharded, cluster):
     rb = sharded(batch_size=4, prefetch=1)
     calls = [rb.sample, rb.stats, rb.__len__, partial(rb.extend, steps(0, 1)), rb.shards[0].__len__]
+    calls += [partial(rb.update_priority, 0, 1.0), partial(rb.update_tensordict_priority, None)]
+    calls.append(rb.client().__len__)
     cluster.is_running = False
     for call in calls:
         with pytest.raises(RuntimeError, match=r"Ray (was shut down|is not running)"):

@@ -185,8 +185,7 @@ def a_shard_whose_node_is_gone_comes_back_from_the_checkpoint(rb, node):
     assert len(messages) == 2 and "300 rows from its checkpoint" in messages[1], messages
     rows = rows_of(rb.shards[1])
     assert address_of(rb.shards[1]) == cluster.HEAD
-    assert rows["next", "done"][rows["step"] == 1009].all(), "no slice may cross the lost rows"
-    check_rows(rows[rows["step"] != 1009])
+    check_rows(rows)
     assert sorted(rows["step"].tolist()) == list(range(710, 1010))
 
 

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torchrl.data import PrioritizedSampler, RayReplayBuffer, SliceSampler, TensorDictReplayBuffer
 
+from rbstorage.format.schema import Key
+
 WEIGHT_KEY = "priority_weight"
 
 
@@ -36,8 +38,12 @@ def offer_of(rb: Any, batch_size: int) -> Offer:
             mass = sampler._sum_tree.query(0, len(storage))
         priorities = (lowest_priority(rb), highest_priority(sampler))
         return Offer(rows, float(mass), unit_rows, *priorities, float(sampler.beta))
-    if not is_slices or getattr(sampler, "fragmented", False):
+    if not is_slices:
         return Offer(rows, rows, unit_rows)
+    if getattr(sampler, "fragmented", False):
+        # Without ids, the sampler's own error says more than "no slice" would.
+        has_none = not sampler._sampleable_count(storage, batch_size) and sampler._fetch_traj
+        return Offer(rows, 0 if has_none else rows, unit_rows)
     # torchrl draws a trajectory, and then a slice of it.
     lengths = sampler._get_stop_and_length(storage)[2]
     return Offer(
@@ -70,6 +76,35 @@ def slices_of(sampler: Any, slice_len: int) -> Iterator[None]:
         yield
     finally:
         sampler.num_slices, sampler.slice_len = saved
+
+
+class BoundaryKeys(NamedTuple):
+    """How a sampler tells episodes apart: by the first of `ids` that rows have, or else `flags`."""
+
+    ids: list[Key]
+    flags: list[Key]
+    is_fragmented: bool
+
+
+def boundary_keys(sampler: Any) -> BoundaryKeys | None:
+    """Return None if it takes no slices, or was given the places where episodes end."""
+    if not isinstance(sampler, SliceSampler) or "static-stop-and-length" in sampler._cache:
+        return None
+    ids = [sampler.traj_key] if sampler._fetch_traj else []
+    if getattr(sampler, "_traj_key_auto", False):
+        ids = [("collector", "traj_ids"), "episode"]
+    flags = getattr(sampler, "end_keys", None) or [sampler.end_key]
+    id_keys, flag_keys = (
+        [(key,) if isinstance(key, str) else tuple(key) for key in keys if key is not None]
+        for keys in (ids, flags)
+    )
+    return BoundaryKeys(id_keys, flag_keys, getattr(sampler, "fragmented", False))
+
+
+def end_stream(rb: Any) -> None:
+    """Keep a streaming sampler from adding the next rows to the slice that it has begun."""
+    if hasattr(rb.sampler, "_end_stream"):
+        rb.sampler._end_stream(torch.zeros(0, dtype=torch.int64), storage=rb.storage)
 
 
 def check_priorities(priorities: torch.Tensor) -> None:
@@ -129,11 +164,11 @@ class ActorHandleBuffer(RayReplayBuffer):
     has_gpu, _delayed_init, _transport_kind = False, False, "ray"
 
     @abc.abstractmethod
-    def _current_actor(self) -> Any: ...
+    def _actor_handle(self) -> Any: ...
 
     @property
     def _rb(self) -> Any:
-        return self._current_actor()
+        return self._actor_handle()
 
     @property
     def _client(self) -> Any:
