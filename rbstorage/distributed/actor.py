@@ -249,16 +249,16 @@ class ShardActor(sharding.ActorBuffer):
             ):
                 return getattr(self, method)(data, **options)
 
-    def latest_rows(self, keys: list[Key], count: int) -> tuple[int, TensorDict]:
-        """The shard's length, and its last `count` rows, with only the plain arrays of `keys`."""
+    def latest_rows(self, keys: list[Key], count: int) -> tuple[int, Any]:
+        """The shard's length, and the plain arrays of `keys` in its last `count` rows, packed."""
         store, count = self._store, min(count, len(self))
         if not count:
-            return 0, TensorDict(batch_size=[0])
+            return 0, batches.pack(TensorDict(batch_size=[0]))
         rows = np.arange(store.last_step + 1 - count, store.last_step + 1) % len(self)
         columns = [c for c in store.schema.columns if c.field.key in keys and c.kind is None]
         pairs = zip(columns, store.read(rows, columns), strict=True)
         values = {column.field.key: to_tensor(each, column.field.dtype) for column, each in pairs}
-        return len(self), TensorDict(values, [count])
+        return len(self), batches.pack(TensorDict(values, [count]))
 
     def offer(self, batch_size: int, highest_priority: float | None) -> sharding.Offer:
         self.raise_highest_priority(highest_priority)

@@ -44,7 +44,7 @@ def pack(data: Any, key: Key = ()) -> Any:
 
 
 def unpack(packed: Any) -> Any:
-    """For an actor's one thread. The tensors may be in Ray's memory, and must not be written to."""
+    """For one thread at a time. The tensors may be in Ray's memory, and must not be written to."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return _unpack(packed)

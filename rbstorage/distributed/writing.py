@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from rbstorage.distributed import batches
 from rbstorage.distributed.sampling import Indices
 from rbstorage.distributed.shard import Shard, results_of
 from rbstorage.distributed.streams.stream import Stream, Token
@@ -231,7 +232,7 @@ class ShardWriter:
         calls = {number: shard.submit(*arguments) for number, shard in enumerate(self._shards)}
         with self._lock:
             for number, (rows, latest) in results_of(calls):
-                self._router.note_resumed(number, rows, latest)
+                self._router.note_resumed(number, rows, batches.unpack(latest))
 
 
 def _gaps_in(runs: list[Run], has_previous_row: bool) -> list[int]:

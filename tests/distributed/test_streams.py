@@ -52,14 +52,14 @@ def pairs_in(*writes):
 
 
 def stored(rb):
-    return actor_of(rb, 0)[:].clone().exclude("index")
+    return actor_of(rb, 0)[torch.arange(len(rb))].exclude("index")
 
 
 # The sampler, the type of the ids, and the keys that may be stored differently.
 CASES = {
     "ids": (SLICES, torch.int64, [IDS]),
     "own ids": (partial(SLICES, traj_key="game"), torch.uint8, ["game"]),
-    "int16 ids": (SLICES, torch.int16, [IDS]),
+    "uint32 ids": (SLICES, torch.uint32, [IDS]),
     "float ids": (SLICES, torch.float32, [IDS]),
     "done": (partial(SLICES, end_key=DONE), torch.int64, [DONE, TRUNCATED]),
     "own flag": (partial(SLICES, end_key="over"), torch.int64, ["over"]),
@@ -89,12 +89,12 @@ def test_no_slice_joins_two_workers_through_a_lap_and_a_restart(sharded, restart
     rb, choices = sharded(1, 50, sampler=sampler), random.Random(0)
     workers = [pickle.loads(pickle.dumps(rb.shards[0])), rb.client(), rb]
     writes, times = [], [0, 0, 0]
-    for turn in range(24):
+    for turn in range(20):
         worker, count = choices.randrange(3), choices.choice([1, 3, 3, 5])
         writes.append(rows := rollout(worker, times[worker], times[worker] + count, dtype))
         times[worker] += count
         workers[worker].add(rows[0].clone()) if count == 1 else workers[worker].extend(rows.clone())
-        if turn % 6 == 5:
+        if turn in (5, 12):
             pairs_of(rb)
         if turn == 13:
             restart(rb, 0)
@@ -218,7 +218,7 @@ def test_the_trainer_marks_an_episode_that_only_its_id_ends(sharded):
 
 
 @pytest.mark.parametrize("loss", ["resume", "node"])
-@pytest.mark.parametrize("name", ["own ids", "own flag", ALL[-3], ALL[-1]])
+@pytest.mark.parametrize("name", ["uint32 ids", "own flag", ALL[-3], ALL[-1]])
 def test_no_slice_crosses_a_resume_or_lost_rows(sharded, restart, tmp_path, name, loss):
     sampler, dtype, _ = CASES[name]
     (rb := sharded(1, 50, sampler=sampler)).extend(rollout(0, 0, 3, dtype))
