@@ -38,15 +38,13 @@ class RemoteConfig:
         for name, value in given.items():
             if value is None or value in _ALREADY_SO.get(name, ()):
                 continue
-            if name == "label_selector" and not _is_text_by_key(value):
-                raise ValueError(f"label_selector must give a string for each key, not {value!r}.")
             if name not in _HONOURED + _PASSED_ON:
                 raise ValueError(
                     f"remote_config cannot have {name}={value!r}: the buffer itself names, places "
                     "and restarts its actors, and each runs one call at a time. It can have "
                     f"{', '.join(_HONOURED)}."
                 )
-            self.options[name] = value
+            self.options[name] = _parse_selector(value) if name == "label_selector" else value
 
     def _reserved(self) -> dict[str, float]:
         """Return the resources that one actor takes, by Ray's names for them."""
@@ -67,12 +65,15 @@ class RemoteConfig:
         return min(shares, default=math.inf)
 
 
-def _is_text_by_key(value: Any) -> bool:
-    return isinstance(value, Mapping) and all(isinstance(each, str) for each in value.values())
+def _parse_selector(value: Any) -> dict[str, str]:
+    if not isinstance(value, Mapping) or not all(isinstance(v, str) for v in value.values()):
+        raise ValueError(f"label_selector must give a string for each key, not {value!r}.")
+    # Ray accepts "in(a, b)", but its scheduler then looks for the label " b".
+    return {key: wanted.replace(", ", ",") for key, wanted in value.items()}
 
 
 def _matches(label: str | None, wanted: str) -> bool:
-    """Whether a label meets one of Ray's conditions: "a", "!a", "in(a, b)" or "!in(a, b)"."""
+    """Whether a label meets one of Ray's conditions: "a", "!a", "in(a,b)" or "!in(a,b)"."""
     condition = wanted.removeprefix("!")
     values = condition[3:-1].split(",") if condition.startswith("in(") else [condition]
-    return (label in [value.strip() for value in values]) != wanted.startswith("!")
+    return (label in values) != wanted.startswith("!")

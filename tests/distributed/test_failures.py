@@ -192,7 +192,7 @@ def test_shards_start_and_restart_only_where_remote_config_allows(
     cluster.resources["b"] = {"CPU": 1, "accelerator_type:T4": 1}
     cluster.resources["c"] = {"CPU": 1, "object_store_memory": 20}
     cluster.labels = {"b": {"disk": "hdd"}, "c": {"disk": "ssd"}}
-    environment = {"env_vars": {"HOME": "/elsewhere"}}
+    environment = {"env_vars": {"ROLE": "shard"}}
     rb = sharded(remote_config=config | {"runtime_env": environment})
     restart(rb, 0)
     assert "".join(shard.node_id[0] for shard in rb.shards) == nodes

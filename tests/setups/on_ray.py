@@ -21,9 +21,10 @@ DIRECTORY = Path(os.environ["VOLUME"], "replay")
 
 def two_workers_share_a_shard_that_is_placed_by_its_label():
     config = {"label_selector": {"disk": "in(nvme, ssd)", "spot": "!yes"}}
-    config["runtime_env"] = {"env_vars": {"HOME": os.environ["VOLUME"]}}
-    sampler = partial(SliceSampler, slice_len=4)
-    with ShardedReplayBuffer(1, 1000, "~/shared", sampler=sampler, remote_config=config) as rb:
+    config["runtime_env"] = {"env_vars": {"ROLE": "shard"}}
+    sampler, folder = partial(SliceSampler, slice_len=4), DIRECTORY.with_name("shared")
+    with ShardedReplayBuffer(1, 1000, folder, sampler=sampler, remote_config=config) as rb:
+        assert ray.get(rb.shards[0]._rb.__ray_call__.remote(lambda _: os.getenv("ROLE"))) == "shard"
         options = {"remote_configs": {"num_cpus": 0}, "sync": True, "weight_sync_schemes": {}}
         collector = RayCollector(
             env_makers(2), replay_buffer=rb, frames_per_batch=6, total_frames=120, **options
@@ -34,7 +35,7 @@ def two_workers_share_a_shard_that_is_placed_by_its_label():
         slices = rb.sample(2000).reshape(-1, 4)
         assert (slices["worker"].diff() == 0).all() and (slices["step"].diff() == 1).all()
         assert slices["worker"].unique().tolist() == [1, 2]
-    assert len(rbstorage.open(DIRECTORY.with_name("shared") / "shard-0")) >= 120
+    assert len(rbstorage.open(folder / "shard-0")) >= 120
 
 
 if __name__ == "__main__":
