@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from tensordict import NonTensorStack
-from torchrl.data import TensorDictReplayBuffer
+from torchrl.data import TensorDictReplayBuffer, Writer
 
 from rbstorage import SafeMemmapStorage
 from tests.oracle import CONFIGS, assert_same, steps
@@ -110,3 +110,25 @@ def read_only(source, target):
         yield target
     finally:
         subprocess.run(["umount", "--lazy", target], check=True)
+
+
+class OwnWriter(Writer):
+    """A user's writer, whose state is not in the store."""
+
+    def __init__(self):
+        super().__init__()
+        self.written = 0
+
+    def extend(self, data):
+        index = torch.arange(self.written, self.written + len(data)) % self._storage.max_size
+        self._storage.set(index, data)
+        self.written += len(data)
+        return index
+
+    def dumps(self, path):
+        path.write_text(str(self.written))
+
+    def loads(self, path):
+        self.written = int(path.read_text())
+
+    add = _empty = state_dict = load_state_dict = None

@@ -4,11 +4,10 @@ import abc
 from pathlib import Path
 from typing import Any
 
-from torchrl.data import ReplayBuffer, RoundRobinWriter, TensorDictReplayBuffer
+from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 
 from rbstorage.adapter.checkpointer import CURRENT_SAVE, BufferSave, note_checkpoint
-from rbstorage.adapter.compat import buffers, catch_up, writers
-from rbstorage.adapter.episodes import end_cut_episodes
+from rbstorage.adapter.compat import buffer_methods, buffers, samplers, writers
 from rbstorage.adapter.read_only import ReadOnlyStorage, ReadOnlyWriter
 from rbstorage.adapter.restart import Restart, is_checkpoint
 from rbstorage.adapter.storage import SafeMemmapStorage
@@ -50,8 +49,7 @@ def save(rb: Any, path: paths.StrPath) -> None:
     """Save the storage, sampler and writer as one checkpoint, which `rb.loads(path)` reads.
 
     Workers may be writing meanwhile. The checkpoint is written aside and swapped in, so a kill or
-    a full disk leaves the one that was there before. Other files in `path` are kept. Only on a
-    volume that cannot hold both may the old rows go first, if `resume` would prefer the store.
+    a full disk leaves the one that was there before. Other files in `path` are kept.
 
     Args:
         rb: a replay buffer of this process on a `SafeMemmapStorage`, or an ensemble with one.
@@ -62,7 +60,8 @@ def save(rb: Any, path: paths.StrPath) -> None:
         ValueError: if `path` is a mount point, or holds the working directory or `scratch_dir`.
         NotADirectoryError: if `path` is a file.
         FileExistsError: if `path` is no checkpoint, but has entries that one would replace.
-        StorageFullError: if the disk has no room for the checkpoint.
+        StorageFullError: if the disk has no room for the checkpoint beside the one it replaces.
+        RuntimeError: if a worker has died while it held torchrl's lock on the buffer.
 
     Examples:
         >>> from tempfile import TemporaryDirectory
@@ -87,7 +86,7 @@ def save(rb: Any, path: paths.StrPath) -> None:
         current = BufferSave(staging, final, buffers.sampler_and_writer_bytes(rb))
         token = CURRENT_SAVE.set(current)
         try:
-            with buffers.paused_for_saving(rb):
+            with buffer_methods.saving(rb):
                 rb.dumps(staging)
         finally:
             CURRENT_SAVE.reset(token)
@@ -121,17 +120,18 @@ def resume(
 
     Call it at every start, before the first write, and before any collector is given the buffer.
     It reopens the rows in `scratch_dir`. If the run did not close its storage, each row is checked,
-    and those that are in doubt are dropped with a warning. Writing goes on after the newest row.
+    and those that are in doubt are dropped with a warning. The buffer gets the checkpoint's whole
+    state, and then the later rows as if they were written now. So does any other buffer on the
+    storage, for which every row is a later one.
 
     Args:
         rb: a replay buffer on a `SafeMemmapStorage` that has the earlier run's `scratch_dir`,
-            `max_size`, `ndim` and `backend`. Without a checkpoint it needs a round-robin writer.
+            `max_size`, `ndim` and `backend`.
         checkpoint: the path that the run gives to `save`, which need not exist yet. If it has more
-            of the latest rows than `scratch_dir`, it is loaded and replaces them. Otherwise the
-            rows that it holds too get their priorities back. One line on stderr says which.
-        truncate: True marks the last row of each environment as truncated, unless it is done
-            already, so that no slice joins it to the next episode. None leaves it as it is, and
-            warns if the sampler reads trajectories. False does not warn.
+            of the latest rows than `scratch_dir`, they replace those. A line on stderr says which.
+        truncate: whether to end each environment's last episode, so that no sample of several
+            steps joins it to the next run's first. None does so if a buffer on the storage draws
+            such samples. Pass False if the environments go on from where they were.
 
     Returns:
         The number of rows, which is 0 if there are none to get back.
@@ -139,7 +139,7 @@ def resume(
     Raises:
         TypeError: if `rb` is no such buffer, or is an ensemble.
         ValueError: if there is neither a `scratch_dir` nor a checkpoint, if the storage differs
-            from the earlier run's, or if `checkpoint` is another kind of directory.
+            from the earlier run's, or if it would start empty beside rows that it cannot take.
         RuntimeError: if the storage has been written to already, if the earlier run is still
             alive, or if `scratch_dir` is a checkpoint.
         CorruptStoreError: if files are damaged, and there is nothing to fall back on. They are
@@ -168,7 +168,7 @@ def resume(
         raise ValueError(f"truncate must be True, False or None, not {truncate!r}.")
     if checkpoint is not None and not paths.as_text(checkpoint):
         raise ValueError(f"checkpoint must be a path or None, not {checkpoint!r}.")
-    restart = Restart(rb, storage)
+    restart = Restart(rb, storage, truncate)
     try:
         if checkpoint is None:
             restart.from_store()
@@ -180,8 +180,6 @@ def resume(
             restart.from_store_or(path, is_saved)
     finally:
         storage._store.let_others_in()
-    if len(storage):
-        end_cut_episodes(rb, storage._store, truncate)
     return len(storage)
 
 
@@ -194,7 +192,7 @@ def _check_resumable(rb: Any, storage: SafeMemmapStorage, *, has_checkpoint: boo
         raise ValueError(
             "rbstorage.resume needs a storage that was given a scratch_dir, or a checkpoint."
         )
-    if not isinstance(rb.writer, RoundRobinWriter):
+    if not writers.has_state_in_rows(rb.writer):
         raise TypeError(
             f"The state of a {type(rb.writer).__name__} is not in the store, so it cannot be "
             "resumed. Use rbstorage.save, and give rbstorage.resume the checkpoint."
@@ -205,8 +203,8 @@ def open(path: paths.StrPath, **buffer_options: Any) -> ReplayBuffer:
     """Read a checkpoint, or the store of a run that has ended, as a read-only replay buffer.
 
     It copies nothing and writes nothing, and any number of processes can do so at once. The rows
-    stay as they are even if `path` is saved to or resumed later. Frames and values are not
-    checked against their checksums: `rbstorage verify` does that.
+    stay as they are even if `path` is saved to or resumed later. Each value is checked
+    against its checksum the first time that a process reads it.
 
     Args:
         path: what was given to `save` or `dumps`, or as `scratch_dir`.
@@ -219,7 +217,8 @@ def open(path: paths.StrPath, **buffer_options: Any) -> ReplayBuffer:
         FileNotFoundError: if `path` holds no checkpoint and no store.
         ValueError: if it holds several stores, or another format, or was never written to.
         RuntimeError: if it is the `scratch_dir` of a run that is still alive.
-        CorruptStoreError: if a file is missing or cut short, or the metadata is altered.
+        CorruptStoreError: if a file is missing or cut short, or the metadata is altered. A
+            read raises it if a value is.
 
     Examples:
         >>> from tempfile import TemporaryDirectory
@@ -244,12 +243,12 @@ def open(path: paths.StrPath, **buffer_options: Any) -> ReplayBuffer:
     try:
         if callable(sampler := buffer_options.get("sampler")):
             buffer_options["sampler"] = sampler = sampler()
-        catch_up.check_capacity(sampler, len(storage))  # A new buffer fills its sampler at once.
+        samplers.check_capacity(sampler, len(storage))  # A new buffer fills its sampler at once.
         rb = (TensorDictReplayBuffer if is_tensordict else ReplayBuffer)(
             storage=storage, writer=ReadOnlyWriter(), **buffer_options
         )
         writers.restore_write_count(rb.writer, storage)
-        catch_up.show_every_row(rb, storage)
+        storage._show_rows_to(rb)
     except BaseException:
         storage.close()
         raise

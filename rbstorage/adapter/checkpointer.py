@@ -1,8 +1,7 @@
 """What `storage.dumps` and `storage.loads` do. Pickled storages name this module.
 
 A checkpoint is one subdirectory of the path, which is written aside and swapped in, so a kill or a
-full disk leaves the earlier one, unless `RoomMaker` has had to give that up. Under `rbstorage.save`
-the whole path is swapped instead.
+full disk leaves the earlier one. Under `rbstorage.save` the whole path is swapped instead.
 """
 
 import contextvars
@@ -13,8 +12,7 @@ from typing import Any
 from torchrl.data.replay_buffers.checkpointers import TensorStorageCheckpointer
 
 from rbstorage.adapter.compat import buffers
-from rbstorage.adapter.compat.caller import LoadMethod
-from rbstorage.adapter.compat.restore import replace_rows
+from rbstorage.adapter.compat.restore import load_rows
 from rbstorage.adapter.compat.storage_attrs import StoreBacked
 from rbstorage.adapter.stock import Position, load_dense, read_stock
 from rbstorage.adapter.tree import check_containers
@@ -48,16 +46,10 @@ def note_checkpoint(store: Store, path: Path) -> None:
     store.warn_if_ring_cannot_turn(path)
 
 
-def load_snapshot(storage: StoreBacked, snapshot: Snapshot, method: LoadMethod) -> None:
+def load_snapshot(storage: StoreBacked, snapshot: Snapshot) -> None:
     check_containers(snapshot)
     try:
-        replace_rows(
-            storage,
-            lambda keep: storage._store.load(snapshot, keep_order=keep),
-            method,
-            # The store refuses a run's own files, and has better advice than "a file is missing".
-            check_files=snapshot.manifest.role == "checkpoint",
-        )
+        load_rows(storage, lambda keep: storage._store.load(snapshot, keep_order=keep))
     except CorruptStoreError:
         snapshot.check_unchanged()  # What looks like damage may be a save to the same path.
         raise
@@ -75,7 +67,7 @@ class Checkpointer(TensorStorageCheckpointer):
         if save is not None and target.is_relative_to(save.staging):
             final = save.final / target.relative_to(save.staging)
             paths.make_directories(target)
-            store.save(target, SaveRequest(final, save.other_bytes, buffers.is_resumable(storage)))
+            store.save(target, SaveRequest(final, save.other_bytes))
             save.saved.append((store, final))
             return
         if not storage.initialized:
@@ -88,7 +80,7 @@ class Checkpointer(TensorStorageCheckpointer):
         sizes = map(buffers.sampler_and_writer_bytes, buffers.buffers_of(storage))
         other_bytes = max(sizes, default=0)
         with atomic_dir.replacing(target) as staging:
-            store.save(staging, SaveRequest(target, other_bytes, buffers.is_resumable(storage)))
+            store.save(staging, SaveRequest(target, other_bytes))
         # A stock checkpoint that was here is out of date, and `loads` would prefer it.
         io.remove(target.with_name(STOCK_METADATA))
         note_checkpoint(store, target)
@@ -115,7 +107,7 @@ class Checkpointer(TensorStorageCheckpointer):
     def _load_ours(self, storage: StoreBacked, path: Path) -> None:
         snapshot = Snapshot.open(path)
         if not buffers.load_hooks(self) or not snapshot.length:
-            load_snapshot(storage, snapshot, "loads")
+            load_snapshot(storage, snapshot)
             storage._store.track_checkpoint(path)
             return
         check_containers(snapshot)
@@ -129,4 +121,4 @@ class Checkpointer(TensorStorageCheckpointer):
     ) -> None:
         for hook in buffers.load_hooks(self) if length else ():
             data = hook(data, out=None)
-        load_dense(storage, data, length, position, "loads")
+        load_dense(storage, data, length, position)

@@ -1,91 +1,155 @@
-"""The keys by which torchrl's samplers find episodes, and ending those that a restart cut off."""
+"""Marking where episodes were cut, so that no sample of several steps holds both sides of a cut.
 
+A *cut* follows the last time step before a restart, or before steps that were lost. A sampler sees
+it if an end flag is set there, or if the trajectory id changes.
+"""
+
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from rbstorage.adapter.compat import buffers, catch_up
-from rbstorage.errors import warn
+from rbstorage.adapter.compat.buffers import EpisodeReader
+from rbstorage.errors import SchemaError
 from rbstorage.format.manifest import Column
-from rbstorage.store import RowMarks, Store
+from rbstorage.format.schema import Key, show_key
+from rbstorage.store import Patch, Schema
 
-_END_FLAGS = ("truncated", "done")
-# Any worker may write first, so the next id can be any that a collector reaches.
-_FIRST_UNUSED_ID = 2**30
+# Gives some columns' values at flat rows.
+Read = Callable[[np.ndarray, Sequence[Column]], list[np.ndarray]]
+
+# A collector counts from 0, and any worker may write first. These are ids that it does not reach.
+_SPARE_IDS = range(2**30, 2**30 + 2**29)
+_PADDING_ID = -1
+
+
+class Cuts(NamedTuple):
+    # The rows of each time step, oldest first.
+    rows: np.ndarray
+    # The places in that order of the steps that a cut follows.
+    after: np.ndarray
 
 
 def end_flags(columns: Sequence[Column]) -> list[Column]:
-    """The columns that say that a trajectory ends at a row. None do if a row has several steps."""
+    """The usual flags that end a trajectory without saying that it terminated.
+
+    A top-level "done" is none: many training loops use it as "terminated". Nor has a row of several
+    steps any.
+    """
     flags = [
-        column
-        for column in columns
-        if column.kind is None and "".join(column.field.key[-1:]) in _END_FLAGS
+        c for c in columns if c.kind is None and c.field.key[-1:] in (("truncated",), ("done",))
     ]
     flags = [column for column in flags if column.field.key[0] == "next"] or flags
     # A flag with many values in a nested key is one for each agent, and not for each step.
     outermost = (each for each in flags if each.field.key[:-1] in ((), ("next",)))
-    return [] if any(math.prod(each.row_shape) > 1 for each in outermost) else flags
+    if any(math.prod(each.row_shape) > 1 for each in outermost):
+        return []
+    return [column for column in flags if column.field.key != ("done",)]
 
 
-def marks_of(columns: Sequence[Column]) -> RowMarks:
-    return RowMarks(end_flags(columns), catch_up.index_column(columns))
+def marks(schema: Schema, read: Read, readers: Sequence[EpisodeReader], cuts: Cuts) -> list[Patch]:
+    """The changes that show `cuts` to `readers`, and to any that reads the usual flags."""
+    scalars = {
+        key: column
+        for key, column in schema.by_key.items()
+        if column.kind is None and math.prod(column.row_shape) == 1
+    }
+    rows, usual = cuts.rows[cuts.after].reshape(-1), end_flags(schema.columns)
+    done = [column for column in usual if column.field.key[-1] == "done"]
+    ends = done or [*usual, *(scalars[k] for k in [("done",), ("terminated",)] if k in scalars)]
+    unfinished = _unset(read, rows, ends, np.all if done else np.any) if usual else rows[:0]
+    patches = [_ones(column, unfinished) for column in usual]
+    # By column of ids, whether every id must be new to the next run, and not only the last.
+    id_columns: dict[Column, bool] = {}
+    for reader in readers:
+        ids = next((scalars[key] for key in reader.id_keys if key in scalars), None)
+        if ids is not None:
+            id_columns[ids] = id_columns.get(ids, False) or reader.is_fragmented
+        reader.read_truncation_too([key for key in scalars if scalars[key] in usual])
+        flags = [scalars[key] for key in reader.flag_keys if key in scalars]
+        if flags and not any(column in usual for column in flags):
+            own = [column for column in flags if column.field.key[-1] != "terminated"]
+            unfinished = _unset(read, rows, flags, np.any)
+            if len(unfinished) and not own and not (ids and reader.prefers_ids):
+                raise _only_terminated_error(flags[0].field.key)
+            patches += [_ones(column, unfinished) for column in own]
+    for column, is_fragmented in id_columns.items():
+        old = read(cuts.rows.reshape(-1), [column])[0].reshape(cuts.rows.shape)
+        relabel = _with_all_ids_spare if is_fragmented else _with_new_ids_before_cuts
+        is_changed = (new := relabel(old, column, cuts.after)) != old
+        values = new[is_changed].reshape(-1, *column.row_shape)
+        patches.append(Patch(column, cuts.rows[is_changed], values))
+    return patches
 
 
-def end_cut_episodes(rb: Any, store: Store, truncate: bool | None) -> None:
-    """After a restart, the collector's first episode follows the last row of each environment."""
-    reads_trajectories = buffers.reads_trajectories(rb)
-    if not (truncate or (truncate is None and reads_trajectories)):
-        return
-    schema, keys = store.schema, buffers.episode_keys(rb.sampler)
-    id_columns, named = ([schema.by_key[k] for k in each if k in schema.by_key] for each in keys)
-    last_step = store.last_step % (store.length // schema.width)
-    last_rows = last_step * schema.width + np.arange(schema.width)
-    groups = _groups_of_flags(end_flags(schema.columns), named)
-    cut = [(flags, _unfinished(store, last_rows, flags)) for flags in groups]
-    if not truncate:
-        if not cut or any(len(rows) for _, rows in cut):
-            warn(
-                "The last episode in the buffer is unfinished, so a sampled slice may join it to "
-                "the next one that is written. Pass truncate=True to rbstorage.resume to end it "
-                "there. If your environments go on from where they were, pass truncate=False."
-            )
-        return
-    for flags, rows in cut:
-        store.patch_durably(rows, {c: np.ones((len(rows), *c.row_shape), c.dtype) for c in flags})
-    if not cut:
-        warn('truncate=True has nothing to mark: no "done" or "truncated" has one value a row.')
-    ids = next(iter(id_columns), None)
-    if reads_trajectories and ids and ids.field.dtype == "int64" and ids.row_bytes == 8:
-        _relabel_last_trajectories(store, ids, last_step)
+def _unset(read: Read, rows: np.ndarray, flags: list[Column], combine: Callable) -> np.ndarray:
+    are_set = [values.reshape(len(rows), -1).all(axis=1) for values in read(rows, flags)]
+    return rows[~combine(are_set, axis=0)]
 
 
-def _groups_of_flags(usual: list[Column], named: list[Column]) -> list[list[Column]]:
-    """The usual end flags, and apart from them those that a sampler reads in their place.
-
-    "terminated" is never set: it would tell a loss that no reward follows the row.
-    """
-    own = [c for c in named if math.prod(c.row_shape) == 1 and c.field.key[-1] != "terminated"]
-    reads_usual = any(column in usual for column in own)
-    return [flags for flags in (usual, [] if reads_usual else own) if flags]
+def _ones(column: Column, rows: np.ndarray) -> Patch:
+    return Patch(column, rows, np.ones((len(rows), *column.row_shape), column.dtype))
 
 
-def _unfinished(store: Store, rows: np.ndarray, flags: list[Column]) -> np.ndarray:
-    done = [column for column in flags if column.field.key[-1] == "done"] or flags
-    are_set = [values.reshape(len(rows), -1).all(axis=1) for values in store.read(rows, done)]
-    return rows[~np.all(are_set, axis=0)]
-
-
-def _relabel_last_trajectories(store: Store, column: Column, last_step: int) -> None:
-    """A new collector counts its trajectories from 0 again, and equal ids make one trajectory."""
-    width = store.schema.width
-    rows = np.arange(store.length // width * width).reshape(-1, width)
-    newest_first = np.roll(rows, -last_step - 1, axis=0)[::-1]
-    ids = store.read(newest_first.reshape(-1), [column])[0].reshape(-1, width)
-    may_recur = (
-        np.logical_and.accumulate(ids == ids[0]) & (ids[0] >= 0) & (ids[0] < _FIRST_UNUSED_ID)
+def _only_terminated_error(key: Key) -> SchemaError:
+    return SchemaError(
+        f"An episode was cut off, but the sampler ends episodes only at {show_key(key)}, which "
+        'would tell a loss that no reward follows. No row was changed. Store a "done" flag '
+        "beside it, or trajectory ids. If the environments go on from where they were, pass "
+        "truncate=False."
     )
-    unused = np.broadcast_to(max(ids.max() + 1, _FIRST_UNUSED_ID) + np.arange(width), ids.shape)
-    values = unused[may_recur].reshape(-1, *column.row_shape)
-    store.patch_durably(newest_first[may_recur], {column: values})
+
+
+def _spare_ids(column: Column) -> range:
+    """The ids of its dtype that a collector is least likely to use, the least likely first."""
+    dtype = column.dtype
+    if dtype.name != column.field.dtype or dtype.kind not in "iuf":
+        raise SchemaError(
+            f"{show_key(column.field.key)} holds trajectory ids of {column.field.dtype}, so a cut "
+            "episode cannot get a new one. No row was changed. Store ids as int64, or pass "
+            "truncate=False."
+        )
+    if dtype.kind == "f":
+        return range(-(2 ** min(np.finfo(dtype).nmant, 30)), _PADDING_ID)
+    limits = np.iinfo(dtype)
+    if limits.max >= _SPARE_IDS.stop:
+        return _SPARE_IDS
+    return range(limits.min, _PADDING_ID) if limits.min else range(limits.max, 0, -1)
+
+
+def _with_all_ids_spare(ids: np.ndarray, column: Column, after: np.ndarray) -> np.ndarray:
+    """A fragmented sampler joins equal ids wherever they lie. It sees a gap by the step count."""
+    if after[-1] != len(ids) - 1:
+        return ids
+    distinct, places = np.unique(ids, return_inverse=True)
+    spare = _spare_ids(column)[: len(distinct)]
+    if len(spare) < len(distinct):
+        raise SchemaError(
+            f"{show_key(column.field.key)} has {len(distinct):,} trajectory ids, but "
+            f"{column.field.dtype} has only {len(spare):,} that the next run would not use "
+            "at once. No row was changed. Store ids as int64, or pass truncate=False."
+        )
+    return np.array(spare, ids.dtype)[places.reshape(ids.shape)]
+
+
+def _with_new_ids_before_cuts(ids: np.ndarray, column: Column, after: np.ndarray) -> np.ndarray:
+    """Other samplers join equal ids only in neighbouring steps."""
+    spare, used, new = _spare_ids(column), set(np.unique(ids).tolist()), ids.copy()
+    unused: Iterator[int] = (each for each in spare if each not in used)
+    for previous, cut in itertools.pairwise([-1, *after.tolist()]):
+        stretch, is_last = ids[previous + 1 : cut + 1], cut == len(ids) - 1
+        lengths = np.logical_and.accumulate(stretch[::-1] == ids[cut]).sum(axis=0)
+        for lane, (old, length) in enumerate(zip(ids[cut].tolist(), lengths.tolist(), strict=True)):
+            if is_last:  # The next run's first id is still unknown.
+                may_recur = old != _PADDING_ID and not (spare is _SPARE_IDS and old in spare)
+            else:
+                may_recur = old == ids[cut + 1, lane]
+            if may_recur:
+                start = cut + 1 - length
+                # Where every id is taken, it is enough to differ from the neighbours.
+                neighbours = (old, new[start - 1, lane])
+                different = (each for each in spare if each not in neighbours)
+                new[start : cut + 1, lane] = next(itertools.chain(unused, different))
+    return new

@@ -1,22 +1,24 @@
 """The storage and the writer of a buffer from `rbstorage.open`. Pickles name this module."""
 
 import multiprocessing.context
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torchrl.data import ImmutableDatasetWriter
 
-from rbstorage.adapter.compat import buffers
+from rbstorage.adapter.compat import buffers, samplers
 from rbstorage.adapter.compat.storage_attrs import FinishedStoreBacked
-from rbstorage.adapter.episodes import marks_of
+from rbstorage.adapter.episodes import Cuts, marks
 from rbstorage.adapter.indexing import as_coordinates
 from rbstorage.adapter.tree.checks import unsound_container
 from rbstorage.adapter.view import RowReader, StoreHandle
 from rbstorage.errors import CorruptStoreError
 from rbstorage.format.schema import show_key
 from rbstorage.snapshot import Stats
-from rbstorage.store import ReadOnlyStore
+from rbstorage.store import Patch, ReadOnlyStore
 from rbstorage.units import format_size
 
 
@@ -24,7 +26,7 @@ class ReadOnlyStorage(FinishedStoreBacked):
     """The rows of a checkpoint, or of a run that has ended."""
 
     def __init__(self, path: Path) -> None:
-        store = ReadOnlyStore.open(path, marks_of)
+        store = ReadOnlyStore.open(path, buffers.index_column)
         schema = store.schema
         key = unsound_container([column.field for column in schema.columns], len(schema.shape))
         if key is not None:
@@ -43,6 +45,18 @@ class ReadOnlyStorage(FinishedStoreBacked):
     @torch.compiler.disable
     def _view_of_ring(self) -> Any:
         return self._reader.whole_ring()
+
+    def _edit(self, action: Callable[[], Any]) -> NoReturn:
+        self._store.refuse_change()
+
+    def _show_rows_to(self, rb: Any) -> None:
+        """Tell a new buffer's sampler of the rows, and of any gaps between them."""
+        store, readers = self._store, buffers.episode_readers(rb)
+        rows = np.arange(store.length).reshape(-1, store.schema.width)
+        rows = np.roll(rows, -store.last_step - 1, axis=0)
+        if (readers or store.has_lost_rows) and len(after := store.before_gaps()):
+            store.show_patched(marks(store.schema, store.read, readers, Cuts(rows, after)))
+        samplers.show_steps(rb, self, torch.from_numpy(rows[:, 0] // store.schema.width))
 
     @torch.compiler.disable
     def get(self, index: Any) -> Any:
@@ -80,6 +94,7 @@ class ReadOnlyStorage(FinishedStoreBacked):
 
     def close(self) -> None:
         """Let go of the files. Those that have been removed meanwhile free their space."""
+        self._reader.keep_views()
         self._store.close()
 
     def cleanup(self) -> bool:
@@ -100,18 +115,21 @@ class ReadOnlyStorage(FinishedStoreBacked):
         if multiprocessing.context.get_spawning_popen() is None:
             store = state.pop("_store")
             state["_opened"] = (str(store.root), store.state)
+            state["_patches"] = [(c.field.key, rows, values) for c, rows, values in store.patches]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         store = state.pop("_store", None)
         if store is None:
             root, state_file = state.pop("_opened")
-            store = ReadOnlyStore.open(Path(root), marks_of)
+            store = ReadOnlyStore.open(Path(root), buffers.index_column)
             if store.state != state_file:
                 raise RuntimeError(
                     f"A pickle of a buffer from rbstorage.open holds only its path, and {root} has "
                     "been written again since. Open it anew."
                 )
+            patches = state.pop("_patches", ())
+            store.show_patched([Patch(store.schema.by_key[key], *rest) for key, *rest in patches])
         self.__dict__.update(state)
         self._use_store(store)
 

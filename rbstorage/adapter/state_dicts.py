@@ -5,6 +5,8 @@ can load it. Everything else has the files of a checkpoint as tensors of bytes, 
 stay shared and compressed. Either is a copy taken between two writes.
 """
 
+import sys
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,12 +14,11 @@ import torch
 from tensordict import TensorDict, is_tensor_collection
 
 from rbstorage.adapter.checkpointer import load_snapshot
-from rbstorage.adapter.compat.caller import calling_buffer, is_in_distributed_checkpoint
+from rbstorage.adapter.compat.restore import writer_state
 from rbstorage.adapter.compat.storage_attrs import StoreBacked
 from rbstorage.adapter.stock import Position, load_dense
-from rbstorage.adapter.view import RowReader
 from rbstorage.snapshot import Snapshot
-from rbstorage.store import View, closed_error
+from rbstorage.store import closed_error
 
 _FILES = "rbstorage_files"
 # Trainers turn a state dict into a TensorDict and save each entry under its name.
@@ -27,20 +28,15 @@ _LEAVE_OUT = (
 )
 
 
-def state_dict(storage: StoreBacked, reader: RowReader) -> dict[str, Any]:
+def state_dict(storage: StoreBacked) -> dict[str, Any]:
     store = storage._store
     if store.is_closed:
         raise closed_error()
     if not storage.initialized:
         return {"_storage": {}, "initialized": False, "_len": 0}
-    # Asked of the rows in place first, which copies nothing if the answer is no.
-    if _as_stock(store.view(), reader) is not None:
-        copy = store.view(copy=True)
-        if (data := _as_stock(copy, reader)) is not None:
-            saved = data if isinstance(data, torch.Tensor) else data.state_dict()
-            length = copy.length - copy.length % copy.schema.width
-            return {"_storage": saved, "initialized": True, "_len": length}
-    if is_in_distributed_checkpoint():
+    if (state := store.exclusively(lambda: _as_stock(storage))) is not None:
+        return state
+    if _is_in_distributed_checkpoint():
         raise RuntimeError(
             "torch.distributed.checkpoint loads into tensors whose names and sizes it knows in "
             "advance, and those of a SafeMemmapStorage with frames, text, a tensorclass or a "
@@ -53,12 +49,22 @@ def state_dict(storage: StoreBacked, reader: RowReader) -> dict[str, Any]:
     return {_FILES: contents, "initialized": True, "_len": len(storage)}
 
 
-def _as_stock(view: View, reader: RowReader) -> Any:
-    """The whole ring as a stock storage would hold it; None if its state dict could not."""
-    if any(column.kind is not None for column in view.schema.columns):
+def _as_stock(storage: StoreBacked) -> dict[str, Any] | None:
+    """The state dict of a stock storage with the same ring; None if it could not hold that."""
+    if any(column.kind is not None for column in storage._store.schema.columns):
         return None
-    data = reader.build_view(view, whole_ring=True)
-    return data if isinstance(data, torch.Tensor) or type(data) is TensorDict else None
+    data = storage._view_of_ring()
+    if not isinstance(data, torch.Tensor) and type(data) is not TensorDict:
+        return None
+    saved = data.clone() if isinstance(data, torch.Tensor) else data.clone().state_dict()
+    return {"_storage": saved, "initialized": True, "_len": len(storage)}
+
+
+def _is_in_distributed_checkpoint() -> bool:
+    modules = (
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    return any(str(name).startswith("torch.distributed.checkpoint.") for name in modules)
 
 
 def load_state_dict(storage: StoreBacked, state: Mapping[str, Any]) -> None:
@@ -67,11 +73,11 @@ def load_state_dict(storage: StoreBacked, state: Mapping[str, Any]) -> None:
             name.replace(_DOT, ".").replace(_SLASH, "/"): data.cpu().numpy()
             for name, data in state[_FILES].items()
         }
-        load_snapshot(storage, Snapshot.from_memory(contents), "load_state_dict")
+        load_snapshot(storage, Snapshot.from_memory(contents))
         return
     data = state["_storage"]
     if not state["initialized"]:
-        storage._store.empty()
+        load_dense(storage, None, 0, Position())
         return
     if isinstance(data, Mapping) and not is_tensor_collection(data):
         if not data:
@@ -85,7 +91,6 @@ def load_state_dict(storage: StoreBacked, state: Mapping[str, Any]) -> None:
             data.auto_batch_size_(storage.ndim)
     elif not isinstance(data, torch.Tensor) and not is_tensor_collection(data):
         raise TypeError(f"A state dict whose storage is a {type(data).__name__} cannot be loaded.")
-    call = calling_buffer(storage, "load_state_dict")
-    writer = {} if call is None else call.writer_state
+    writer = writer_state(storage)
     position = Position(int(writer.get("_cursor", 0)), int(writer.get("_write_count", 0)))
-    load_dense(storage, data, int(state["_len"]), position, "load_state_dict")
+    load_dense(storage, data, int(state["_len"]), position)

@@ -17,8 +17,7 @@ import torch
 from tensordict import TensorDict, is_tensor_collection
 from torch.utils._pytree import tree_leaves, tree_map
 
-from rbstorage.adapter.compat.caller import LoadMethod
-from rbstorage.adapter.compat.restore import replace_rows
+from rbstorage.adapter.compat.restore import load_rows
 from rbstorage.adapter.compat.storage_attrs import StoreBacked
 from rbstorage.adapter.indexing import Shape, lead_shape
 from rbstorage.adapter.tree import TORCH_DTYPES, Flattener, Unflattener, to_tensor
@@ -67,12 +66,11 @@ class _StockRows:
         }
 
 
-def load_dense(
-    storage: StoreBacked, data: Any, length: int, position: Position, method: LoadMethod
-) -> None:
+def load_dense(storage: StoreBacked, data: Any, length: int, position: Position) -> None:
     """Replace the rows with the first `length` of `data`."""
     if not length:
-        storage._store.empty()
+        if storage.initialized:
+            storage._store.load_no_rows()
         return
     if is_tensor_collection(data) and is_compacted(data.keys()):
         raise ValueError(f"This checkpoint {COMPACTED}.")
@@ -83,7 +81,7 @@ def load_dense(
             f"which does not suit ndim={storage.ndim}. Pass the ndim that it was saved with."
         )
     rows = _StockRows(data, saved_shape, length, position)
-    replace_rows(storage, lambda keep: storage._store.load_dense(rows, keep_order=keep), method)
+    load_rows(storage, lambda keep: storage._store.load_dense(rows, keep_order=keep))
 
 
 @contextlib.contextmanager
@@ -114,9 +112,9 @@ def is_compacted(keys: Container[str]) -> bool:
 
 
 def stock_numbers(path: Path, width: int) -> np.ndarray:
-    """The write numbers of a stock checkpoint's rows, in no order."""
+    """The write number of each row of a stock checkpoint, if a round-robin writer wrote them."""
     length, position = read_counts(path)
-    return numbers_in_ring_order(length, 0, position.write_count * width)
+    return numbers_in_ring_order(length, position.cursor * width, position.write_count * width)
 
 
 def read_stock(path: Path, storage: StoreBacked) -> tuple[Any, int, Position]:

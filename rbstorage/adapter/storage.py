@@ -8,8 +8,9 @@ import contextlib
 import math
 import multiprocessing.context
 import multiprocessing.util
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, TypeVar
 
@@ -17,8 +18,7 @@ import torch
 
 from rbstorage.adapter import state_dicts
 from rbstorage.adapter.checkpointer import Checkpointer
-from rbstorage.adapter.compat import buffer_methods, buffers, writers
-from rbstorage.adapter.compat.caller import calling_writer, is_about_to_edit
+from rbstorage.adapter.compat import buffer_methods, buffers, locks, restore, writers
 from rbstorage.adapter.compat.storage_attrs import StoreBacked
 from rbstorage.adapter.indexing import as_coordinates
 from rbstorage.adapter.tree import pickle_classes, unpickle_classes
@@ -26,7 +26,7 @@ from rbstorage.adapter.view import RowReader, StoreHandle
 from rbstorage.adapter.writing import prepare_schema_write, prepare_write
 from rbstorage.options import FrameStack, parse_flag, parse_options
 from rbstorage.snapshot import Snapshot, Stats
-from rbstorage.store import Store
+from rbstorage.store import Store, nested_call_error
 from rbstorage.system.paths import StrPath, expanded
 from rbstorage.units import format_size
 
@@ -147,6 +147,17 @@ class SafeMemmapStorage(StoreBacked):
     def _view_of_ring(self) -> Any:
         return self._reader.whole_ring()
 
+    def _edit(self, action: Callable[[], Any]) -> Any:
+        return self._reader.handle.edit(action)
+
+    def _keep_views(self) -> None:
+        self._reader.keep_views()
+
+    def attach(self, buffer: Any) -> None:
+        """Note a buffer that is built on this storage. torchrl calls it."""
+        super().attach(buffer)
+        locks.watch_write_lock(buffer)
+
     @contextlib.contextmanager
     def _temporary_ring(self, snapshot: Snapshot) -> Iterator[Any]:
         shape = snapshot.manifest.shape
@@ -192,35 +203,26 @@ class SafeMemmapStorage(StoreBacked):
             ...     len(storage)
             3
         """
-        store, write = self._store, None
-        try:
-            if not self._has_written:
-                self._before_first_write()
-            # A writer's `write_at` passes `set_cursor=False` too, but it writes whole rows.
-            is_whole = set_cursor or calling_writer(self)[1]
-            write = prepare_write(
-                store.schema, self._options, cursor, data, is_whole, self._classes
-            )
-            has_gap = set_cursor and len(write.rows) and write.rows[0] > store.length
-            if has_gap and writers.close_gap(self, cursor, write.step_shape):
-                write = prepare_write(
-                    store.schema, self._options, cursor, data, is_whole, self._classes
-                )
-            write.moves_cursor, write.is_revision = set_cursor, True
-            store.write(write)
-        except writers.WriterWasAhead:
-            raise
-        except BaseException:
-            if write is None or not write.landed:
-                writers.roll_back(self, cursor, set_cursor=set_cursor)
-            raise
+        self._check_before_write()
+        store, attempt = self._store, writers.attempt_awaiting(self)
+        # A writer's `write_at` passes `set_cursor=False` too, but it writes whole rows.
+        is_whole = set_cursor or (attempt is not None and attempt.is_write_at)
+        write = prepare_write(store.schema, self._options, cursor, data, is_whole, self._classes)
+        write.moves_cursor = set_cursor
+        if attempt is not None:
+            attempt.prepare(write)
+        store.write(write)
         if set_cursor:
             self._note_cursor(cursor)
 
-    def _before_first_write(self) -> None:
-        self._has_written = True
-        if buffers.has_ranking_writer(self):
-            self._store.expect_ranking_writer()
+    def _check_before_write(self) -> None:
+        if self._store.is_in_call:
+            raise nested_call_error()
+        if not self._has_written:
+            buffer_methods.check_torchrl(self)
+            if buffers.has_ranking_writer(self):
+                self._store.expect_ranking_writer()
+            self._has_written = True
 
     @torch.compiler.disable
     def get(self, index: Any) -> Any:
@@ -230,8 +232,8 @@ class SafeMemmapStorage(StoreBacked):
             index: any index of the storage's axes.
 
         Returns:
-            The structure that was written. Integers and tensors of them give new tensors. A slice
-            gives a view, whose frames are decoded only when they are used.
+            The structure that was written. A tensor of integers gives new tensors, and an integer
+            a read-only copy. A slice gives a view, whose rows are read only when they are used.
 
         Raises:
             IndexError: if a row has not been written.
@@ -251,8 +253,6 @@ class SafeMemmapStorage(StoreBacked):
         coordinates = as_coordinates(index, self.ndim)
         if coordinates is not None:
             return self._reader.take(coordinates)
-        if is_about_to_edit():
-            self._store.prepare_for_writes_to_view()
         return self._reader.view_at(index)
 
     def stats(self) -> Stats:
@@ -305,13 +305,17 @@ class SafeMemmapStorage(StoreBacked):
 
         In a worker process, it closes only that worker's access. A second call does nothing.
 
+        Raises:
+            StorageFullError: once, if rows that are not saved are in RAM and the disk is full.
+
         Examples:
             >>> storage = SafeMemmapStorage(10)
             >>> storage.close()
             >>> storage
             SafeMemmapStorage(closed, max_size=10)
         """
-        self._reader.clear_caches()
+        self._store.refuse_to_lose_rows()
+        self._keep_views()
         self._store.close()
 
     def cleanup(self) -> bool:
@@ -326,7 +330,7 @@ class SafeMemmapStorage(StoreBacked):
             >>> storage.cleanup()
             True
         """
-        self._reader.clear_caches()
+        self._keep_views()
         return self._store.close(remove=True)
 
     def __enter__(self: _Storage) -> _Storage:
@@ -338,7 +342,12 @@ class SafeMemmapStorage(StoreBacked):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self.close()
+        if error is None:
+            self.close()
+            return
+        # A refusal would hide the block's own error.
+        self._keep_views()
+        self._store.close()
 
     def dumps(self, path: StrPath) -> None:
         """Save the rows alone. `rbstorage.save` saves a whole buffer.
@@ -365,6 +374,8 @@ class SafeMemmapStorage(StoreBacked):
     def loads(self, path: StrPath) -> None:
         """Replace the rows with those that `dumps` saved, of this storage or of a stock one.
 
+        If it raises or is interrupted, the storage keeps the rows that it had.
+
         Args:
             path: the directory that was given to `dumps`.
 
@@ -384,9 +395,17 @@ class SafeMemmapStorage(StoreBacked):
             ...     storage[0]
             tensor(1)
         """
-        self._is_being_filled = not isinstance(self.checkpointer, Checkpointer)
+        restore.load_storage(self, lambda: self._load_with_checkpointer(expanded(path)))
+
+    def _load_with_checkpointer(self, path: Path) -> None:
+        """torchrl's own checkpointers fill the ring through a view, so they get an empty one."""
+        if isinstance(self.checkpointer, Checkpointer):
+            self.checkpointer.loads(self, path)
+            return
+        self._store.load_no_rows()
         try:
-            super().loads(expanded(path))
+            self._is_being_filled = True
+            self.checkpointer.loads(self, path)
         finally:
             self._is_being_filled = False
 
@@ -396,7 +415,7 @@ class SafeMemmapStorage(StoreBacked):
         Returns:
             A dict for `load_state_dict`, which has an example.
         """
-        return state_dicts.state_dict(self, self._reader)
+        return state_dicts.state_dict(self)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replace the rows with those of a state dict.
@@ -414,8 +433,7 @@ class SafeMemmapStorage(StoreBacked):
             ...     larger[0]
             tensor(1)
         """
-        state_dicts.load_state_dict(self, state_dict)
-        self._store.bump_revision()
+        restore.load_storage(self, lambda: state_dicts.load_state_dict(self, state_dict))
 
     def __getstate__(self) -> dict[str, Any]:
         """A child that is being started shares the store. Anything else gets a copy."""

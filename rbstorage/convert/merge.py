@@ -144,8 +144,7 @@ def _is_row_number(field: Field) -> bool:
 def _end_flags(fields: dict[Key, Field]) -> list[Key]:
     dense = [field for field in fields.values() if field.row_bytes]
     columns = [Column(0, field, layout=None, kind=None, rows=0, is_zarr=False) for field in dense]
-    # Training loops in the style of CleanRL take a top-level "done" for "terminated".
-    return [column.field.key for column in end_flags(columns) if column.field.key != ("done",)]
+    return [column.field.key for column in end_flags(columns)]
 
 
 def _described(field: Field | None) -> str:

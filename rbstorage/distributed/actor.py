@@ -18,8 +18,8 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.data import PrioritizedSampler
 
 from rbstorage.adapter import SafeMemmapStorage, resume, save
-from rbstorage.adapter.compat import sharding
-from rbstorage.adapter.episodes import end_cut_episodes
+from rbstorage.adapter.compat import restore, sharding
+from rbstorage.adapter.restart import end_cut_episodes
 from rbstorage.adapter.tree import to_tensor
 from rbstorage.distributed import batches, placement
 from rbstorage.distributed.placement import Node, SavedPart, checkpoints_in, saved_part, shard_path
@@ -144,7 +144,7 @@ class ShardActor(sharding.ActorBuffer):
             rows = resume(self, checkpoint, truncate=truncate)
         if not rows:
             self._source = NOWHERE
-        elif self._source == NOWHERE:  # So it has not called `loads`.
+        elif self._source == NOWHERE:  # So it has not loaded the rows.
             self._source = DIRECTORY
         self._claim()
 
@@ -155,7 +155,8 @@ class ShardActor(sharding.ActorBuffer):
 
     def loads(self, path: Any) -> None:
         super().loads(path)
-        self._source = CHECKPOINT
+        if not restore.is_keeping_resumed_rows():
+            self._source = CHECKPOINT
 
     def _claim(self) -> None:
         """From here on, the directory is this run's."""
@@ -241,6 +242,10 @@ class ShardActor(sharding.ActorBuffer):
             sharding.check_priorities(priorities)
         rows = IncomingRows(data, ndim, is_one_step=method == "add")
         with self._naming_the_node(), self._collecting_warnings():
+            if self.storage.existsok and not self._store.has_files:
+                # Claiming removes an earlier run's rows, so first see that these can be stored.
+                getattr(self, method)(data.copy(), **options)
+                self.empty()
             if not self._log.is_started or not len(self):  # A failed first write resets the origin.
                 self._claim()
             with (
@@ -310,7 +315,7 @@ class ShardActor(sharding.ActorBuffer):
             if self._source == NOWHERE and is_stale:
                 with self._store.replacing_earlier_store():
                     self.loads(path)
-                end_cut_episodes(self, self._store, truncate)
+                end_cut_episodes(self, truncate)
             elif self._source == NOWHERE:
                 self._resume(path, truncate)
             self._claim()

@@ -21,7 +21,7 @@ from torchrl.data.replay_buffers import Sampler
 
 from rbstorage.adapter import SafeMemmapStorage, SavesItself
 from rbstorage.adapter.compat.buffers import episode_keys
-from rbstorage.adapter.compat.catch_up import check_capacity
+from rbstorage.adapter.compat.samplers import check_capacity
 from rbstorage.adapter.compat.sharding import check_priorities
 from rbstorage.distributed import placement
 from rbstorage.distributed.actor import Config

@@ -20,6 +20,7 @@ from rbstorage.distributed.actor import CHECKPOINT, DIRECTORY, Config, Report, R
 from rbstorage.distributed.placement import Node
 from rbstorage.distributed.remote_config import RemoteConfig
 from rbstorage.distributed.shard import NAMESPACE, Address, ShardStatus, cause_of, result_of
+from rbstorage.errors import printable
 
 _LONGEST_PAUSE_SECONDS = 30
 _WHY_SLOW = "Other work may hold the resources of remote_config, or the timeout may be too short."
@@ -158,4 +159,4 @@ class Member:
 
 
 def _say(sentence: str) -> None:
-    print(f"rbstorage: {sentence}", file=sys.stderr, flush=True)
+    print(printable(f"rbstorage: {sentence}"), file=sys.stderr, flush=True)

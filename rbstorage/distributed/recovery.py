@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from rbstorage.distributed.actor import NOWHERE, ORIGIN_PREFIX, Config, Report, Restart, Sharing
 from rbstorage.distributed.placement import SavedPart
-from rbstorage.errors import warn
+from rbstorage.errors import printable, warn
 from rbstorage.format.history import History
 
 
@@ -132,7 +132,7 @@ class Recovery:
         parts = [f"shards {numbers} from their {source}" for source, numbers in by_source.items()]
         rows = sum(report.rows for report in self._resumed.values())
         line = f"resumed {rows:,} rows: {', '.join(parts)}" if parts else "found no rows to resume"
-        print(f"rbstorage {line}.", file=sys.stderr, flush=True)
+        print(printable(f"rbstorage {line}."), file=sys.stderr, flush=True)
         if parts and empty:
             warn(f"Shards {empty} start empty: their nodes see no rows of theirs.")
         return rows

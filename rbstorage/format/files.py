@@ -7,7 +7,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from rbstorage.format import paths
-from rbstorage.format.paths import PRIVATE_DIR, SCHEMA_FILE, STATE_FILE, ZARR_METADATA
+from rbstorage.format.paths import (
+    GIVEN_UP_DIR,
+    MOVING_DIR,
+    PREVIOUS_DIR,
+    PRIVATE_DIR,
+    SCHEMA_FILE,
+    STATE_FILE,
+    ZARR_METADATA,
+)
 from rbstorage.system.directory import Directory
 
 _LONGEST_METADATA_BYTES = 2**22
@@ -93,7 +101,13 @@ def remove_backend_metadata(directory: Directory) -> None:
 
 
 def remove_store(directory: Directory) -> None:
-    """All but the lock."""
+    """All but the lock, and any store that was set aside."""
+    give_up_previous(directory)
+    remove_previous(directory)
+    _remove_present_store(directory)
+
+
+def _remove_present_store(directory: Directory) -> None:
     # What is left without these two files can never be mistaken for a whole store.
     if PRIVATE_DIR in _folders(directory):
         directory.remove(SCHEMA_FILE)
@@ -101,4 +115,49 @@ def remove_store(directory: Directory) -> None:
     for name in our_files(directory):
         directory.remove(name)
     for folder in _folders(directory):
+        directory.remove_if_empty(folder)
+
+
+def set_aside(directory: Directory) -> None:
+    """Move the store into a folder, from which `put_back` restores it wherever this is cut off."""
+    remove_previous(directory)
+    directory.make_folder(MOVING_DIR)
+    for name in our_files(directory):
+        directory.move(name, f"{MOVING_DIR}/{name.replace('/', '+')}")
+    for folder in _folders(directory):
+        directory.remove_if_empty(folder)
+    directory.move(MOVING_DIR, PREVIOUS_DIR)
+
+
+def has_previous(directory: Directory) -> bool:
+    """Whether a store has been set aside, wholly or in part, and may still be put back."""
+    return directory.exists(PREVIOUS_DIR) or directory.exists(MOVING_DIR)
+
+
+def put_back(directory: Directory) -> None:
+    """Restore the store that was set aside, if any, in place of what was written since."""
+    if directory.exists(PREVIOUS_DIR):
+        _remove_present_store(directory)
+        directory.move(PREVIOUS_DIR, MOVING_DIR)
+    if directory.exists(MOVING_DIR):
+        for name in directory.names_in(MOVING_DIR):
+            original = name.partition("/")[2].replace("+", "/")
+            if "/" in original:
+                directory.make_folder(original.partition("/")[0])
+            directory.move(name, original)
+        directory.remove_if_empty(MOVING_DIR)
+
+
+def give_up_previous(directory: Directory) -> None:
+    """One rename, after which the store that was set aside is never put back."""
+    if directory.exists(PREVIOUS_DIR):
+        directory.move(PREVIOUS_DIR, GIVEN_UP_DIR)
+        with contextlib.suppress(OSError):  # The next sync covers it too.
+            directory.sync("")
+
+
+def remove_previous(directory: Directory) -> None:
+    for folder in filter(directory.exists, (GIVEN_UP_DIR, MOVING_DIR)):
+        for name in directory.names_in(folder):
+            directory.remove(name)
         directory.remove_if_empty(folder)

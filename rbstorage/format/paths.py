@@ -12,6 +12,9 @@ RESERVATION_FILE = f"{PRIVATE_DIR}/ballast"
 LOCK_FILE = f"{PRIVATE_DIR}/lock"
 MANIFEST_FILES = (f"{PRIVATE_DIR}/manifest-0.json", f"{PRIVATE_DIR}/manifest-1.json")
 ZARR_METADATA = "zarr.json"
+# The files of a store that is being replaced: all of them; some, while they are moved in or out;
+# and those that are no longer needed.
+PREVIOUS_DIR, MOVING_DIR, GIVEN_UP_DIR = "rbprevious", "rbprevious.moving", "rbprevious.given-up"
 # Where `storage.dumps(path)` writes, inside `path`.
 SNAPSHOT_DIR = "rbsnapshot"
 # What the stock storage writes there instead, among its arrays.

@@ -67,7 +67,7 @@ class State(ctypes.Structure):
         ("clean", ctypes.c_uint64),
         # Rows are being changed with no redo record on disk, or moved.
         ("in_doubt", ctypes.c_uint32),
-        # Views were handed out, so rows may have been edited since they got their checksums.
+        # Rows may have been edited since they got their checksums. Only earlier releases set it.
         ("has_views", ctypes.c_uint32),
         ("tally", Tally),
         ("fills", Fills),

@@ -45,7 +45,7 @@ class ShardCatalog(Protocol):
 
     @property
     def arena_floor(self) -> int:
-        """The arena is not used below this offset."""
+        """The arena below this offset is neither used nor freed."""
 
 
 class SyncBarriers(Protocol):

@@ -127,7 +127,7 @@ class Tiers:
         """Emptying a shard frees its space at once, but would destroy a checkpoint that shares it.
 
         It would also kill a process that is still reading the shard. A column is never emptied,
-        because users may hold views of it.
+        because a view may be reading it.
         """
         serial = serial_in(name)
         is_ours_alone = serial is not None and not self._catalog.was_linked(serial)
@@ -146,13 +146,13 @@ class Tiers:
 
     def free_arena_except(self, items: Iterable[Placed]) -> None:
         """Where holes cannot be punched, only the end is freed, and the gaps wait to be reused."""
-        offset = 0
+        offset = self._catalog.arena_floor
         for start, stop in arena_extents(items):
             io.punch(self._arena_fd, offset, start - offset)
             offset = max(offset, stop)
         size = io.size_of(self._arena_fd)
         if not io.punch(self._arena_fd, offset, round_up(size, PAGE_BYTES) - offset):
-            io.truncate(self._arena_fd, min(max(offset, self._catalog.arena_floor), size))
+            io.truncate(self._arena_fd, min(offset, size))
 
     def arena_bytes(self) -> int:
         return io.occupied_bytes(self._arena_fd)

@@ -12,10 +12,12 @@ from rbstorage.snapshot.damage import bytes_to_check, rows_in_ram, verify
 from rbstorage.snapshot.discover import (
     Contents,
     contents_of,
+    has_store_files,
     is_held,
     no_checkpoint_error,
     open_live,
     read_live,
+    saved_rows_below,
     status_of,
     stores_below,
 )
@@ -47,6 +49,7 @@ __all__ = [
     "damaged_buffer_files",
     "findings",
     "has_checksums",
+    "has_store_files",
     "is_blank",
     "is_held",
     "manifest_in",
@@ -57,6 +60,7 @@ __all__ = [
     "read_live",
     "record_buffer_files",
     "rows_in_ram",
+    "saved_rows_below",
     "stats_of",
     "status_of",
     "stored_records",

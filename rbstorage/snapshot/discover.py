@@ -4,6 +4,7 @@ import contextlib
 import enum
 import re
 import time
+import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -32,6 +33,7 @@ _RANK = re.compile(r"(rank|shard)-\d+")
 # Ranks and shards, the parts of a buffer's checkpoint, and the members of an ensemble.
 _ON_THE_WAY = re.compile(rf"{_RANK.pattern}|storage|{SNAPSHOT_DIR}|\d+")
 _LONGEST_METADATA_BYTES = 2**22
+_DEEPEST_SEARCH = 5
 _ATTEMPTS = 200
 _STILL_ATTEMPTS = 10
 PAUSE_SECONDS = 0.01
@@ -68,8 +70,8 @@ class Contents(enum.Enum):
         "`rbstorage convert`"
     )
     TENSORDICT = (
-        f"holds a memory-mapped TensorDict. {_IMPORT}. If it is a stock scratch_dir, convert what "
-        "rb.dumps wrote instead, since only that says which rows are written"
+        f"holds a memory-mapped TensorDict. {_IMPORT}. If it is a stock scratch_dir, give len(rb) "
+        "with --rows, or convert what rb.dumps wrote"
     )
     ZARR = f"is a Zarr group of other arrays than a store's. {_IMPORT}"
     OTHER = "holds no checkpoint and no store"
@@ -109,9 +111,38 @@ def no_checkpoint_error(path: Path) -> FileNotFoundError:
     return FileNotFoundError(contents_of(path).describe(path))
 
 
+def saved_rows_below(path: Path) -> Path | None:
+    """A checkpoint or a store at some depth in `path`, or an archive of torchrl's with a buffer."""
+    folders = [path] if paths.is_directory(path) else []
+    for _ in range(_DEEPEST_SEARCH):
+        entries = [folder / name for folder in folders for name in sorted(_visible_names(folder))]
+        for entry in entries:
+            if entry.name in (BUFFER_METADATA, SNAPSHOT_DIR, STOCK_METADATA):
+                return entry.parent
+            if entry.name == PRIVATE_DIR and has_store_files(entry.parent):
+                return entry.parent
+            if paths.is_file(entry) and _is_torchrl_archive(entry):
+                return entry
+        folders = [each for each in entries if paths.is_directory(each)]
+    return None
+
+
+def _visible_names(folder: Path) -> list[str]:
+    """A save that was cut off leaves a hidden folder, which is no checkpoint."""
+    with contextlib.suppress(OSError):
+        return [name for name in paths.names_in(folder) if not name.startswith(".")]
+    return []
+
+
+def _is_torchrl_archive(file: Path) -> bool:
+    with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+        return any(name.endswith(BUFFER_METADATA) for name in archive.namelist())
+    return False
+
+
 def has_store_files(root: Path) -> bool:
     """A storage that is made and never written to leaves only a lock file."""
-    return bool(files.our_files(Directory(root)))
+    return bool(files.our_files(Directory(root))) or files.has_previous(Directory(root))
 
 
 def stores_below(folder: Path) -> Iterator[Path]:

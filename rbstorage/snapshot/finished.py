@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from rbstorage.errors import CorruptStoreError, warn
+from rbstorage.format import files
+from rbstorage.format.durability.checksums import NUMBER, steps_before_gaps
 from rbstorage.format.paths import PRIVATE_DIR
 from rbstorage.snapshot.damage import check_size
 from rbstorage.snapshot.discover import (
@@ -22,6 +24,7 @@ from rbstorage.snapshot.discover import (
     stores_below,
 )
 from rbstorage.snapshot.metadata import manifest_in
+from rbstorage.snapshot.row_checks import stored_records
 from rbstorage.snapshot.snapshot import Snapshot
 from rbstorage.snapshot.survivors import Left, Survivors
 from rbstorage.system import atomic_dir, paths
@@ -38,7 +41,7 @@ class ChangedError(RuntimeError):
 class Finished:
     root: Path
     snapshot: Snapshot
-    # None if every row of the snapshot is kept, and follows the one that was written before it.
+    # None if every row of the snapshot is kept, and lies where the run put it.
     survivors: Survivors | None
     # The state file, as it was before anything else was read.
     state: bytes
@@ -76,7 +79,10 @@ class Finished:
     @property
     def before_gaps(self) -> np.ndarray:
         """The positions in `steps_oldest_first` of those whose next step is lost."""
-        return np.zeros(0, np.int64) if self.survivors is None else self.survivors.before_gaps()
+        if self.survivors is not None:
+            return steps_before_gaps(self.survivors.numbers, self.survivors.rows_written)
+        numbers = stored_records(self.snapshot)[:, NUMBER].reshape(-1, self.snapshot.manifest.width)
+        return steps_before_gaps(numbers[self.steps_oldest_first], self.snapshot.tally.rows_written)
 
 
 def refuse_if_live(root: Path) -> None:
@@ -134,6 +140,11 @@ def _may_be_meant(path: Path) -> bool:
 
 
 def _rows_in(directory: Directory) -> tuple[Snapshot, Survivors | None]:
+    if files.has_previous(directory):
+        raise CorruptStoreError(
+            f"A run was killed while it replaced the rows in {directory.path}. They are still "
+            "there: rbstorage.resume puts them back."
+        )
     manifest = manifest_in(directory)
     is_checkpoint = manifest is not None and manifest.role == "checkpoint"
     left = None if is_checkpoint else Left(directory)

@@ -5,7 +5,7 @@ on this boot and in these very files, so that the page cache has every write in 
 then an error. In any other case the store is *rebuilt* from its files, and damage costs only rows.
 
 Either way each row must match its checksum, and a row in doubt is dropped with its time step.
-The one exception is a believed store whose rows may have been edited in place, through a view.
+The one exception is a believed store of an earlier release, whose views could edit rows unseen.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ from rbstorage.terminal import progress_bar
 
 
 class LostStoreError(CorruptStoreError):
-    """No file is damaged, but the rows cannot be had back."""
+    """No file is damaged, but a whole key was in the RAM of a run that has ended."""
 
 
 @dataclass(frozen=True)
@@ -94,14 +94,6 @@ class Survivors:
             cause = "were not wholly on the disk, or fail their checksums"
         root = self.snapshot.source.label("")
         return f"{self.dropped_rows:,} of the {self.snapshot.length:,} rows in {root} {cause}"
-
-    def before_gaps(self) -> np.ndarray:
-        """The positions in `steps` of those whose next step is lost."""
-        if self.is_as_left:
-            return np.zeros(0, np.int64)
-        numbers = self.numbers
-        following = np.append(numbers.min(axis=1)[1:], self.rows_written + 1)[: len(numbers)]
-        return np.flatnonzero(following > numbers.max(axis=1) + 1)
 
 
 class Left:
@@ -171,8 +163,9 @@ class Left:
 
     def _refuse_if_lost(self) -> None:
         schema = self.schema
+        kind = CorruptStoreError
         if in_ram := [column.field.key for column in schema.columns if column.in_ram]:
-            reason = f"the run kept {show_keys(in_ram)} in RAM"
+            kind, reason = LostStoreError, f"the run kept {show_keys(in_ram)} in RAM"
         elif self._is_believed or _can_check(schema):
             return
         elif self._state is not None and self._state.in_doubt:
@@ -185,7 +178,7 @@ class Left:
                 "it was not closed, the machine has restarted since or is another one, and it has "
                 "no row checksums on disk, so some writes may never have reached the disk"
             )
-        raise LostStoreError(f"{self._source.directory.path} cannot be resumed or read: {reason}.")
+        raise kind(f"{self._source.directory.path} cannot be resumed or read: {reason}.")
 
 
 def is_blank(directory: Directory) -> bool:

@@ -5,12 +5,11 @@ reads a finished store in the same way.
 """
 
 from rbstorage.store.lifecycle.load import DenseRows
-from rbstorage.store.lifecycle.resume import RowMarks
 from rbstorage.store.lifecycle.save import SaveRequest
-from rbstorage.store.lock import closed_error
+from rbstorage.store.lock import closed_error, nested_call_error
 from rbstorage.store.read_only.store import ReadOnlyStore
 from rbstorage.store.rows.indexing import flat_rows, in_bounds
-from rbstorage.store.rows.schema import Origin, Rows, Schema, StaleViewError, View
+from rbstorage.store.rows.schema import Origin, Patch, RowCopy, Rows, Schema, StaleViewError, View
 from rbstorage.store.rows.write import Write
 from rbstorage.store.scratch.leftovers import find_leftovers
 from rbstorage.store.store import Store
@@ -18,8 +17,9 @@ from rbstorage.store.store import Store
 __all__ = [
     "DenseRows",
     "Origin",
+    "Patch",
     "ReadOnlyStore",
-    "RowMarks",
+    "RowCopy",
     "Rows",
     "SaveRequest",
     "Schema",
@@ -31,4 +31,5 @@ __all__ = [
     "find_leftovers",
     "flat_rows",
     "in_bounds",
+    "nested_call_error",
 ]

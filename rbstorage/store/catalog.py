@@ -58,9 +58,9 @@ class Catalog:
         self, header: Header, control_fd: int, directory: HeldDirectory, options: Options
     ) -> None:
         self._own, self._fills = header.catalog, header.catalog.fills
-        self._table, self._tally, self._journal = header.table, header.table.tally, header.journal
+        self._tally, self._journal = header.table.tally, header.journal
         self._fd, self._directory, self._options = control_fd, directory, options
-        self._current = (0, self.blank())
+        self._current, self._files_epoch = (0, self.blank()), 0
 
     def blank(self) -> Manifest:
         """A manifest with no columns, and a new identity."""
@@ -79,6 +79,11 @@ class Catalog:
         return self._current[1]
 
     @property
+    def generation(self) -> int:
+        """It changes with the manifest."""
+        return int(self._own.generation)
+
+    @property
     def is_persisted(self) -> bool:
         own = self._own
         return own.written_generation == own.generation and not own.is_behind
@@ -93,7 +98,7 @@ class Catalog:
             own.digest,
             own.clean,
             in_doubt,
-            self._table.has_views,
+            0,
             tally or self._tally,
             self._fills,
         )
@@ -106,6 +111,9 @@ class Catalog:
 
     def set_fill(self, kind: int, planes: int, data_bytes: int) -> None:
         self._fills[kind] = pack_fill(planes, data_bytes)
+
+    def set_fills(self, fills: Iterable[int]) -> None:
+        self._own.fills[:] = list(fills)
 
     @property
     def leaving(self) -> int:
@@ -125,10 +133,13 @@ class Catalog:
     def arena_floor(self) -> int:
         return int(self._own.arena_floor)
 
-    def retire_arena(self) -> None:
-        """Never again use the part of the arena that the present columns lie in."""
-        ends = [stop for _, stop in arena_extents(self.manifest.all_columns)]
-        self._own.arena_floor = max([self.arena_floor, *ends])
+    def protect_arena(self) -> None:
+        """Neither use nor free the part of the arena that is in use now, until `release_arena`."""
+        ends = [stop for _, stop in arena_extents(self.manifest.placed)]
+        self._own.arena_floor = max(ends, default=0)
+
+    def release_arena(self) -> None:
+        self._own.arena_floor = 0
 
     def publish_shards(self, shards: Iterable[ShardRecord]) -> None:
         shards = tuple(shards)
@@ -231,12 +242,26 @@ class Catalog:
                 with contextlib.suppress(OSError):
                     self._directory.remove(name)
 
-    def adopt_files(self, slot: int) -> None:
-        """Go on from an earlier run's copy, whose manifest is in the file `slot`."""
+    def adopt_files(self) -> None:
+        """Go on from a copy on disk that another store wrote."""
         own = self._own
         own.file_bytes[:] = [self._directory.size(name) or 0 for name in MANIFEST_FILES]
-        own.slot = own.named_slot = slot
         own.has_state = (self._directory.size(STATE_FILE) or 0) >= STATE_BYTES
+        own.is_behind = True  # So the next copy first reads which manifest file the state names.
+
+    def forget_files(self) -> None:
+        """The files are about to be moved, so the next copy goes into new ones."""
+        own = self._own
+        own.files_epoch += 1
+        own.file_bytes[:], own.written_generation = (0, 0), -1
+        own.has_state = own.has_schema_file = False
+        self.close_moved_files()
+
+    def close_moved_files(self) -> None:
+        """Before each use, in every process."""
+        if self._files_epoch != self._own.files_epoch:
+            self._directory.close_kept_files()
+            self._files_epoch = self._own.files_epoch
 
     def _write_copy(self) -> None:
         if self._own.is_behind and self._own.has_state:

@@ -58,7 +58,10 @@ class CatalogPart(Structure):
         ("fills", Fills),
         # Shards with lower serials may be linked into a checkpoint.
         ("linked_below", c_int64),
+        # The arena below this offset holds a store that has been set aside.
         ("arena_floor", c_int64),
+        # Changes when the small files are moved away, so that no process goes on writing to them.
+        ("files_epoch", c_int64),
         # The serial of the shard that compaction is taking out of the rows, or 0.
         ("leaving", c_int64),
         # The latest manifest on disk: its generation, which file has it, and its digest.
@@ -91,8 +94,6 @@ class TablePart(Structure):
         ("epoch", c_int64),
         ("revision", c_int64),
         ("times_emptied", c_int64),
-        # Some process has been given a view of the columns.
-        ("has_views", c_bool),
         ("notices", NoticesPart),
     )
 
@@ -106,6 +107,20 @@ class JournalPart(Structure):
         ("file_bytes", c_int64),
         ("in_doubt", c_bool),
         ("stays_in_doubt", c_bool),
+    )
+
+
+class ReplacementPart(Structure):
+    """Owned by `Replacement`."""
+
+    _fields_ = (
+        # What kind of store is being replaced, or 0; and whether the new one is about to be kept.
+        ("previous", c_int64),
+        ("is_ending", c_bool),
+        # Of this run's own store, for putting it back.
+        ("manifest_bytes", c_int64),
+        ("tally", Tally),
+        ("fills", Fills),
     )
 
 
@@ -209,6 +224,7 @@ class Header(Structure):
         ("catalog", CatalogPart),
         ("table", TablePart),
         ("journal", JournalPart),
+        ("replacement", ReplacementPart),
         ("budget", BudgetPart),
         ("reservation", ReservationPart),
         ("maintenance", MaintenancePart),
@@ -233,6 +249,7 @@ class SharedFiles(NamedTuple):
     arena: int
     journal: int
     hidden_rows: int
+    previous_manifest: int
 
 
 class Control:

@@ -6,6 +6,10 @@ Threads are kept apart by a thread lock, and processes by a record lock, which t
 its holder dies. A holder can still be cut off in mid-change, by an exception, Ctrl-C or a kill. So
 `change` sets a shared `dirty` flag before it starts, and clears it only when it is done. Whoever
 takes the lock and finds the flag set runs recovery before anything else.
+
+A signal handler runs in the thread that it interrupts, which no lock keeps out. So a thread that
+holds the lock is refused if it asks again, unless it has lent the lock to a sequence of calls and
+is between two of them.
 """
 
 import contextlib
@@ -26,10 +30,10 @@ def closed_error() -> RuntimeError:
     )
 
 
-def _nested_call_error(action: str) -> RuntimeError:
+def nested_call_error(action: str = "used") -> RuntimeError:
     return RuntimeError(
         f"The storage cannot be {action} from inside one of its own calls, as by a signal "
-        "handler. Let the handler set a flag, and act on that between calls."
+        "handler. Nothing was changed. Let the handler set a flag, and act on that between calls."
     )
 
 
@@ -57,35 +61,57 @@ class StoreLock:
     def reset_after_fork(self) -> None:
         """A forked child holds no record lock, and must not wait for its parent's threads."""
         self._thread_lock = threading.RLock()
-        self._is_held = self._is_closing = False
+        self._holder: int | None = None
+        self._is_lent = self._is_closing = False
 
     @property
     def is_closed(self) -> bool:
         return self._own.closed or not self._control.is_open
 
+    @property
+    def is_held_by_this_thread(self) -> bool:
+        return self._holder == threading.get_ident()
+
     def hold(self, action: Callable[[], T], *, catch_up: bool = True) -> T:
-        """Run `action` under the lock, which this thread may hold already.
+        """Run `action` under the lock.
 
         Not a context manager: Ctrl-C between its enter and exit methods would leave the lock held.
         """
         with self._thread_lock:
-            if self._is_held:
-                return action()
+            if self._holder is not None:
+                return self._borrow(action)
             if not self._control.is_open:
                 raise closed_error()
             try:
-                self._is_held = True
+                self._holder = threading.get_ident()
                 locks.lock_records(self._control.files.control)
                 if catch_up:
                     self.catch_up()
                 return action()
             finally:
-                self._is_held = False
+                self._holder, self._is_lent = None, False
                 self._unlock_processes()
+
+    def lend(self, action: Callable[[], T]) -> T:
+        """For the holder: run `action`, whose own calls may take the lock in turn."""
+        try:
+            self._is_lent = True
+            return action()
+        finally:
+            self._is_lent = False
+
+    def _borrow(self, action: Callable[[], T]) -> T:
+        if not self._is_lent:
+            raise nested_call_error()
+        try:
+            self._is_lent = False
+            return action()
+        finally:
+            self._is_lent = True
 
     def change(self, action: Callable[[], T]) -> T:
         """As `hold`, but if `action` is cut off, in any way, the store is put in order again."""
-        return self.hold(lambda: self._run_dirty(action))
+        return self.hold(lambda: self.change_while_held(action))
 
     def catch_up(self) -> None:
         if self._own.closed:
@@ -95,7 +121,7 @@ class StoreLock:
             self._clean_up()
         self._refresh()
 
-    def _run_dirty(self, action: Callable[[], T]) -> T:
+    def change_while_held(self, action: Callable[[], T]) -> T:
         if self._own.dirty:
             return action()  # Part of a larger change.
         self._guard()
@@ -113,12 +139,6 @@ class StoreLock:
         self._recover()
         self._own.dirty = False
 
-    def refuse_inside_change(self, action: str) -> None:
-        """The lock is re-entrant, so a signal handler gets in while rows are half written."""
-        with self._thread_lock:
-            if self._is_held and self._own.dirty:
-                raise _nested_call_error(action)
-
     def run_close(self, close: Callable[[], bool]) -> bool:
         """Run `close`, unless this thread is already closing the store or holding its lock.
 
@@ -129,8 +149,8 @@ class StoreLock:
         with self._thread_lock:
             if self._is_closing:
                 return False
-            if self._is_held:
-                raise _nested_call_error("closed")
+            if self._holder is not None:
+                raise nested_call_error("closed")
             try:
                 self._is_closing = True
                 return close()

@@ -38,13 +38,17 @@ class Readers:
         self._latest: dict[int, threading.Lock] = {}
         self._had_ended = True
 
+    @property
+    def is_this_thread_reading(self) -> bool:
+        latest = self._latest.get(threading.get_ident())
+        return latest is not None and latest.locked()
+
     def read(self, hold: Callable[[Any], Any], prepare: Callable[[], Callable[[], T]]) -> T:
-        """Have `hold` call `prepare` under the lock, and then call what that returns."""
+        """Have `hold` call `prepare` under the lock, and then call what that returns.
+
+        This thread must not be reading already: both reads would use one byte's lock.
+        """
         thread, this_read = threading.get_ident(), threading.Lock()
-        if (outer := self._latest.get(thread)) is not None and outer.locked():
-            # In a signal handler. The interrupted read still needs this thread's locks.
-            inner: T = hold(lambda: prepare()())
-            return inner
         share, unshare = locks.byte_sharer(self._fd, thread)
 
         def locked() -> Callable[[], T]:

@@ -8,19 +8,20 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from rbstorage.errors import CorruptStoreError
 from rbstorage.format import files, owners
-from rbstorage.format.manifest import Column
+from rbstorage.format.history import History
+from rbstorage.format.manifest import CHECKSUMS, Column
 from rbstorage.format.paths import PRIVATE_DIR
 from rbstorage.format.placement import DISK
 from rbstorage.format.schema import show_keys
 from rbstorage.kernel import warn_if_not_compiled
 from rbstorage.options import Options
-from rbstorage.pool import NoRoom, Pool, RowDecoder, Tiers, removed_error
+from rbstorage.pool import EncodedRows, NoRoom, Pool, RowDecoder, Tiers, removed_error
 from rbstorage.snapshot import Snapshot, Stats, Survivors, stats_of
 from rbstorage.store.capacity.budget import Budget
 from rbstorage.store.capacity.manager import SpaceManager
@@ -28,16 +29,16 @@ from rbstorage.store.catalog import Catalog
 from rbstorage.store.control import Control, SharedFiles
 from rbstorage.store.lifecycle.close import Closer
 from rbstorage.store.lifecycle.load import DenseRows, Loader
-from rbstorage.store.lifecycle.resume import Resumer, RowMarks
+from rbstorage.store.lifecycle.resume import Resumer
 from rbstorage.store.lifecycle.save import Saver, SaveRequest
-from rbstorage.store.lifecycle.save_room import RoomMaker
 from rbstorage.store.lifecycle.sync import Syncer
-from rbstorage.store.lock import StoreLock, closed_error
+from rbstorage.store.lock import StoreLock, closed_error, nested_call_error
 from rbstorage.store.readers import Readers
 from rbstorage.store.recovery import Recovery
+from rbstorage.store.replacement import Replacement, keep_if_done
 from rbstorage.store.rows.indexing import flat_rows
 from rbstorage.store.rows.journal import Journal
-from rbstorage.store.rows.schema import Origin, Rows, Schema, View
+from rbstorage.store.rows.schema import Origin, RowCopy, Rows, Schema, View
 from rbstorage.store.rows.table import Table
 from rbstorage.store.rows.write import Write, find_planes
 from rbstorage.store.scratch.directory import ScratchDirectory
@@ -47,6 +48,8 @@ from rbstorage.system import process
 from rbstorage.system.held_directory import DirectoryLostError
 from rbstorage.system.io import OpenFile
 from rbstorage.threads import Periodic
+
+T = TypeVar("T")
 
 _IN_THIS_PROCESS: "weakref.WeakValueDictionary[str, Store]" = weakref.WeakValueDictionary()
 
@@ -75,18 +78,21 @@ class Store:
         journal = Journal(header.journal, fds.journal, directory, catalog, budget)
         table = Table(header, fds.hidden_rows, catalog, journal, budget, pool)
         space = SpaceManager(header, catalog, budget, pool, table, options)
-        recovery = Recovery(scratch, catalog, table, space, tiers)
+        replacement = Replacement(
+            header.replacement, fds.previous_manifest, scratch, catalog, table, pool, space
+        )
+        recovery = Recovery(scratch, catalog, table, space, tiers, replacement)
         lock = StoreLock(
             header.lock, control, recovery.recover, scratch.join, table.refresh, scratch.guard
         )
-        writer = Writer(scratch, catalog, table, space, options)
+        writer = Writer(scratch, catalog, table, space, replacement, options)
 
         self._lock, self._scratch, self._catalog = lock, scratch, catalog
         self._table, self._pool, self._space, self._writer = table, pool, space, writer
         self._syncer = Syncer(lock, directory, catalog, table, space.barriers, options)
-        room_maker = RoomMaker(lock, catalog, table, space, self._syncer, options)
-        self._saver = Saver(catalog, table, pool, space, room_maker, options)
-        self._loader = Loader(scratch, catalog, table, pool, space, writer, recovery, options)
+        self._replacement, self._recovery = replacement, recovery
+        self._saver = Saver(catalog, table, pool, space, lock, options)
+        self._loader = Loader(scratch, catalog, table, pool, space, writer, replacement, options)
         self._resumer = Resumer(scratch, catalog, table, pool, space, lock.mark_closed, options)
         self._closer = Closer(scratch, catalog, table, pool, space)
         self._background: list[Periodic] = []
@@ -171,12 +177,33 @@ class Store:
         """A new object whenever a key is added or the rows are replaced."""
         return self._table.current_schema() or self._lock.hold(lambda: self._table.schema)
 
+    @property
+    def history(self) -> History:
+        return self._lock.hold(lambda: self._catalog.manifest.history)
+
+    @property
+    def is_in_call(self) -> bool:
+        """Whether this thread is inside one of the store's calls, as a signal handler may be."""
+        return self._lock.is_held_by_this_thread or self._readers.is_this_thread_reading
+
+    def _begin_call(self) -> None:
+        if self._readers.is_this_thread_reading:
+            raise nested_call_error()
+        if self._syncer.failure is not None and not self._lock.is_held_by_this_thread:
+            self._syncer.raise_failure()
+
+    def exclusively(self, action: Callable[[], T]) -> T:
+        """Run `action`, which may call the store, with every other thread and process kept out."""
+        self._begin_call()
+        return self._lock.hold(lambda: self._lock.lend(action))
+
     def is_inside(self, path: Path) -> bool:
         """Whether the store's files now lie under `path`, which has no symbolic links."""
         return self._scratch.directory.is_inside(path, PRIVATE_DIR)
 
     def write(self, write: Write, origin: Origin | None = None) -> None:
         """Write all of the rows or none. `origin` is that of the view that is written through."""
+        self._begin_call()
         schema = self.schema
         planes = find_planes(write, schema, self._pool.reader.recycler.empty)
 
@@ -190,9 +217,22 @@ class Store:
         except DirectoryLostError:
             raise removed_error(str(self.root)) from None
 
+    def undo(self, write: Write) -> bool:
+        """Take back a write that was `is_undoable`. False if the store has changed since."""
+
+        def locked() -> None:
+            if self._writer.undo(write):
+                self._recovery.recover()  # It applies the redo record that the undo has made.
+
+        if write.landed:
+            with contextlib.suppress(OSError, RuntimeError):
+                self._lock.change(locked)
+        return not write.landed
+
     def take(self, coordinates: Sequence[np.ndarray], threads: int = 1) -> Rows:
         """Copies of the written rows at integer `coordinates` along the ring's first axes."""
 
+        self._begin_call()
         schema, shape = self._table.schema, (0,)
 
         def locked() -> Callable[[], list[np.ndarray]]:
@@ -218,6 +258,7 @@ class Store:
 
         Raises MemoryError unless there is memory for `growth` times the result.
         """
+        self._begin_call()
         decoder = RowDecoder(columns)
         decoder.check_memory(len(rows), growth)
 
@@ -232,24 +273,55 @@ class Store:
     ) -> Callable[[], list[np.ndarray]]:
         return decoder.prepare(self._table.take(rows, decoder.columns), self._pool.reader, threads)
 
-    def view(self, *, copy: bool = False) -> View:
-        """The columns in place, or with `copy` as they are between two writes."""
-        return self._lock.hold(lambda: self._table.view(copy=copy))
+    def view(self) -> View:
+        self._begin_call()
+        return self._lock.hold(self._table.view)
 
-    def prepare_for_writes_to_view(self) -> None:
-        """They bypass the store, where a full disk could be SIGBUS, so take their space now."""
+    def borrow(self, column: Column, rows: slice, origin: Origin) -> tuple[np.ndarray, int] | None:
+        """An ordinary key's own memory, only to be read, and the count of commits so far.
 
-        def locked() -> None:
-            if not self._space.budget.may_run_short_rewriting():
-                return
-            dense = [each for each in self._table.schema.with_values if each.kind is None]
-            try:
-                self._table.make_writable(slice(0, self.length), [c.number for c in dense])
-            except NoRoom as shortage:
-                keys = show_keys(column.field.key for column in dense)
-                raise self._space.full_error({DISK: shortage}, keys) from None
+        What is read from it is right only if `view` still gives that count afterwards. A column in
+        RAM is not lent, since its memory may be given back meanwhile.
+        """
 
-        self._lock.change(locked)
+        def locked() -> tuple[np.ndarray, int] | None:
+            table = self._table
+            table.check_origin(origin)
+            if table.schema.columns[column.number].in_ram:
+                return None
+            return table.arrays[column.number], table.tally.commits
+
+        self._begin_call()
+        return self._lock.hold(locked)
+
+    def copy_rows(self, rows: np.ndarray, column: Column, origin: Origin) -> RowCopy | None:
+        """A copy of some rows' frames that decodes none. None for any other key."""
+        if column.layout is None:
+            return None
+
+        def locked() -> EncodedRows:
+            self._table.check_origin(origin)
+            (ids,), manifest = self._table.take(rows, [column]), self._catalog.manifest
+            # As with a checkpoint's links, the files are then never emptied under the copy.
+            self._catalog.expect_links(record.serial for record in manifest.shards)
+            shards = tuple(map(self._catalog.as_sealed, manifest.shards))
+            return EncodedRows.of(column, ids, replace(manifest, shards=shards), self._pool.reader)
+
+        self._begin_call()
+        return self._lock.hold(locked)
+
+    def records(self) -> np.ndarray:
+        """A copy of each written row's write number and checksum."""
+
+        def locked() -> np.ndarray:
+            table = self._table
+            if not table.tally.columns:
+                return np.zeros((0, 2), np.uint64)
+            return table.arrays[CHECKSUMS][
+                : self._catalog.manifest.in_whole_steps(self.length)
+            ].copy()
+
+        return self._lock.hold(locked)
 
     def patch_durably(self, rows: np.ndarray, values: Mapping[Column, np.ndarray]) -> None:
         """Change dense keys of written rows. Unlike a write, it never puts a synced row at risk."""
@@ -264,20 +336,9 @@ class Store:
         if len(rows):
             self._lock.change(locked)
 
-    def renew_checksums(self, rows: np.ndarray | None = None) -> None:
-        """After an edit in place: of these flat rows, or of all."""
-
-        def locked() -> None:
-            if rows is None:
-                self._table.renew_after_views()
-            else:
-                self._table.renew(rows[rows < self.length])
-
-        self._lock.change(locked)
-
     def sync(self) -> None:
         """Make the rows that are written so far survive a power cut."""
-        self._lock.refuse_inside_change("synced")
+        self._begin_call()
         if self._lock.hold(lambda: self.has_files) and not self.options.is_temporary:
             self._syncer.sync()
 
@@ -315,12 +376,12 @@ class Store:
 
     def save(self, target: Path, request: SaveRequest) -> None:
         """Write a checkpoint into `target`, an empty directory."""
-        self._lock.refuse_inside_change("saved")
+        self._begin_call()
         self._lock.hold(lambda: self._saver.to_directory(target, request))
 
     def save_to_memory(self) -> dict[str, bytearray]:
         """The files of a checkpoint, by name."""
-        self._lock.refuse_inside_change("saved")
+        self._begin_call()
         return self._lock.hold(self._saver.to_memory)
 
     def track_checkpoint(self, path: Path) -> None:
@@ -338,23 +399,61 @@ class Store:
         If the capacity differs, returns the saved row that each row now holds: oldest first, or
         with `keep_order` the same as before. If it is the same, rows keep their numbers: None.
         """
-        return self._lock.change(lambda: self._loader.load(checkpoint, keep_order))
+        return self._load(lambda: self._loader.load(checkpoint, keep_order))
 
     def load_dense(self, rows: DenseRows, *, keep_order: bool = False) -> np.ndarray | None:
         """As `load`, for rows that another storage saved as plain arrays."""
-        return self._lock.change(lambda: self._loader.load_dense(rows, keep_order))
+        return self._load(lambda: self._loader.load_dense(rows, keep_order))
+
+    def load_no_rows(self) -> None:
+        """As `load`, for a checkpoint that has the present keys and no rows."""
+        self._load(self._loader.load_no_rows)
+
+    def _load(self, fill: Callable[[], T]) -> T:
+        if self._lock.is_held_by_this_thread:
+            return self._lock.change(fill)
+        return Store.all_or_none([self], lambda: self._lock.change(fill))
+
+    @staticmethod
+    def all_or_none(
+        stores: Sequence["Store"], action: Callable[[], T], undo: Callable[[], None] = lambda: None
+    ) -> T:
+        """Run `action`, which loads `stores`, with all their locks held.
+
+        If it raises, each gets its previous rows back, and `undo` is called for the caller's part.
+        """
+
+        def with_locks(left: Sequence[Store]) -> T:
+            if not left:
+                return keep_if_done([store._replacement for store in stores], action, undo)
+            store = left[0]
+
+            def locked() -> T:
+                result = store._lock.lend(lambda: with_locks(left[1:]))
+                store._replacement.end()
+                return result
+
+            store._begin_call()
+            return store._lock.change(locked)
+
+        return with_locks(stores)
 
     def find_survivors(self, *, salvage: bool = False) -> Survivors | None:
         """What can be kept of the store that an earlier run left, if any. It changes nothing."""
         return self._lock.change(lambda: self._resumer.find(salvage=salvage))
 
-    def take_up(self, found: Survivors, marks: RowMarks) -> None:
+    def take_up(self, found: Survivors, place: Column | None) -> None:
         """Go on with what `find_survivors` found."""
-        self._lock.change(lambda: self._resumer.take_up(found, marks))
+        self._lock.change(lambda: self._resumer.take_up(found, place))
 
     def claim(self) -> None:
         """Take the directory, as a first write does."""
         self._lock.change(self._scratch.claim)
+
+    def abandon(self) -> None:
+        """Close the store, and leave its files for another to resume."""
+        self._lock.mark_closed()
+        self._lock.release(self._let_go)
 
     def set_origin(self, origin: str) -> None:
         """Mark a claimed store, and its later checkpoints, as related to others. See `History`."""
@@ -390,13 +489,23 @@ class Store:
         )
         return replace(measured, max_rows=measured.max_rows or self.options.max_size)
 
+    def refuse_to_lose_rows(self) -> None:
+        """Before `close`: raise StorageFullError if that would lose rows which are not saved."""
+        is_kept = self.is_maker and not self.options.auto_cleanup and not self.is_closed
+        is_saved = self._saver.saved_commits == self._table.tally.commits
+        if is_kept and self.length and not is_saved and not self.is_in_call:
+            with contextlib.suppress(RuntimeError):  # A store that was taken over still closes.
+                self._lock.change(self._closer.refuse_to_lose_rows)
+
     def close(self, *, remove: bool = False) -> bool:
         """Returns whether files were removed. In a worker it only unmaps and closes its files."""
         if any(each.is_this_thread for each in self._background):
             # The garbage collector has interrupted that thread, perhaps in the midst of a sync.
             threading.Thread(target=self.close, kwargs={"remove": remove}, daemon=False).start()
             return False
-        return self._lock.run_close(lambda: self._close(remove or self.options.auto_cleanup))
+        removed = self._lock.run_close(lambda: self._close(remove or self.options.auto_cleanup))
+        self._syncer.raise_failure()
+        return removed
 
     def _close(self, remove: bool) -> bool:
         if self.is_closed and self.is_maker and remove:
@@ -415,7 +524,7 @@ class Store:
             is_ours = not self._scratch.is_taken_over()
             if self.has_files and is_ours and not remove:
                 self._lock.catch_up()
-                self._lock.change(self._closer.finish)
+                self._lock.change_while_held(self._closer.finish)
             with contextlib.suppress(OSError):
                 self._last_stats = self._measure()
         finally:
@@ -431,9 +540,8 @@ class Store:
             # Closing a file drops the locks by which other processes see this one's reads.
             if not self._readers.wait_before_closing():
                 self._control.keep_open(self._control.files.digests)
-            if self._table.unmap_unless_viewed():
-                self._lock.hold(lambda: self._table.detach_views(self.is_maker), catch_up=False)
         finally:
+            self._table.unmap()
             self._pool.unmap()
             self._packed = {}
             if self.is_maker and location.directory.lock.is_open:
@@ -446,7 +554,7 @@ class Store:
         self._readers.reset_after_fork()
         if self._control.is_open:
             self._scratch.after_fork()
-            self._table.after_fork()
+            self._table.unmap()
             self._pool.unmap()
 
 

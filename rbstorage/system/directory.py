@@ -52,9 +52,12 @@ class Directory:
     def _opened(self, name: str, flags: int = os.O_RDONLY) -> _Opened:
         return _Opened(self._open(name, flags))
 
-    def _make_folder_for(self, name: str) -> None:
+    def make_folder(self, folder: str) -> None:
         with contextlib.suppress(FileExistsError):
-            os.mkdir(self._at(os.path.dirname(name)), dir_fd=self._fd)
+            os.mkdir(self._at(folder), dir_fd=self._fd)
+
+    def _make_folder_for(self, name: str) -> None:
+        self.make_folder(os.path.dirname(name))
 
     def probe(self) -> disk.Disk:
         return disk.probe_disk(self.path if self._fd is None else self._fd)

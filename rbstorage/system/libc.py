@@ -55,7 +55,6 @@ fallocate = _bind("fallocate", c_int, c_int, c_int64, c_int64)
 futex = _bind_by_number("futex")
 madvise = _bind("madvise", c_void_p, c_size_t, c_int)
 mmap = _bind("mmap", c_void_p, c_size_t, c_int, c_int, c_int, c_int64, result_type=c_ssize_t)
-mremap = _bind("mremap", c_void_p, c_size_t, c_size_t, c_int, c_void_p, result_type=c_ssize_t)
 munmap = _bind("munmap", c_void_p, c_size_t)
 # The C function itself, which reports no error, and runs no Python code.
 bare_munmap = _LIBRARY.munmap

@@ -55,19 +55,6 @@ def others_share_bytes(fd: int) -> bool:
         fcntl.lockf(fd, fcntl.LOCK_UN)
 
 
-def share_records(fd: int) -> None:
-    """Let `others_share_records` see this process, until it ends or closes the file."""
-    fcntl.lockf(fd, fcntl.LOCK_SH)
-
-
-def others_share_records(fd: int) -> bool:
-    """Whether another process has called `share_records`. If not, this one now has."""
-    if not _try_lock_records(fd):
-        return True
-    share_records(fd)
-    return False
-
-
 def try_flock(fd: int, *, shared: bool = False) -> bool | None:
     """Whether the lock was taken; None where locks do not work.
 

@@ -19,7 +19,6 @@ PAGE_BYTES = mmap.PAGESIZE
 
 _WRITABLE = mmap.PROT_READ | mmap.PROT_WRITE
 _MAP_NORESERVE = 0x4000
-_MREMAP_TO_ADDRESS = 3
 _MADV_POPULATE_WRITE = 23
 _FUTEX_WAKE_OP_PRIVATE, _FUTEX_ADD_ZERO = 5 | 128, 1 << 28
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
@@ -128,28 +127,6 @@ def shortened(mapped: np.ndarray, size: int) -> np.ndarray:
         old_size, mapping.size.value = mapping.size.value, kept
         libc.munmap(mapping.address + kept, old_size - kept)
     return mapped[:size]
-
-
-def make_copy_on_write(mapped: np.ndarray, fd: int) -> None:
-    """From now on, writes to a mapping of the whole file `fd` stay in this process."""
-    _move_over(_map(fd, 0, len(mapped), _WRITABLE, mmap.MAP_PRIVATE | _MAP_NORESERVE), mapped)
-
-
-def replace_by_copy(mapped: np.ndarray) -> None:
-    """Cut a mapping off from its file. It keeps its bytes."""
-    copy = _map(-1, 0, len(mapped), _WRITABLE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    np.asarray(copy)[:] = mapped
-    _move_over(copy, mapped)
-
-
-def _move_over(source: _Mapping, mapped: np.ndarray) -> None:
-    """One step, so that views of `mapped` are good at every moment."""
-    size, source.size.value = source.size.value, 0
-    try:
-        libc.mremap(source.address, size, size, _MREMAP_TO_ADDRESS, _mapping_of(mapped).address)
-    except OSError:
-        source.size.value = size
-        raise
 
 
 def spare_addresses() -> int | None:

@@ -79,6 +79,11 @@ def _start_time(pid: int) -> float | None:
         return None
 
 
+def is_running(pid: int) -> bool:
+    """False for a process that has ended, even if its parent has yet to wait for it."""
+    return _start_time(pid) is not None
+
+
 def call_in_forked_children(function: Callable[[], None]) -> None:
     os.register_at_fork(after_in_child=function)
 

@@ -131,13 +131,14 @@ def test_a_checkpoint_that_lacks_a_part_changes_nothing(tmp_path, name):
     assert other[:]["step"].tolist() == [50, 51]
 
 
-def test_a_load_that_fails_in_the_sampler_leaves_the_writer_as_torchrl_made_it(transfer):
+def test_a_load_that_fails_in_the_sampler_changes_nothing(transfer):
     larger = buffer(20, sampler=Unloadable())
+    larger.extend(steps(50, 53))
     with pytest.raises(LookupError, match="unloadable"):
         transfer(turned(buffer()), larger)
-    assert pickle.loads(pickle.dumps(larger)).writer._cursor == 10
-    larger.writer.load_state_dict({"_cursor": 4})
-    assert larger.writer._cursor == 4
+    copy = pickle.loads(pickle.dumps(larger))
+    assert (copy.writer._cursor, copy.write_count) == (3, 3)
+    assert copy[:]["step"].tolist() == [50, 51, 52]
 
 
 def test_a_method_that_the_user_put_on_a_writer_runs_and_stays(transfer):
@@ -196,13 +197,16 @@ def test_the_recency_of_rows_follows_them(transfer):
 
 
 @skip_on_torchrl_0_13("has no generations")
-def test_generations_follow_their_rows(transfer):
+def test_a_handle_is_stale_once_its_row_has_another_number(transfer):
     rb, larger = (
         buffer(size, writer=TensorDictRoundRobinWriter(track_generations=True)) for size in (10, 20)
     )
-    transfer(turned(rb), larger)
-    larger.extend(larger[torch.arange(1)])
-    assert larger.writer.generations_of(torch.arange(11)).tolist() == [0] * 7 + [1] * 3 + [0]
+    index, patch = torch.arange(10), {"step": torch.full([10], -1)}
+    handles = turned(rb).writer.generations_of(index)
+    transfer(rb, larger)
+    assert not larger.update_if_present(index=index, generation=handles, patch=patch).updated.any()
+    handles = larger.writer.generations_of(index)
+    assert larger.update_if_present(index=index, generation=handles, patch=patch).updated.all()
 
 
 @skip_on_torchrl_0_13("does not save prefetched batches")

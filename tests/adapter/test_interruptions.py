@@ -74,7 +74,7 @@ def test_a_signal_handler_cannot_save_half_a_write(tmp_path, monkeypatch, action
     rb.extend(steps(0, 50))
 
     def interrupted(*args):
-        with pytest.raises(RuntimeError, match=f"cannot be {action} from inside"):
+        with pytest.raises(RuntimeError, match="from inside one of its own calls"):
             rbstorage.save(rb, tmp_path / "torn") if action == "saved" else rb.storage.close()
         apply(*args)
 

@@ -1,4 +1,4 @@
-"""LazyFrames against a dense twin that gets the same operations."""
+"""LazyRows against a dense twin that gets the same operations."""
 
 import contextlib
 import copy
@@ -15,12 +15,13 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 from torchrl.envs import ToTensorImage
 
-from rbstorage.adapter.view.lazy_frames import LazyFrames, lazy_frames
+from rbstorage.adapter.view.lazy_rows import LazyRows, lazy_rows
+from rbstorage.adapter.view.windows import RowSource
 
 T = torch.tensor
 
 
-class CountingRows:
+class CountingRows(RowSource):
     key = '"pixels"'
 
     def __init__(self, values):
@@ -42,11 +43,11 @@ def twins(lead_shape=(6, 5), row_shape=(2, 4, 3), dtype=torch.int32):
     shape = (*lead_shape, *row_shape)
     dense = torch.arange(math.prod(shape)).reshape(shape).to(dtype).clone()
     source = CountingRows(dense.reshape(-1, *row_shape).clone())
-    return lazy_frames(source, lead_shape), dense, source
+    return lazy_rows(source, lead_shape), dense, source
 
 
 def assert_same(got, expected):
-    got = got.materialize() if isinstance(got, LazyFrames) else got
+    got = got.materialize() if isinstance(got, LazyRows) else got
     assert type(got) is torch.Tensor
     torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
 
@@ -69,13 +70,15 @@ def mode(request):
         (lambda x: x.view(torch.uint8)[1], 5),
         (lambda x: x[0].unfold(0, 3, 1), 5),
         (lambda x: x[:0], 0),
+        (lambda x: x[1].unsqueeze_(0).transpose_(0, 2).squeeze_(), 5),
+        (lambda x: x.unsafe_chunk(2)[1], 15),
     ],
 )
 def test_views_read_nothing_and_then_only_their_rows(view, row_count, mode):
     lazy, dense, source = twins()
     with mode():
         lazy = view(lazy)
-        assert isinstance(lazy, LazyFrames) and '"pixels"' in repr(lazy)
+        assert isinstance(lazy, LazyRows) and '"pixels"' in repr(lazy)
         assert_same(torch.zeros_like(lazy), torch.zeros_like(view(dense)))
         assert source.rows_read == 0
         assert_same(lazy, view(dense))
@@ -84,20 +87,21 @@ def test_views_read_nothing_and_then_only_their_rows(view, row_count, mode):
 
 def test_a_view_does_not_depend_on_the_capacity():
     _, dense, source = twins((4,))
-    assert_same(lazy_frames(source, (10**15,))[:][T([3, 1])], dense[[3, 1]])
+    assert_same(lazy_rows(source, (10**15,))[:][T([3, 1])], dense[[3, 1]])
 
 
 @pytest.mark.parametrize(
     ("read", "row_count"),
     [
-        (lambda x: x[T([4, -2, 0])], 10),
+        (lambda x: x[T([4, -2, 0])], 15),
+        (lambda x: x[:, :, 0][T([4, -2, 0])], 10),
         (lambda x: x[:, T([[1], [3]])], 12),
         (lambda x: x[T([0, 5]), T([4, -1])], 2),
         (lambda x: x[T([1, 1]), :, T([0, 1])], 5),
         (lambda x: x[torch.eye(6, 5, dtype=torch.bool)], 5),
         (lambda x: x.transpose(0, 1)[np.array([2])], 6),
         (lambda x: x[T([], dtype=torch.long)], 0),
-        (lambda x: x.index_select(1, T([4, 4])), 6),
+        (lambda x: x.index_select(1, T([4, 4])), 12),
         (lambda x: x.gather(0, torch.full((2, 5, 2, 4, 3), 3)), 5),
     ],
 )
@@ -141,6 +145,7 @@ def test_bad_input_fails_as_on_a_dense_tensor(bad):
         (lambda x: x.transpose(0, 1)[2].zero_(), 0, 6),
         (lambda x: x[1, 2, 0].fill_(9), 1, 1),
         (lambda x: x[1].add_(x[2]), 10, 5),
+        (lambda x: x[1].apply_(lambda value: value + 1), 5, 5),
         (lambda x: x.view(-1)[20:30].neg_(), 2, 2),
         (lambda x: x.__setitem__((T([0, -1]), T([1, 1])), 3), 0, 2),
         (lambda x: x.__setitem__((T([1, 1]), 0, T([0, 1])), 3), 1, 1),
@@ -244,9 +249,8 @@ def test_numpy_refuses_a_write_that_would_be_lost():
     [
         torch.to_dlpack,
         lambda x: x.data_ptr(),
-        lambda x: x.untyped_storage(),
+        lambda x: x.untyped_storage().tolist(),
         lambda x: x.resize_(3),
-        lambda x: x.transpose_(0, 1),
         lambda x: x.set_(x.clone()),
         lambda x: x.clone().set_(x),
         lambda x: setattr(x, "data", x.clone()),

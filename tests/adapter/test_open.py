@@ -229,7 +229,10 @@ WRITES = {
 @pytest.mark.parametrize("name", WRITES)
 def test_a_write_raises(tmp_path, name, is_inferring):
     opened = rbstorage.open(saved(tmp_path / "saved"))
-    with pytest.raises(RuntimeError, match=r"rbstorage\.open"), torch.inference_mode(is_inferring):
+    with (
+        pytest.raises(RuntimeError, match=r"rbstorage\.open|source of set_"),
+        torch.inference_mode(is_inferring),
+    ):
         WRITES[name](opened)
     assert_holds(opened, ring(100), episodes)
 

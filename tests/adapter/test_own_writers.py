@@ -100,13 +100,11 @@ def test_extend_fills_the_rows_that_an_interrupted_write_skipped(monkeypatch, wr
 
 
 @pytest.mark.parametrize("before", [0, 4])
-def test_add_after_an_interrupted_write_asks_to_be_called_again(monkeypatch, before):
+def test_add_goes_on_after_an_interrupted_write(monkeypatch, before):
     rb, dense = (make(10, sampler=PrioritizedSampler(10, 1, 1)) for make in (buffer, reference))
     for each in (rb, dense) if before else ():
         each.extend(steps(0, before))
     interrupt_a_write(rb, monkeypatch)
-    with pytest.raises(RuntimeError, match=f"at row {before + 3} of a storage that has {before}"):
-        rb.add(steps(4, 5)[0])
     assert rb.add(steps(4, 5)[0]) == dense.add(steps(4, 5)[0]) == before
     assert_same_rows(rb, dense)
     assert rb.write_count == dense.write_count

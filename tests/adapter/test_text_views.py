@@ -164,10 +164,10 @@ def test_a_view_reads_as_the_rows_that_were_written(empty, make, key, words):
     assert words_in(stored(empty), key) == words_in(make(words + words[1:3]), key)
 
 
-def test_text_is_one_value_only_while_every_row_has_it(empty):
+def test_text_is_a_list_even_while_every_row_has_the_same(empty):
     empty.extend(flat("aaaa"))
     view = empty[:]
-    assert empty["task"] == view[1:3]["task"] == view.clone()["task"] == "a"
+    assert empty["task"] == view["task"] == view.clone()["task"] == list("aaaa")
     empty[3] = TensorDict(task="b")
     assert empty["task"] == view["task"] == view.to_dict()["task"] == list("aaab")
     assert view[1:3]["task"] == ["a", "a"]

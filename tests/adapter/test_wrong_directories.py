@@ -89,10 +89,10 @@ def test_the_error_names_the_right_call(root, call, name, remedy):
     assert data_files() == before
 
 
-def test_resuming_a_stock_scratch_dir_says_that_it_starts_empty(tmp_path):
+def test_resume_does_not_start_empty_in_a_stock_scratch_dir(tmp_path):
     write(TensorDictReplayBuffer(storage=LazyMemmapStorage(64, scratch_dir=tmp_path)), 0, 20)
-    with pytest.warns(StorageWarning, match="No row is resumed.*rbstorage convert"):
-        assert rbstorage.resume(buffer(scratch_dir=tmp_path)) == 0
+    with pytest.raises(ValueError, match=r"No row can be resumed.*rbstorage convert"):
+        rbstorage.resume(buffer(scratch_dir=tmp_path))
 
 
 SAMPLERS = [RandomSampler, SamplerWithoutReplacement, lambda: PrioritizedSampler(200, 1, 1)]

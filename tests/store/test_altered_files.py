@@ -12,7 +12,7 @@ import xxhash
 
 import rbstorage
 from rbstorage import CorruptStoreError, StorageWarning
-from rbstorage.adapter.episodes import marks_of
+from rbstorage.adapter.compat.buffers import index_column
 from rbstorage.format.placement import DISK, RAM
 from rbstorage.pool.kind_reader import KindReader
 from rbstorage.snapshot import Snapshot
@@ -37,7 +37,7 @@ from tests.released.rows import FIXTURES
 
 
 def opened(path):
-    return contextlib.closing(ReadOnlyStore.open(path, marks_of))
+    return contextlib.closing(ReadOnlyStore.open(path, index_column))
 
 
 def closed_run(path, config="delta", source=with_text):

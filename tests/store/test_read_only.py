@@ -27,6 +27,7 @@ from tests.buffers import (
     write,
 )
 from tests.oracle import assert_same, steps
+from tests.store.lifecycle.histories import resume_for_slices
 from tests.volumes import overlay, volume
 
 
@@ -156,7 +157,7 @@ def test_a_run_that_lost_rows_gives_what_resume_does(tmp_path, lost_shard):
         opened = rbstorage.open(copied)
     assert contents(copied) == before
     with pytest.warns(StorageWarning, match="dropped"):
-        rbstorage.resume(rb := buffer(scratch_dir=copied))
+        resume_for_slices(rb := buffer(scratch_dir=copied))
     assert 0 < len(rb) < 64
     expected = rows_of(rb)
     write(rb, 100, 300)

@@ -146,17 +146,23 @@ def test_closing_waits_for_other_threads(monkeypatch):
         reading.result()
 
 
-def test_a_signal_handler_may_use_the_storage_in_mid_read(tmp_path, monkeypatch):
+def test_a_signal_handler_is_refused_in_mid_read(tmp_path, monkeypatch):
     rb = write(buffer(ROWS, "delta", scratch_dir=tmp_path / "store"), 0, ROWS)
+    calls = [
+        read_first_lap,
+        lambda rb: write(rb, 0, 5),
+        lambda rb: rbstorage.save(rb, tmp_path / "s"),
+    ]
 
     def handler():
-        read_first_lap(rb)
-        turn_until_the_first_shards_are_gone(rb, tmp_path / "store")
-        rbstorage.save(rb, tmp_path / "checkpoint")
+        while calls:
+            with pytest.raises(RuntimeError, match="from inside one of its own calls"):
+                calls.pop()(rb)
 
     with rb.storage:
         before_next_decoding(monkeypatch, handler)
         read_first_lap(rb)
+        assert not calls
 
 
 def test_a_signal_handler_cannot_close_under_a_read_that_holds_the_lock(monkeypatch):

@@ -48,6 +48,13 @@ DTYPES = {
 FRAMES = [torch.zeros(3, 16, 18, dtype=torch.uint8)]
 FRAMES += [frame(number, (3, 16, 18), noise=number % 5 == 0) for number in range(200)]
 seeds = st.integers(0, 2**16)
+EDITS = {
+    "rows": lambda view, key, new, index: view[key].__setitem__(index, new[index]),
+    "a slice": lambda view, key, new, index: view[key][1::2].copy_(new[1::2]),
+    "part of each row": lambda view, key, new, index: view[key][..., :1].copy_(new[..., :1]),
+    "in place": lambda view, key, new, index: view[key][:2].mul_(new[:2] != 0),
+    "a tensordict": lambda view, key, new, index: view[-1:].update_({key: new[:1]}),
+}
 
 
 class Marking(TensorDictRoundRobinWriter):
@@ -59,6 +66,17 @@ class Marking(TensorDictRoundRobinWriter):
         action = self._storage[steps]["action"]
         self._storage[steps] = TensorDict(action=-action.abs(), batch_size=action.shape)
         return index
+
+
+class Failing:
+    """It listens to a storage's writes, and raises at the first."""
+
+    def __init__(self, storage):
+        self.storage = storage
+
+    def mark_update(self, index):
+        self.storage._attached_entities.remove(self)
+        raise LookupError
 
 
 class Machine(RuleBasedStateMachine):
@@ -165,6 +183,30 @@ class Machine(RuleBasedStateMachine):
     def update_(self, seed):
         self.both(lambda rb: rb.update_(self.rows(self.steps, seed)))
 
+    @precondition(lambda self: self.steps)
+    @rule(seed=seeds, edit=st.sampled_from(list(EDITS)), key=st.sampled_from(["pixels", "action"]))
+    def edit_through_a_view(self, seed, edit, key):
+        new, index = self.rows(self.steps, seed)[key], self.picks(seed, 3)
+        self.both(lambda rb: EDITS[edit](rb.storage[:], key, new, index))
+
+    @precondition(lambda self: self.steps)
+    @rule(seed=seeds, count=st.integers(1, 30))
+    def fail_after_the_write(self, seed, count):
+        self.rb.storage.attach(Failing(self.rb.storage))
+        rows = self.rows(count + 1, seed)
+        with pytest.raises(LookupError):
+            self.rb.extend(rows.transpose(0, -1).contiguous() if self.step_shape else rows)
+
+    @precondition(lambda self: self.steps)
+    @rule(seed=seeds)
+    def fail_after_loading_the_rows(self, seed):
+        other = self.new_buffer()
+        other.writer.extend(self.rows(2, seed))
+        with pytest.raises(KeyError, match="_transforms"):
+            self.rb.load_state_dict(
+                {name: part for name, part in other.state_dict().items() if name != "_transforms"}
+            )
+
     @precondition(lambda self: self.steps > 2)
     @rule()
     def empty(self):
@@ -207,14 +249,15 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.steps and self.views)
     @rule(seed=seeds)
     def load_under_views_and_scribble_on_them(self, seed):
-        """They keep their values, and no longer reach the store."""
+        """They keep their values, and refuse edits."""
         own = [view for storage, view, _ in self.views if storage is self.rb.storage]
         before = [view["action"].clone() for view in own]
         self.rb.load_state_dict(self.rb.state_dict())
         for view, action in zip(own, before, strict=True):
             assert_same(view["action"], action)
         for view in own:
-            view["action"].fill_(seed)
+            with pytest.raises(RuntimeError, match="emptied or loaded"):
+                view["action"].fill_(seed)
             with pytest.raises(RuntimeError, match="emptied or loaded"):
                 view["pixels"].clone()
         self.views.clear()

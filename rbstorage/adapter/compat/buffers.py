@@ -1,15 +1,31 @@
-"""A replay buffer's private parts: its members, locks, transforms and hooks."""
+"""A replay buffer's private parts: its members, transforms and hooks, and what reads episodes."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from torchrl.data import RoundRobinWriter, SliceSampler, TensorDictMaxValueWriter
+from tensordict.utils import unravel_key
+from torchrl.data import (
+    PrioritizedSampler,
+    PrioritizedSliceSampler,
+    RoundRobinWriter,
+    SliceSampler,
+    TensorDictMaxValueWriter,
+)
 
+from rbstorage.errors import damage_error
+from rbstorage.format.manifest import Column
+from rbstorage.format.paths import BUFFER_METADATA
 from rbstorage.format.schema import Key
+from rbstorage.system import paths
 
 # Room for the small files of a sampler and a writer.
 _FIXED_BYTES = 2**16
+_PRIORITY_FILES = (
+    "sampler/sampler_metadata.json",
+    "sampler/sumtree.memmap",
+    "sampler/mintree.memmap",
+)
 
 
 def buffers_of(storage: Any) -> list[Any]:
@@ -31,6 +47,13 @@ def member_buffers(rb: Any) -> Sequence[Any]:
     return getattr(rb, "_rbs", None) or ()
 
 
+def parts_of(rb: Any) -> list[Any]:
+    """The buffer, its sampler and its writer, and the members of those two in an ensemble."""
+    sampler, writer = rb._sampler, rb._writer
+    members = [*getattr(sampler, "_samplers", ()), *getattr(writer, "_writers", ())]
+    return [rb, sampler, writer, *members]
+
+
 def has_transforms(rb: Any) -> bool:
     return bool(len(rb._transform or ()))
 
@@ -40,21 +63,47 @@ def is_consuming(rb: Any) -> bool:
     return hasattr(rb, "_is_consuming") and bool(rb._is_consuming())
 
 
-def is_resumable(storage: Any) -> bool:
-    """Whether its writers need no state beyond what the store has."""
-    attached = buffers_of(storage)
-    return bool(attached) and all(isinstance(rb._writer, RoundRobinWriter) for rb in attached)
-
-
 def has_ranking_writer(storage: Any) -> bool:
     return any(isinstance(rb._writer, TensorDictMaxValueWriter) for rb in buffers_of(storage))
 
 
-def reads_trajectories(rb: Any) -> bool:
-    """Whether a sample has rows that follow one another."""
-    unit = getattr(rb, "_sample_unit", None)
-    is_one_row = unit is None or type(unit).__name__ == "Transition"
-    return isinstance(rb._sampler, SliceSampler) or not is_one_row
+class EpisodeReader:
+    """A sampler, sample unit or buffer whose samples depend on where episodes end."""
+
+    def __init__(self, part: Any, flag_attribute: str) -> None:
+        self._part, self._flag_attribute = part, flag_attribute
+        is_sampler = isinstance(part, SliceSampler)
+        self.id_keys = episode_keys(part)[0] if is_sampler else []
+        # Whether it leaves the flags alone if the rows have ids.
+        self.prefers_ids = is_sampler and bool(part._fetch_traj)
+        self.is_fragmented = bool(getattr(part, "fragmented", False))
+
+    @property
+    def flag_keys(self) -> list[Key]:
+        keys = getattr(self._part, "end_keys", None)
+        return _as_tuples(keys or [getattr(self._part, self._flag_attribute, ("next", "done"))])
+
+    def read_truncation_too(self, usual: Sequence[Key]) -> None:
+        """If it reads only "terminated", which no cut may set, have it read one of `usual` too."""
+        keys = self.flag_keys
+        if not keys or any(key[-1] != "terminated" for key in keys):
+            return
+        beside = sorted(key for key in usual if key[:-1] == keys[0][:-1])
+        if beside and hasattr(self._part, "end_keys"):
+            self._part.end_keys = tuple(map(unravel_key, (*keys, beside[0])))
+        elif beside and beside[0][-1] == "done":
+            setattr(self._part, self._flag_attribute, unravel_key(beside[0]))
+
+
+def episode_readers(rb: Any) -> list[EpisodeReader]:
+    unit, readers = getattr(rb, "_sample_unit", None), []
+    if isinstance(rb._sampler, SliceSampler):
+        readers.append(EpisodeReader(rb._sampler, "end_key"))
+    if unit is not None and type(unit).__name__ != "Transition":
+        readers.append(EpisodeReader(unit, "done_key"))
+    if hasattr(rb, "her_ratio"):
+        readers.append(EpisodeReader(rb, "end_key"))
+    return readers
 
 
 def episode_keys(sampler: Any) -> tuple[list[Key], list[Key]]:
@@ -95,25 +144,31 @@ def sampler_and_writer_bytes(rb: Any) -> int:
     return size
 
 
-@contextlib.contextmanager
-def locked(rb: Any) -> Iterator[None]:
-    """Keep other threads out of the buffer, and other processes too if it is shared."""
-    with rb._replay_lock, rb._write_lock:
-        yield
+def check_saved_parts(rb: Any, path: Path) -> None:
+    """Say what is wrong with the checkpoint at `path`, where torchrl would only fail to read it."""
+    names = [BUFFER_METADATA]
+    if type(rb._writer).loads in (RoundRobinWriter.loads, TensorDictMaxValueWriter.loads):
+        names.append("writer/metadata.json")
+    if type(rb._sampler) in (PrioritizedSampler, PrioritizedSliceSampler):
+        # With none of them, it was saved with another sampler.
+        names += _PRIORITY_FILES if any(paths.exists(path / n) for n in _PRIORITY_FILES) else ()
+    for name in names:
+        if not paths.file_bytes(path / name):
+            raise damage_error(
+                f"{path / name} is missing or empty.",
+                "Nothing was changed. Use another checkpoint, or load the rows alone with "
+                f"rb.storage.loads({str(path / 'storage')!r}).",
+            )
+    is_ranking = type(rb._writer) is TensorDictMaxValueWriter
+    if is_ranking and "rank_key" not in paths.read_text(path / "writer" / "metadata.json"):
+        raise ValueError(
+            f"{path} was saved with another writer, so it has no ranks for a "
+            "TensorDictMaxValueWriter. Nothing was changed. Read it with rbstorage.open, and "
+            "extend this buffer with its rows."
+        )
 
 
-@contextlib.contextmanager
-def paused_for_saving(rb: Any) -> Iterator[None]:
-    """Hold the buffer and its members still, so that `rb.dumps` sees all parts at one moment."""
-    with contextlib.ExitStack() as held:
-        # Prefetch threads need the locks, so they must finish first.
-        if hasattr(rb, "_capture_prefetch_state"):
-            held.enter_context(rb._capture_prefetch_state(clone_queue=False))
-        for buffer in (rb, *member_buffers(rb)):
-            held.enter_context(buffer._replay_lock)
-            held.enter_context(buffer._write_lock)
-            if getattr(buffer._sampler, "_max_priority", (0,))[0] is None:
-                # torchrl cannot save "no priority yet", which acts as a highest priority of 1.
-                buffer._sampler._max_priority = (1.0, 0)
-                held.callback(setattr, buffer._sampler, "_max_priority", None)
-        yield
+def index_column(columns: Sequence[Column]) -> Column | None:
+    """torchrl's writers keep each row's place in its "index" key."""
+    named = (column for column in columns if column.field.key == ("index",))
+    return next((c for c in named if c.kind is None and c.field.dtype == "int64"), None)

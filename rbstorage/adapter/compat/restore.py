@@ -1,202 +1,329 @@
-"""Replacing a storage's rows while its buffer's writer and sampler stay in step with them.
+"""Replacing a storage's rows, while every buffer on it stays in step with them.
 
-`rb.loads` and `rb.load_state_dict` restore the storage first, and then the sampler and the writer
-exactly as they were saved. A storage of another capacity renumbers its rows, so their saved state
-would point at the wrong ones. torchrl has no hook after a load, so their own load methods are
-wrapped, for one call, with the correction. If the load fails first, `buffer_methods` unwraps them.
+There is one rule, for loads and for `resume`. A buffer first gets whatever state was saved for it.
+Its sampler and writer then keep what they know of each row that is still there, wherever that now
+lies, and are shown every other row as if it were written now. If anything raises, the rows and all
+that state are put back.
 """
 
-import json
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any
+import collections
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from torchrl.data import (
-    PrioritizedSampler,
-    PrioritizedSliceSampler,
-    RoundRobinWriter,
-    TensorDictMaxValueWriter,
-)
+from torchrl.data import RoundRobinWriter
 
-from rbstorage.adapter.compat import renumber, writers
+from rbstorage.adapter.compat import locks, samplers, writers
 from rbstorage.adapter.compat.buffers import (
     buffers_of,
+    index_column,
     is_consuming,
     member_buffers,
+    member_storages,
+    parts_of,
 )
-from rbstorage.adapter.compat.caller import LoadMethod, calling_buffer
-from rbstorage.adapter.compat.catch_up import index_column, show_every_row
-from rbstorage.adapter.compat.priorities import read_priorities
+from rbstorage.adapter.compat.samplers import NEW, StepMap
 from rbstorage.adapter.compat.storage_attrs import StoreBacked
-from rbstorage.errors import damage_error, warn
-from rbstorage.system import paths
+from rbstorage.errors import warn
+from rbstorage.format.durability.checksums import NUMBER
+from rbstorage.store import Store, nested_call_error
 
-# Told whether rows must keep their numbers; returns what `Store.load` does.
-Load = Callable[[bool], np.ndarray | None]
-_RESTORE_PREFETCHED = "_restore_prefetch_queue_locked"
-_PRIORITY_FILES = (
-    "sampler/sampler_metadata.json",
-    "sampler/sumtree.memmap",
-    "sampler/mintree.memmap",
+LoadMethod = Literal["loads", "load_state_dict"]
+
+# What a writer's count stays at through a load from torchrl 0.13, which does not save it.
+_NOT_SAVED = -1
+
+
+class SavedSteps(NamedTuple):
+    """How a storage's rows differ from those that a buffer's state was saved with."""
+
+    # For each time step, its place at the save, or NEW.
+    earlier: np.ndarray
+    # The store's count of written rows at the save. None if it has started counting anew since.
+    rows_written: int | None
+
+
+class ResumedRows(NamedTuple):
+    """The rows that `resume` takes from a store, in the place of a checkpoint's."""
+
+    take_up: Callable[[], None]
+    # None if they are exactly the checkpoint's.
+    change: SavedSteps | None
+
+
+class _Load:
+    """One load of some storages, by themselves or as a part of the buffer `rb`."""
+
+    def __init__(self, storages: Sequence[StoreBacked], rb: Any = None, source: Any = None) -> None:
+        """`source` is the path or the state dict that `rb` gets its own state from, if any."""
+        self.storages, self.rb, self.source = storages, rb, source
+        members = (rb, *member_buffers(rb)) if rb is not None else ()
+        self._own = [each for each in members if any(each._storage is s for s in storages)]
+        self.loading = [] if source is None else self._own
+        # By the id of a storage. It has no entry if the rows are exactly the saved ones.
+        self.changes: dict[int, SavedSteps] = {}
+        self.without_state: list[Any] = []
+        self.resumed: ResumedRows | None = None
+
+    def buffers_on(self, storage: StoreBacked) -> list[Any]:
+        own = [rb for rb in self._own if rb._storage is storage]
+        return [*own, *(rb for rb in buffers_of(storage) if not any(rb is each for each in own))]
+
+    def is_loading(self, rb: Any) -> bool:
+        return any(rb is each for each in self.loading)
+
+    def run(self, load: Callable[[], Any]) -> Any:
+        buffers = [rb for storage in self.storages for rb in self.buffers_on(storage)]
+        buffers += [] if self.rb is None else [self.rb]
+        copies: list[_StateCopy] = []
+
+        def action() -> Any:
+            copies.append(_StateCopy(self.storages, buffers))
+            before = [
+                (each._store.records(), writers.generations_of(each)) for each in self.storages
+            ]
+            result = load()
+            if self.resumed is not None:
+                self.resumed.take_up()  # Last, since it cannot be undone.
+            for storage, (records, generations) in zip(self.storages, before, strict=True):
+                self._follow(storage, records, generations)
+            return result
+
+        def undo() -> None:
+            for each in copies:
+                each.put_back()
+
+        token = _CURRENT.set(self)
+        try:
+            return Store.all_or_none([each._store for each in self.storages], action, undo)
+        finally:
+            _CURRENT.reset(token)
+
+    def _follow(self, storage: StoreBacked, old_records: np.ndarray, old_generations: Any) -> None:
+        """`old_records` and `old_generations` are from before the load."""
+        store, width, records = storage._store, storage._width, storage._store.records()
+        numbers = records[::width, NUMBER].astype(np.int64)
+        places, change = np.arange(len(numbers)), self.changes.get(id(storage))
+        unchanged = SavedSteps(np.where(_are_same(records, old_records, width), places, NEW), None)
+        saved = change or SavedSteps(places, store.rows_written)
+        storage._last_cursor = storage._last_cursor_index
+        store.bump_revision()
+        for rb in self.buffers_on(storage):
+            known = saved if self.is_loading(rb) else unchanged
+            _follow_writer(rb, storage, known, is_as_saved=self.is_loading(rb) and change is None)
+            has_state = not any(rb._sampler is each for each in self.without_state)
+            steps = StepMap(known.earlier if has_state else np.full_like(places, NEW), width)
+            new = places[steps.earlier.numpy() == NEW]
+            new = new[numbers[new].argsort()]
+            samplers.follow(rb, storage, steps, new)
+            samplers.give_stored_priorities(rb, storage, new)
+            if self.is_loading(rb) and steps.moves_any:
+                _renumber_prefetched(rb, steps)
+        if writers.generations_of(storage) is old_generations:
+            saved = unchanged
+        laps = (numbers - (saved.rows_written or 0) - 1) // storage.max_size + 1
+        writers.count_rewrites(storage, np.where(saved.earlier == places, 0, laps.clip(1)))
+
+
+_CURRENT: contextvars.ContextVar[_Load | None] = contextvars.ContextVar("load", default=None)
+_RESUMED: contextvars.ContextVar[ResumedRows | None] = contextvars.ContextVar(
+    "resumed", default=None
 )
 
 
-def replace_rows(
-    storage: StoreBacked, load: Load, method: LoadMethod, *, check_files: bool = True
-) -> None:
-    """Run `load`, for a buffer that is in `method` or for a direct call on the storage."""
-    call = calling_buffer(storage, method)
-    caller = None if call is None else call.buffer
-    buffers = buffers_of(storage) if caller is None else [caller]
-    for buffer in buffers:
-        forget_corrections(buffer)
-    if check_files and call is not None and call.path is not None:
-        _check_other_parts(caller, call.path)
-    keep_order = any(map(_needs_row_numbers, buffers))
+def _are_same(records: np.ndarray, old: np.ndarray, width: int) -> np.ndarray:
+    """For each time step of `records`, whether it has the same rows in `old`."""
+    same = np.zeros(len(records), bool)
+    count = min(len(records), len(old))
+    same[:count] = (records[:count] == old[:count]).all(axis=1)
+    return np.logical_and.reduce(same.reshape(-1, width), axis=1)
+
+
+def _follow_writer(rb: Any, storage: StoreBacked, known: SavedSteps, *, is_as_saved: bool) -> None:
+    writer = rb._writer
+    if not writers.has_state_in_rows(writer):
+        return
+    if not is_as_saved:
+        writers.continue_after_newest(writer, storage)
+    if known.rows_written is None or writer._write_count == _NOT_SAVED:
+        writers.restore_write_count(writer, storage)
+    else:
+        later_rows = max(storage._store.rows_written - known.rows_written, 0)
+        writer._write_count += later_rows // storage._width
+
+
+def _renumber_prefetched(rb: Any, steps: StepMap) -> None:
+    """Users hand the indices of these batches to `update_priority`."""
+    for _ in range(len(rb._prefetch_queue)):
+        data, info = rb._prefetch_queue.popleft().result()
+        index = info["index"]
+        first = steps.now(index[0] if isinstance(index, tuple) else index)
+        if (first != NEW).all():
+            index = (first, *index[1:]) if isinstance(index, tuple) else first
+            rb._prefetch_queue.append(future := Future[Any]())
+            future.set_result((data, {**info, "index": index}))
+
+
+class _StateCopy:
+    """The attributes of some storages and buffers, and of the buffers' parts."""
+
+    def __init__(self, storages: Sequence[StoreBacked], buffers: Sequence[Any]) -> None:
+        parts: list[Any] = [*storages, *(part for rb in buffers for part in parts_of(rb))]
+        self._attributes = [(part, dict(vars(part))) for part in parts]
+        values = [value for _, attributes in self._attributes for value in attributes.values()]
+        self._refills = [refill for value in values if (refill := _refiller(value))]
+        for transform in (rb._transform for rb in buffers):
+            state = {name: _cloned(value) for name, value in transform.state_dict().items()}
+            self._refills += [functools.partial(transform.load_state_dict, state)] * bool(state)
+
+    def put_back(self) -> None:
+        for part, attributes in self._attributes:
+            vars(part).clear()
+            vars(part).update(attributes)
+        for refill in self._refills:
+            refill()
+
+
+def _cloned(value: Any) -> Any:
+    return value.clone() if hasattr(value, "clone") else value
+
+
+def _refiller(value: Any) -> Callable[[], Any] | None:
+    """For a value that a load may change in place, a call that gives it its present content."""
+    if hasattr(value, "get_lock"):
+        return functools.partial(setattr, value, "value", value.value)
+    if type(value) is torch.Tensor and not value.requires_grad and value.is_contiguous():
+        return functools.partial(value.data.copy_, value.clone())
+    if type(value) in (dict, list, collections.deque):
+        content, add = value.copy(), value.update if type(value) is dict else value.extend
+        return lambda: (value.clear(), add(content))
+    return None
+
+
+def load_buffer(rb: Any, method: LoadMethod, source: Any, load: Callable[[], Any]) -> Any:
+    """Run `load`, which is torchrl's `method` of `rb` on `source`."""
+    members = {id(each): each for each in member_storages(rb._storage)}.values()
+    current = _Load([each for each in members if isinstance(each, StoreBacked)], rb, source)
+
+    def with_samplers_watched() -> Any:
+        batch_size = rb._batch_size
+        with contextlib.ExitStack() as watching:
+            for sampler in (each._sampler for each in current.loading):
+                watching.enter_context(_noting_missing_state(current, sampler, method))
+            result = load()
+        # A checkpoint that `convert` made has none, and `sample()` must go on working.
+        rb._batch_size = rb._batch_size or batch_size
+        return result
+
+    with locks.paused(rb):
+        result = current.run(with_samplers_watched)
+    for sampler in current.without_state:
+        warn(
+            f"The checkpoint has no state for a {type(sampler).__name__}, since it was saved "
+            "with another sampler. The rows are loaded, and the sampler starts afresh."
+        )
+    return result
+
+
+@contextlib.contextmanager
+def _noting_missing_state(current: _Load, sampler: Any, method: LoadMethod) -> Iterator[None]:
+    original = getattr(sampler, method)
+
+    def load_sampler(source: Any, **options: Any) -> None:
+        if not samplers.load_state(sampler, lambda: original(source, **options), source):
+            sampler._empty()
+            current.without_state.append(sampler)
+
+    with overriding(sampler, method, load_sampler):
+        yield
+
+
+@contextlib.contextmanager
+def overriding(part: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Replace a method of one object for a while, where torchrl has no hook."""
+    shadowed = {name: vars(part)[name]} if name in vars(part) else {}
     try:
-        order = load(keep_order)
-    except BaseException:
-        for buffer in () if storage.initialized else buffers:
-            writers.move_cursor(buffer._writer, 0)
-        raise
-    storage._last_cursor = storage._last_cursor_index
-    if caller is not None:
-        # torchrl 0.13 does not save this, and later versions go on to restore their own.
-        writers.restore_write_count(caller._writer, storage)
-        _correct_sampler(caller, storage, method, order)
+        setattr(part, name, method)
+        yield
+    finally:
+        vars(part).pop(name, None)
+        vars(part).update(shadowed)
+
+
+def load_storage(storage: StoreBacked, load: Callable[[], None]) -> None:
+    """Run `load`, which replaces the storage's rows, as a part of a buffer's load or by itself."""
+    current = _CURRENT.get()
+    if current is None or not any(storage is each for each in current.storages):
+        if storage._store.is_in_call:
+            raise nested_call_error()
+        _Load([storage]).run(lambda: load_storage(storage, load))
+        return
+    current.resumed = resumed = _RESUMED.get()
+    if resumed is None:
+        storage._keep_views()
+        load()
+    elif resumed.change is not None:
+        current.changes[id(storage)] = resumed.change
+    for rb in current.loading:
+        if rb._storage is storage and writers.has_state_in_rows(rb._writer):
+            rb._writer._write_count = _NOT_SAVED
+
+
+def load_rows(storage: StoreBacked, load: Callable[[bool], np.ndarray | None]) -> None:
+    """Inside `load_storage`. `load` is as `Store.load`, and is told whether to `keep_order`."""
+    current = _CURRENT.get()
+    assert current is not None
+    buffers = current.buffers_on(storage)
+    order = load(
+        any(not isinstance(rb._writer, RoundRobinWriter) or is_consuming(rb) for rb in buffers)
+    )
     if order is None:
         return
-    _renumber_index(storage)
-    cursor = storage._len_along_dim0 % storage._max_size_along_dim0()
-    for buffer in buffers:
-        writers.move_cursor(buffer._writer, cursor)
-    if caller is None:
-        return
-    moved = renumber.Renumbering(order, storage._width)
-
-    def load_writer(load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        load(*args, **kwargs)
-        writers.move_cursor(caller._writer, cursor)
-        moved.apply_to_writer(caller._writer)
-
-    def load_prefetched(load: Callable[..., None], state: Any, **kwargs: Any) -> None:
-        load(moved.prefetched(state), **kwargs)
-
-    _Correction(caller._writer, method, load_writer)
-    if hasattr(caller, _RESTORE_PREFETCHED) and caller._prefetch:
-        _Correction(caller, _RESTORE_PREFETCHED, load_prefetched)
-
-
-def forget_corrections(rb: Any) -> None:
-    """Remove those that a failed load did not reach, which would spoil a later call or pickle."""
-    for buffer in (rb, *member_buffers(rb)):
-        for part in (buffer, getattr(buffer, "_writer", None), getattr(buffer, "_sampler", None)):
-            for each in list(getattr(part, "__dict__", {}).values()):
-                if type(each) is _Correction:
-                    each.remove()
-
-
-class _Correction:
-    """Stands in for one call of a method of `part`. `wrapper` gets the method and its arguments."""
-
-    def __init__(self, part: Any, method: str, wrapper: Callable[..., None]) -> None:
-        self._part, self._method, self._wrapper = part, method, wrapper
-        self._shadowed = vars(part).get(method)
-        setattr(part, method, self)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        self.remove()
-        self._wrapper(getattr(self._part, self._method), *args, **kwargs)
-
-    def remove(self) -> None:
-        if self._shadowed is None:
-            delattr(self._part, self._method)
-        else:
-            setattr(self._part, self._method, self._shadowed)
-
-
-def _check_other_parts(rb: Any, path: Path) -> None:
-    """torchrl would miss these files only after the rows were replaced."""
-    names = ["buffer_metadata.json"]
-    if type(rb._writer).loads in (RoundRobinWriter.loads, TensorDictMaxValueWriter.loads):
-        names.append("writer/metadata.json")
-    if type(rb._sampler) in (PrioritizedSampler, PrioritizedSliceSampler):
-        # With none of them, it was saved with another sampler.
-        names += _PRIORITY_FILES if any(paths.exists(path / n) for n in _PRIORITY_FILES) else ()
-    for name in names:
-        if not paths.file_bytes(path / name):
-            raise damage_error(
-                f"{path / name} is missing or empty.",
-                "Nothing was changed. Use another checkpoint, or load the rows alone with "
-                f"rb.storage.loads({str(path / 'storage')!r}).",
-            )
-    is_ranking = type(rb._writer) is TensorDictMaxValueWriter
-    if is_ranking and "rank_key" not in paths.read_text(path / "writer" / "metadata.json"):
-        raise ValueError(
-            f"{path} was saved with another writer, so it has no ranks for a "
-            "TensorDictMaxValueWriter. Nothing was changed. Read it with rbstorage.open, and "
-            "extend this buffer with its rows."
-        )
-
-
-def _needs_row_numbers(buffer: Any) -> bool:
-    """Whether the saved writer or sampler refers to rows in a way that cannot be renumbered."""
-    return not isinstance(buffer._writer, RoundRobinWriter) or is_consuming(buffer)
-
-
-def _correct_sampler(rb: Any, storage: StoreBacked, method: str, order: np.ndarray | None) -> None:
-    sampler = rb._sampler
-
-    def load_sampler(load: Callable[..., None], source: Any, **kwargs: Any) -> None:
-        try:
-            if isinstance(sampler, PrioritizedSampler):
-                folder = Path(source) if method == "loads" else None
-                _carry_priorities(sampler, lambda: load(source, **kwargs), folder, order)
-                return
-            load(source, **kwargs)
-        except (FileNotFoundError, KeyError):
-            # That is all that torchrl's own samplers say of another's state.
-            is_torchrls = getattr(type(sampler), method).__module__.startswith("torchrl.")
-            if not is_torchrls or _saved_names(source) & sampler.state_dict().keys():
-                raise
-            sampler._empty()
-            show_every_row(rb, storage)
-            warn(
-                f"The checkpoint has no state for a {type(sampler).__name__}, since it was saved "
-                "with another sampler. The rows are loaded, and the sampler starts afresh."
-            )
-        else:
-            if order is not None:
-                renumber.Renumbering(order, storage._width).apply_to_sampler(sampler)
-
-    _Correction(sampler, method, load_sampler)
-
-
-def _saved_names(source: Any) -> set[str]:
-    """Those in a sampler's state, which is a state dict or a folder."""
-    if isinstance(source, Mapping):
-        return set(source)
-    files = (Path(source) / name for name in ("meta.json", "sampler_metadata.json"))
-    return {
-        name for file in files if paths.exists(file) for name in json.loads(paths.read_text(file))
-    }
-
-
-def _carry_priorities(
-    sampler: Any, load: Callable[[], None], folder: Path | None, order: np.ndarray | None
-) -> None:
-    """torchrl loads priorities only into a sampler of the same capacity that is still unused."""
-    if order is None or len(order) > sampler._max_capacity:
-        sampler._max_priority = None
-        load()
-    else:
-        read_priorities(sampler, load, folder, order, np.arange(len(order))).restore(sampler)
-
-
-def _renumber_index(storage: StoreBacked) -> None:
+    width = storage._width
+    current.changes[id(storage)] = SavedSteps(order[::width] // width, storage._store.rows_written)
     if index_column(storage._store.schema.columns) is not None:
         index = storage[:].get("index")
         index.copy_(torch.arange(len(index)).view(-1, *[1] * (index.ndim - 1)).expand_as(index))
-        storage._store.renew_checksums()
+
+
+def writer_state(storage: StoreBacked) -> Mapping[str, Any]:
+    """The writer's part of the state dict that the storage's own buffer is loading, if any."""
+    current = _CURRENT.get()
+    if current and isinstance(current.source, Mapping) and current.rb._storage is storage:
+        return current.source.get("_writer", {})
+    return {}
+
+
+def load_all_but_rows(rb: Any, checkpoint: Any, rows: ResumedRows) -> None:
+    """For `resume`: load a checkpoint, but with `rows` in the place of its own.
+
+    Batches that were fetched ahead for another `prefetch` are dropped, where torchrl would raise.
+    """
+    read_batches = getattr(rb, "_load_prefetch_state", None)
+
+    def read_fitting_batches(path: Any) -> Any:
+        state = read_batches(path) if read_batches else None
+        return state if state and state.get("capacity") == rb._prefetch_cap else None
+
+    token = _RESUMED.set(rows)
+    try:
+        with overriding(rb, "_load_prefetch_state", read_fitting_batches):
+            rb.loads(checkpoint)
+    finally:
+        _RESUMED.reset(token)
+
+
+def is_keeping_resumed_rows() -> bool:
+    """Whether the `loads` that is under way comes from `load_all_but_rows`."""
+    return _RESUMED.get() is not None
+
+
+def show_rows(rb: Any, take_up_rows: Callable[[], Any]) -> None:
+    """For `resume` with no saved state: after `take_up_rows`, every row is new to every buffer."""
+    with locks.paused(rb):
+        _Load([rb._storage], rb).run(take_up_rows)

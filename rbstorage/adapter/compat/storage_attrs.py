@@ -7,6 +7,7 @@ sees the same. `LazyMemmapStorage.__init__` is never called, because it would ma
 
 import abc
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -28,7 +29,7 @@ _INIT_PRIMITIVES = ("_init_lock", "_init_event")
 
 
 class StoreReading(LazyMemmapStorage):
-    """What samplers use. A subclass supplies `_store` and the abstract method."""
+    """What samplers use. A subclass supplies `_store` and the abstract methods."""
 
     _store: Store | ReadOnlyStore
     _last_cursor: Any = None
@@ -37,12 +38,16 @@ class StoreReading(LazyMemmapStorage):
         self.device, self.ndim = torch.device("cpu"), ndim
         self.shared_init, self._compilable = shared_init, compilable
         self.consolidated = self.cleanup_memmap = False
-        self.checkpointer = None
+        self.checkpointer: Any = None
         self._attached_entities_list: list[Any] = []
 
     @abc.abstractmethod
     def _view_of_ring(self) -> Any:
         """Every row in place, whether it was written or not."""
+
+    @abc.abstractmethod
+    def _edit(self, action: Callable[[], Any]) -> Any:
+        """Run `action`, which changes rows through views, as one edit."""
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: each for name, each in vars(self).items() if name not in _INIT_PRIMITIVES}
@@ -151,16 +156,19 @@ class StoreBacked(StoreReading):
     def _set_schema(self, data: Any) -> None:
         """Fix the schema from one time step, and write no row."""
 
+    @abc.abstractmethod
+    def _keep_views(self) -> None:
+        """Before a load: let the ordinary keys of this process's views stay readable."""
+
+    @abc.abstractmethod
+    def _check_before_write(self) -> None:
+        """Raise if no write may start now."""
+
     def _note_cursor(self, cursor: Any) -> None:
         """For the samplers of this process. The write itself has told the store."""
         # A writer makes its cursor on the device of the data.
         is_on_gpu = isinstance(cursor, torch.Tensor) and not cursor.is_cpu
         self._last_cursor = cursor.cpu() if is_on_gpu else cursor
-
-    @property
-    def _written_shape(self) -> tuple[int, ...]:
-        schema = self._store.schema
-        return (self._store.length // schema.width, *schema.shape[1:])
 
     @property
     def max_size(self) -> int:

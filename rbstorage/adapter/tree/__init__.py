@@ -8,7 +8,7 @@ from rbstorage.adapter.tree.checks import check_containers
 from rbstorage.adapter.tree.classes import GivenClasses, pickle_classes, unpickle_classes
 from rbstorage.adapter.tree.flatten import Flattener
 from rbstorage.adapter.tree.known_keys import flatten_if_known
-from rbstorage.adapter.tree.tensors import TORCH_DTYPES, LazyTensor, to_array, to_tensor
+from rbstorage.adapter.tree.tensors import TORCH_DTYPES, LazyTensor, cast, to_array, to_tensor
 from rbstorage.adapter.tree.unflatten import Unflattener
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "GivenClasses",
     "LazyTensor",
     "Unflattener",
+    "cast",
     "check_containers",
     "flatten_if_known",
     "pickle_classes",

@@ -18,7 +18,8 @@ from rbstorage.adapter.compat.text.leaves import Names, ReadOnlyStack, named, re
 from rbstorage.adapter.compat.text.view import Text
 from rbstorage.adapter.indexing import Shape
 from rbstorage.adapter.tree.json_values import decode_value, encode_values
-from rbstorage.adapter.view.lazy_frames import LazyFrames, lazy_frames
+from rbstorage.adapter.view.lazy_rows import LazyRows, lazy_rows
+from rbstorage.adapter.view.windows import RowSource
 from rbstorage.errors import SchemaError
 from rbstorage.format.schema import Key, show_key
 
@@ -35,26 +36,30 @@ class TextSource(Protocol):
     def version(self) -> int:
         """It changes with every write."""
 
-    def shared_text(self) -> bytes | None:
-        """The text of every row of the whole view, if they all have the same."""
+    def edit(self, action: Callable[[], None]) -> None:
+        """As `RowSource.edit`."""
 
 
-def lazy_text(source: TextSource, lead: Shape, extra: Shape) -> "LazyText":
-    """The text of a tensordict whose batch size is `lead` for the rows, and `extra` within one."""
-    return LazyText(_Elements(source, extra), lazy_frames(_Positions(source.key, extra), lead))
+def lazy_text(source: TextSource, lead: Shape, extra: Shape, is_field: bool = False) -> "LazyText":
+    """The text of a tensordict whose batch size is `lead` for the rows, and `extra` within one.
+
+    If it `is_field` of a tensorclass, rows that all have one value give that value, and no list.
+    """
+    elements = _Elements(source, extra, is_field)
+    return LazyText(elements, lazy_rows(_Positions(source.key, extra), lead))
 
 
 def pytree_text(source: TextSource, lead: Shape) -> Any:
     """A dict or tuple cannot read on demand, so here the leaf itself does."""
     if not math.prod(lead):
         return NonTensorData(data=None, batch_size=lead, device="cpu")
-    if not source.read(np.zeros(1, np.int64))[0] and source.shared_text() is not None:
+    if not any(source.read(np.arange(count)).any() for count in (1, math.prod(lead))):
         return None
     return ReadOnlyStack.of(lazy_text(source, lead, ()))
 
 
-class _Positions:
-    """The `RowSource` whose every element holds its own position."""
+class _Positions(RowSource):
+    """The source whose every element holds its own position."""
 
     dtype = torch.int64
 
@@ -66,15 +71,13 @@ class _Positions:
         positions = np.add.outer(rows * count, np.arange(count))
         return torch.from_numpy(positions.reshape(len(rows), *self.row_shape))
 
-    def write(self, rows: np.ndarray, values: torch.Tensor) -> None:
-        raise NotImplementedError
-
 
 class _Elements:
     """A source by position: it splits the text of a row into its elements, and joins them."""
 
-    def __init__(self, source: TextSource, extra: Shape) -> None:
+    def __init__(self, source: TextSource, extra: Shape, is_field: bool) -> None:
         self.source, self.extra, self._count = source, extra, math.prod(extra)
+        self.is_field = is_field
 
     def read(self, positions: np.ndarray) -> np.ndarray:
         if not self.extra:
@@ -127,21 +130,14 @@ class LazyText(Text):
         return texts.reshape(positions.shape)
 
     def _single(self, texts: np.ndarray) -> NonTensorData | None:
-        """One object for all of `texts`, where the stock storage has one."""
-        if not texts.ndim:
-            text = texts.item()
-        elif texts.size and (self._elements.extra or not all_equal(texts, texts.flat[0])):
+        """One object for all of `texts`, where a sample of the same rows would have one."""
+        is_uniform = self._elements.is_field and texts.size and len(set(texts.flat)) == 1
+        if texts.ndim and not is_uniform:
             return None
-        else:
-            text = self._source.shared_text()
-            if text is None or (text and self._elements.extra):
-                return None
-            if texts.size and text != texts.flat[0]:
-                return None  # Another process has written since `texts` were read.
-        return NonTensorData(data=decode_value(text), batch_size=texts.shape, device="cpu")
+        return NonTensorData(data=decode_value(texts.flat[0]), batch_size=texts.shape, device="cpu")
 
     def at(self, positions: torch.Tensor, names: Names) -> Any:
-        if isinstance(positions, LazyFrames):
+        if isinstance(positions, LazyRows):
             return LazyText(self._elements, positions)
         texts = self._read(positions)
         single = self._single(texts)
@@ -180,13 +176,11 @@ class LazyText(Text):
 
         def write() -> None:
             if positions.size:
-                self._elements.write(positions.flatten(), texts.flatten())
+                self._source.edit(
+                    lambda: self._elements.write(positions.flatten(), texts.flatten())
+                )
 
         return write
-
-
-def all_equal(texts: np.ndarray, text: bytes) -> bool:
-    return bool((texts == np.array(text, object)).all())
 
 
 def _decode(texts: np.ndarray) -> Any:

@@ -16,7 +16,7 @@ from rbstorage.adapter.tree import LazyTensor
 
 
 class ReadOnlyTensor(LazyTensor):
-    """Pickles and NumPy or DLPack exports are copies."""
+    """Pickles and DLPack exports are copies, and NumPy exports are read-only."""
 
     _plain: torch.Tensor
     _refuse: Callable[[], NoReturn]
@@ -72,7 +72,7 @@ class ReadOnlyTensor(LazyTensor):
         return self._plain.tolist()
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
-        array = self.materialize().numpy()
+        array = self._plain.numpy()
         array.flags.writeable = False
         return array
 
@@ -87,15 +87,8 @@ class ReadOnlyTensor(LazyTensor):
 
     map_ = map2_ = apply_
 
-    def is_shared(self) -> bool:
-        """Every process that holds the storage sees the same rows."""
-        return True
 
-    def share_memory_(self) -> "ReadOnlyTensor":
-        return self
-
-
-# By value: torch would move the whole column into shared memory.
+# As a plain copy, which torch knows how to send.
 ForkingPickler.register(ReadOnlyTensor, lambda tensor: (pickle.loads, (pickle.dumps(tensor),)))
 
 

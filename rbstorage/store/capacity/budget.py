@@ -60,6 +60,7 @@ class Budget:
         self._probed = (-math.inf, Room())
         self._had_room_at = -math.inf
         self._measured: Footprint | None = None
+        self._freed_soon_bytes = 0
         self._file_system = directory.file_system()
         self.rewrites_in_place = self._file_system.rewrites_in_place
         # Network file systems report blocks of a megabyte, but allocate far less.
@@ -106,11 +107,28 @@ class Budget:
         self._probed = (time.monotonic(), room)
         return room
 
+    def room_for_another_store(self, freed_bytes: int) -> tuple[Room, Room]:
+        """Its room beside the present one, and once that has freed so much of the disk."""
+        machine, in_ram = memory.probe_memory(), self._file_system.in_ram
+        beside, instead = (
+            room_for(self.limits, self._volume_with(size), machine, disk_is_ram=in_ram)
+            for size in (0, freed_bytes)
+        )
+        return beside, instead
+
+    def expect_freed(self, size: int) -> None:
+        """Have forecasts count on the disk that a store which is set aside will give back."""
+        self._freed_soon_bytes = size
+
+    def _volume_with(self, freed_bytes: int) -> disk.Disk:
+        volume = self.directory.probe()
+        return replace(volume, free_bytes=volume.free_bytes + freed_bytes)
+
     def machine(self, index_bytes: int) -> Machine:
         """For a forecast. `index_bytes` is the present size of the digest index."""
         return Machine(
             self.limits,
-            self.directory.probe(),
+            self._volume_with(self._freed_soon_bytes),
             memory.probe_memory(),
             self._file_system.in_ram,
             self.held(),
@@ -185,19 +203,19 @@ class Budget:
             self._had_room_at = now
         return free_bytes < _MOST_CREDIT_BYTES
 
-    def may_run_short_rewriting(self) -> bool:
-        """Whether rewriting every column could take more than the disk has free."""
-        if self.rewrites_in_place:
-            return False
-        size = sum(column.size for column in self._catalog.manifest.all_columns)
-        return self.directory.probe().free_bytes < 2 * size + _MOST_CREDIT_BYTES
+    def _option_for(self, tier: Tier) -> int | None:
+        return self.limits.ram_budget if tier is RAM else self.limits.disk_budget
+
+    def is_limited_by_option(self, tier: Tier) -> bool:
+        """Whether it is the user's budget that limits a tier, and not the machine."""
+        budget = self._option_for(tier)
+        return budget is not None and budget - self.held().of(tier) <= self.spare(tier)
 
     def reason(self, tier: Tier) -> str:
         """What limits a tier, in words."""
         spare, held = self.spare(tier), self.held().of(tier)
-        budget = self.limits.ram_budget if tier is RAM else self.limits.disk_budget
-        if budget is not None and budget - held <= spare:
-            return f"{tier.name.lower()}_budget is {format_size(budget)}"
+        if self.is_limited_by_option(tier):
+            return f"{tier.name.lower()}_budget is {format_size(self._option_for(tier) or 0)}"
         volume, machine = self.directory.probe(), memory.probe_memory()
         available = f"{format_size(machine.available_bytes)} of memory is available"
         if tier is RAM:

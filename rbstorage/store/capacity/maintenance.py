@@ -97,6 +97,10 @@ class Maintenance:
         """The stored bytes of the planes that rows used at the last sweep; 0 before the first."""
         return int(self._own.live_bytes)
 
+    @property
+    def round_stamp(self) -> int:
+        return int(self._own.round_stamp)
+
     def expect_garbage(self) -> None:
         self._own.may_have_garbage = True
 

@@ -86,6 +86,11 @@ class SpaceManager:
         """After a write has landed."""
         self._growth.count_rows(row_count, self._catalog.manifest.max_rows)
 
+    @property
+    def round_stamp(self) -> int:
+        """It changes whenever compaction has done some of a round's work."""
+        return self._maintenance.round_stamp
+
     def expect_garbage(self) -> None:
         """Some planes may no longer be in any row."""
         self._maintenance.expect_garbage()

@@ -2,9 +2,10 @@
 
 import contextlib
 
-from rbstorage.errors import warn
+from rbstorage.errors import StorageFullError, warn
 from rbstorage.format import files
 from rbstorage.format.backends import BACKENDS
+from rbstorage.format.placement import DISK
 from rbstorage.pool import Pool
 from rbstorage.snapshot import manifest_in
 from rbstorage.store.capacity.manager import SpaceManager
@@ -30,6 +31,31 @@ class Closer:
         self._scratch, self._directory, self._catalog = scratch, scratch.directory, catalog
         self._table, self._pool, self._space = table, pool, space
         self._kept_identity: str | None = None
+        self._has_refused = False
+
+    def refuse_to_lose_rows(self) -> None:
+        """Raise, the first time only, if the disk has no room for what is in RAM."""
+        catalog, budget = self._catalog, self._space.budget
+        if self._has_refused or not any(item.in_ram for item in catalog.manifest.placed):
+            return
+        self._shrink()
+        columns = [column.size for column in catalog.manifest.columns if column.in_ram]
+        shards = (catalog.as_sealed(each) for each in catalog.manifest.shards if each.in_ram)
+        size = sum(columns) + sum(each.occupied_bytes(0) for each in shards)
+        spare = budget.spare(DISK)
+        if size > spare and not budget.is_limited_by_option(DISK):
+            self._has_refused = True
+            raise StorageFullError(
+                f"Closing would lose rows: {format_size(size, beside=spare)} of the buffer is in "
+                f"RAM, and {self._directory.path} has {format_size(spare, beside=size)} to spare. "
+                "The storage is still open. Free some disk, or call rbstorage.save with a path on "
+                "another. To give those rows up, call close() again."
+            )
+
+    def _shrink(self) -> None:
+        # Compaction needs disk, and columns that are in RAM need it more: every row is in them.
+        in_ram = any(column.in_ram for column in self._catalog.manifest.all_columns)
+        self._space.prepare_to_close(may_compact=not in_ram)
 
     def finish(self) -> None:
         """Put everything on disk, sync it, and only then mark the store as clean."""
@@ -40,9 +66,9 @@ class Closer:
     def _write_out(self) -> None:
         catalog, table, space = self._catalog, self._table, self._space
         space.budget.reservation.remove_file()
+        files.remove_previous(self._directory)
         table.remove_journal()
-        # Compaction needs disk, and columns that are in RAM need it more: every row is in them.
-        space.prepare_to_close(may_compact=not any(c.in_ram for c in catalog.manifest.all_columns))
+        self._shrink()
         table.freeze()
         space.finalize_shards()
         manifest = catalog.manifest
@@ -81,9 +107,7 @@ class Closer:
     def leave(self, remove: bool, *, is_ours: bool) -> bool:
         """Free the RAM, and remove the store if need be. Returns whether files were removed."""
         scratch = self._scratch
-        # Users may still hold views of the columns.
-        columns = [*self._table.schema.columns, *self._catalog.manifest.columns]
-        self._pool.tiers.free_arena_except(columns)
+        self._pool.tiers.free_arena_except(())
         if not is_ours:
             return False
         # A storage that never wrote leaves an earlier run's store alone.

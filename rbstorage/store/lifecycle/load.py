@@ -1,8 +1,8 @@
 """Replacing a store's rows with a checkpoint's, or with rows that another storage saved.
 
-Everything that can be checked is checked before the present rows are dropped. From then until the
-end the store has the role "loading", so that half a checkpoint never passes for a whole one, even
-after a kill. A failure in between leaves the store empty.
+Everything that can be checked is checked first. The present rows are then set aside, and the caller
+decides which store to keep (`store/replacement.py`). While it is filled, the new one has the role
+"loading", so that half a checkpoint never passes for a whole one.
 """
 
 import contextlib
@@ -23,13 +23,13 @@ from rbstorage.format.placement import DISK
 from rbstorage.format.schema import Batch, Key
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.shards.shard import PIECE_BYTES
-from rbstorage.geometry import planes_per_row, ring_shape, sized
+from rbstorage.geometry import planes_per_row, ring_shape, sized, with_fields
 from rbstorage.options import Options
 from rbstorage.pool import NoRoom, Pool, RowDecoder, removed_error
 from rbstorage.snapshot import Snapshot, stored_records, verify
 from rbstorage.store.capacity.manager import SpaceManager
 from rbstorage.store.catalog import Catalog
-from rbstorage.store.recovery import Recovery
+from rbstorage.store.replacement import Replacement
 from rbstorage.store.rows.table import Table
 from rbstorage.store.rows.write import Write
 from rbstorage.store.scratch.directory import ScratchDirectory
@@ -71,11 +71,12 @@ class Loader:
         pool: Pool,
         space: SpaceManager,
         writer: Writer,
-        recovery: Recovery,
+        replacement: Replacement,
         options: Options,
     ) -> None:
         self._scratch, self._catalog, self._table, self._pool = scratch, catalog, table, pool
-        self._space, self._writer, self._recovery, self._options = space, writer, recovery, options
+        self._space, self._writer, self._options = space, writer, options
+        self._replacement = replacement
 
     def load(self, checkpoint: Snapshot, keep_order: bool) -> np.ndarray | None:
         saved, length, tally = checkpoint.manifest, checkpoint.length, checkpoint.tally
@@ -85,7 +86,8 @@ class Loader:
                 "the scratch_dir of a new storage and call rbstorage.resume(rb)."
             )
         if not saved.columns:
-            self._writer.empty()
+            if self._table.tally.columns:
+                self.load_no_rows()
             return None
         shape = self._ring_for(saved.shape, length)
         verify(checkpoint)
@@ -97,7 +99,8 @@ class Loader:
             RowDecoder(saved.columns).check_memory(min(length, 1))
         moved = _new_order(saved.shape, shape, length, -1 if keep_order else tally.last_step)
         order = np.arange(length) if moved is None else moved
-        with self._replacing_rows(saved.history):
+        copied_bytes = 0 if adopts and self._can_link(checkpoint) else _frame_bytes(saved.shards)
+        with self._replacing_rows(saved.history, _column_bytes(saved, shape), copied_bytes):
             if adopts:
                 self._adopt(checkpoint, shape, order)
             else:
@@ -114,8 +117,13 @@ class Loader:
         shape, width = self._ring_for(rows.shape, rows.length), math.prod(rows.shape[1:])
         steps = rows.length // width
         order = _new_order(rows.shape, shape, rows.length, -1 if keep_order else rows.last_step)
-        rows.batch(slice(0, 1), {})  # Data that cannot be stored is refused before any is dropped.
-        with self._replacing_rows(History()):
+        first_step = rows.batch(slice(0, 1), {})
+        blank = replace(self._catalog.blank(), shape=shape)
+        fields = [leaf.field for leaf in first_step.values()]
+        wanted = with_fields(blank, fields, self._options, first_step)
+        # Frames take at most their plain size.
+        frame_bytes = rows.length * sum(c.field.row_bytes for c in wanted.columns if c.layout)
+        with self._replacing_rows(History(), _column_bytes(wanted, shape), frame_bytes):
             first = 0 if order is None else int(order[0]) // width
             self._fill(self._in_batches(rows, first, steps), shape[1:])
             last_step = rows.last_step if order is None else steps - 1
@@ -124,6 +132,14 @@ class Loader:
             numbers = numbers_in_ring_order(rows.length, oldest, rows.rows_written)
             self._show(numbers, last_step, rows.rows_written)
         return order
+
+    def load_no_rows(self) -> None:
+        """Go on with a store that has the same keys, if any, and no rows."""
+        old = self._catalog.manifest
+        with self._replacing_rows(old.history.emptied(), _column_bytes(old, old.shape), 0):
+            if old.columns:
+                self._writer.add_columns(_resized(old, self._catalog.manifest, old.shape))
+                self._show(np.zeros(0, np.int64), -1, 0)
 
     def _show(self, numbers: np.ndarray, last_step: int, rows_written: int) -> None:
         with self._no_room_as_error():
@@ -136,8 +152,8 @@ class Loader:
         except NoRoom as shortage:
             raise StorageFullError(
                 f"The room for the checkpoint ran out while it was being loaded "
-                f"({self._space.budget.explain(shortage)}), so the storage is now empty. Make "
-                "room, and load it again."
+                f"({self._space.budget.explain(shortage)}), so the load was undone. Make room, "
+                "or give the present rows up first with rb.empty()."
             ) from None
 
     def _in_batches(self, rows: DenseRows, first: int, steps: int) -> Iterator[Batch]:
@@ -184,23 +200,25 @@ class Loader:
         self, checkpoint: Snapshot, shape: Shape, shards: Sequence[ShardRecord]
     ) -> str | None:
         """The error to give if the columns and `shards` cannot fit."""
-        directory, source = self._scratch.directory, checkpoint.directory
-        frame_bytes = sum(record.occupied_bytes(0) for record in shards)
+        directory, frame_bytes = self._scratch.directory, _frame_bytes(shards)
         size = _column_bytes(checkpoint.manifest, shape) + frame_bytes
         room, budget = self._space.budget.room(), self._options.limits.disk_budget
-        # Linked shards take no new space.
-        can_link = source is not None and source.device() == directory.device()
-        disk_bytes = room.disk_bytes + (frame_bytes if can_link else 0)
+        disk_bytes = room.disk_bytes + (frame_bytes if self._can_link(checkpoint) else 0)
         if not self._scratch.is_claimed:
             disk_bytes += files.bytes_freed_by_removal(directory)
         if size <= room.ram_bytes + (disk_bytes if budget is None else min(disk_bytes, budget)):
             return None
         return (
-            f"The checkpoint needs {format_size(size)} once loaded, but {directory.path} has "
-            f"{format_size(room.disk_bytes)} to spare and the RAM fallback "
-            f"{format_size(room.ram_bytes)}. Nothing was changed. Use another scratch_dir or "
-            "larger budgets."
+            f"The checkpoint needs {format_size(size, beside=room.total_bytes)} once loaded, but "
+            f"{directory.path} has {format_size(room.disk_bytes, beside=size)} to spare and the "
+            f"RAM fallback {format_size(room.ram_bytes, beside=size)}. Nothing was changed. Use "
+            "another scratch_dir or larger budgets."
         )
+
+    def _can_link(self, checkpoint: Snapshot) -> bool:
+        """Linked shards take no new space."""
+        source = checkpoint.directory
+        return source is not None and source.device() == self._scratch.directory.device()
 
     def _check_addresses(self, checkpoint: Snapshot, shape: Shape) -> None:
         saved, mapped = checkpoint.manifest, self._catalog.manifest.placed
@@ -215,22 +233,18 @@ class Loader:
             ) from None
 
     @contextlib.contextmanager
-    def _replacing_rows(self, history: History) -> Iterator[None]:
+    def _replacing_rows(
+        self, history: History, column_bytes: int, frame_bytes: int
+    ) -> Iterator[None]:
         catalog = self._catalog
-        self._scratch.claim()
-        if self._scratch.directory.is_lost():
+        if self._scratch.is_claimed and self._scratch.directory.is_lost():
             raise removed_error(str(self._scratch.directory.path))
-        self._recovery.start_afresh()
-        self._pool.unmap()
+        self._replacement.begin(column_bytes, frame_bytes)
         role = catalog.manifest.role
-        try:
-            if role == "store":
-                catalog.publish(replace(catalog.manifest, role="loading"))
-            yield
-            catalog.publish(replace(catalog.manifest, role=role, history=history.continued()))
-        except BaseException:
-            self._recovery.start_afresh()
-            raise
+        if role == "store":
+            catalog.publish(replace(catalog.manifest, role="loading"))
+        yield
+        catalog.publish(replace(catalog.manifest, role=role, history=history.continued()))
 
     def _fill(self, batches: Iterable[Batch], step_shape: Shape) -> None:
         """Write batches of flat rows end to end."""
@@ -281,6 +295,10 @@ def _column_bytes(saved: Manifest, shape: Shape) -> int:
     return math.prod(shape) * sum(column.row_bytes for column in columns)
 
 
+def _frame_bytes(shards: Iterable[ShardRecord]) -> int:
+    return sum(record.occupied_bytes(0) for record in shards)
+
+
 def _has_raw_frames(saved: Manifest) -> bool:
     return any(not each.compressed and saved.kinds[each.kind].plane_bytes for each in saved.shards)
 
@@ -292,7 +310,7 @@ def _resized(saved: Manifest, blank: Manifest, shape: Shape) -> Manifest:
         kind if kind.has_fixed_slots else sized(kind, planes_per_row(saved.columns, number), rows)
         for number, kind in enumerate(saved.kinds)
     )
-    columns = [replace(column, rows=rows, digest=None) for column in saved.columns]
+    columns = [replace(column, rows=rows, ram_offset=None, digest=None) for column in saved.columns]
     next_serial = max(saved.next_serial, blank.next_serial)
     resized = replace(blank, shape=shape, kinds=kinds, next_serial=next_serial)
     return resized.with_columns([*columns, checksums_column(rows)])

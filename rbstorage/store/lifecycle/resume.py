@@ -7,13 +7,12 @@ a kill or a power cut, and the next one keeps the same rows:
    the last write is finished, and dropped rows lose their checksums.
 2. The new manifest is synced. If there is more to do, its state says that the rows are in doubt,
    so that a later `resume` would go by their checksums alone.
-3. The kept rows are moved together, and the last row before each gap is marked.
+3. The kept rows are moved together. They keep their write numbers, which show where the gaps are.
 """
 
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -31,9 +30,8 @@ from rbstorage.snapshot import Left, Snapshot, Survivors, has_checksums
 from rbstorage.store.capacity.manager import SpaceManager
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.lifecycle.repacking import batches_of_moves
-from rbstorage.store.rows.allocation import ColumnAllocator
+from rbstorage.store.rows.allocation import ColumnAllocator, map_rows
 from rbstorage.store.rows.assigning import set_rows, zero_rows
-from rbstorage.store.rows.mappings import ColumnMappings
 from rbstorage.store.rows.table import Table
 from rbstorage.store.scratch.directory import ScratchDirectory
 from rbstorage.system import io, process
@@ -43,15 +41,6 @@ from rbstorage.units import format_size
 _MOST_BATCH_BYTES = 2**25
 # Without room for a redo record, a kill costs one batch, so there are at least this many.
 _FEWEST_UNRECORDED_BATCHES = 256
-
-
-class RowMarks(NamedTuple):
-    """The columns that have a meaning to the buffer, and must follow what happens to the rows."""
-
-    # They are set on the last row before a gap.
-    end_flags: Sequence[Column]
-    # It holds the place of each row's time step in the ring.
-    place: Column | None
 
 
 class Resumer:
@@ -106,7 +95,8 @@ class Resumer:
                     raise max_size_error(message, left.max_rows)
                 raise ValueError(message)
 
-    def take_up(self, found: Survivors, marks: RowMarks) -> None:
+    def take_up(self, found: Survivors, place: Column | None) -> None:
+        """`place` is the column that holds the place of each row's time step in the ring."""
         if self._scratch.is_claimed:
             raise RuntimeError("rbstorage.resume must come before the storage's first write.")
         try:
@@ -115,7 +105,7 @@ class Resumer:
                 manifest = self._mend(found)
             try:
                 self._take_over(found, manifest)
-                self._rearrange(found, marks)
+                self._rearrange(found, place)
             except BaseException:
                 self._abandon()  # It is half taken over. A new storage can try again.
                 raise
@@ -143,8 +133,7 @@ class Resumer:
             allocator = ColumnAllocator(manifest, budget, self._pool.tiers, unlisted_bytes=size)
             allocator.add(replace(manifest, checksums=checksums_column(manifest.max_rows)))
             manifest = allocator.manifest
-        mappings = ColumnMappings(self._pool.tiers, signal_fd=-1)
-        arrays = [mappings.map(column) for column in manifest.all_columns]
+        arrays = [map_rows(column, self._pool.tiers) for column in manifest.all_columns]
         for number, values in left.redo.values.items() if left.redo else ():
             set_rows(arrays[number], left.redo.rows, values, budget)  # type: ignore[union-attr]
         records, length = arrays[CHECKSUMS], left.length
@@ -162,7 +151,7 @@ class Resumer:
         return manifest
 
     def _leave_readers_their_columns(self, left: Snapshot) -> None:
-        """Where a reader's lock may not show, the columns are copied too, if there is room."""
+        """Where a reader's lock may not show, there is taken to be a reader."""
         directory, tiers = self._directory, self._pool.tiers
         allocator = ColumnAllocator(left.manifest, self._space.budget, tiers)
         columns = [column for column in left.manifest.columns if column.size]
@@ -172,14 +161,15 @@ class Resumer:
         # The locked one comes last, so that a later try would still see the readers.
         for column in reversed(columns):
             rows = tiers.map(column, writable=False)[: left.tally.length * column.row_bytes]
-            if allocator.rewrite(column, rows):
-                directory.sync(column.name.partition("/")[0])
-            elif is_read:
+            if not allocator.rewrite(column, rows):
+                state = "is open" if is_read else "has no locks to tell whether it is open"
+                remedy = "Close the readers, or make room" if is_read else "Make room"
                 raise StorageFullError(
-                    f"{directory.path} is open in rbstorage.open, so it is resumed on a copy of "
+                    f"{directory.path} {state} in rbstorage.open, so it is resumed on a copy of "
                     f"its columns, and there is no room for the {format_size(column.size)} of "
-                    f"{show_key(column.field.key)}. Close the readers, or make room."
+                    f"{show_key(column.field.key)}. No row was changed. {remedy}."
                 )
+            directory.sync(column.name.partition("/")[0])
 
     def _take_over(self, found: Survivors, mended: Manifest) -> None:
         catalog, left = self._catalog, found.snapshot
@@ -194,7 +184,7 @@ class Resumer:
         )
         files.remove_backend_metadata(self._directory)
         self._space.budget.reservation.remove_file()
-        catalog.adopt_files(left.state.manifest_slot)
+        catalog.adopt_files()
         # A checkpoint or a reader may have any of the files, even that of a shard that is dropped.
         catalog.expect_links(serial_in(name) or 0 for name in files.shard_files(self._directory))
         # The count of commits skips past the redo record that is on disk.
@@ -206,13 +196,12 @@ class Resumer:
         catalog.sync()  # After a power cut it must not say that it is clean.
         self._pool.tiers.remove_unlisted()
 
-    def _rearrange(self, found: Survivors, marks: RowMarks) -> None:
+    def _rearrange(self, found: Survivors, place: Column | None) -> None:
         table, steps = self._table, found.steps
         if not found.is_as_left:
             if found.must_move:
-                self._move_together(found, marks.place)
+                self._move_together(found, place)
                 steps = np.arange(len(steps))
-            self._set_flags(self._rows_of(steps[found.before_gaps()]), marks.end_flags)
             table.end_doubt(found.kept_rows, last_step=int(steps[-1]) if len(steps) else -1)
         self._space.take_up_shards()
         self._space.barriers.take_up_rows()
@@ -240,8 +229,3 @@ class Resumer:
                     values[place.number].T[...] = rows // manifest.width
                 self._table.replace_durably(rows, values)
                 advance(batch_steps)
-
-    def _set_flags(self, rows: np.ndarray, flags: Sequence[Column]) -> None:
-        if len(rows) and flags:
-            ones = {c.number: np.ones((len(rows), *c.row_shape), c.dtype) for c in flags}
-            self._table.replace_durably(rows, ones)

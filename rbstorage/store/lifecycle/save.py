@@ -24,16 +24,16 @@ from rbstorage.format.shards.writing import final_copy
 from rbstorage.format.state import MAGIC, State, Tally, manifest_digest
 from rbstorage.format.versions import dump_manifest
 from rbstorage.options import Options
-from rbstorage.pool import Pool
+from rbstorage.pool import NoRoom, Pool
 from rbstorage.snapshot import Snapshot, pinned_bytes
 from rbstorage.space.footprint import bookkeeping_bytes
 from rbstorage.space.room import min_free_of
 from rbstorage.store.capacity.manager import SpaceManager
 from rbstorage.store.catalog import Catalog
-from rbstorage.store.lifecycle.save_room import RoomMaker
+from rbstorage.store.lock import StoreLock
 from rbstorage.store.rows.table import Table
 from rbstorage.system.directory import Directory
-from rbstorage.system.io import Piece
+from rbstorage.system.io import Bytes, Piece
 from rbstorage.terminal import progress_bar
 from rbstorage.units import format_size
 
@@ -45,8 +45,6 @@ class SaveRequest(NamedTuple):
     previous: Path
     # The volume must have room for these too, which the caller will write.
     other_bytes: int
-    # Whether `resume` could go on from the store.
-    is_resumable: bool
 
 
 class Saver:
@@ -58,13 +56,15 @@ class Saver:
         table: Table,
         pool: Pool,
         space: SpaceManager,
-        room_maker: RoomMaker,
+        lock: StoreLock,
         options: Options,
     ) -> None:
-        self._room_maker = room_maker
+        self._lock = lock
         self._catalog, self._table, self._pool, self._space = catalog, table, pool, space
         self._directory, self._options = pool.tiers.directory, options
         self.checkpoints: set[Path] = set()
+        # The count of commits when this process last saved to a directory.
+        self.saved_commits = -1
 
     def to_memory(self) -> dict[str, bytearray]:
         contents: dict[str, bytearray] = {}
@@ -95,11 +95,12 @@ class Saver:
             # A quota shows only when it is hit, and a long copy gives others time to fill the disk.
             target.reserve(RESERVATION_FILE, other_bytes)
             target.remove(RESERVATION_FILE)
+        self.saved_commits = self._table.tally.commits
 
     def _link_within_room(self, target: Directory, request: SaveRequest) -> dict[int, ShardRecord]:
         """As `_link_shards`, and raise unless the volume has room for the rest."""
         previous, min_free = request.previous, self._options.limits.min_free or 0
-        linked, outcome = self._link_shards(target, previous), "Nothing there was changed."
+        linked = self._link_shards(target, previous)
 
         def missing_bytes() -> int:
             size = self._bytes_to_copy(linked) + request.other_bytes
@@ -108,20 +109,28 @@ class Saver:
         if missing_bytes() > 0 and target.device() == self._directory.device():
             for record in linked.values():
                 target.remove(record.name)
-            self._room_maker.shrink_ring()
+            self._lock.change_while_held(self._shrink_ring)
             linked = self._link_shards(target, previous)
-            is_short = request.is_resumable and (missing := missing_bytes()) > 0
-            if is_short and self._room_maker.give_up(previous, missing):
-                outcome = "The previous one is gone, so only rbstorage.resume gets the rows back."
-                target.sync("")  # Some file systems show freed space only after a commit.
         if (missing := missing_bytes()) > 0:
             size = self._bytes_to_copy(linked) + request.other_bytes
+            spare = max(size - missing, 0)
             raise StorageFullError(
-                f"This checkpoint needs {format_size(size)} more, but {previous} has "
-                f"{format_size(max(size - missing, 0))} to spare. {outcome} Free some disk, or "
-                "save to another."
+                f"This checkpoint needs {format_size(size, beside=spare)} more, but {previous} has "
+                f"{format_size(spare, beside=size)} to spare. Nothing there was changed: a "
+                "checkpoint is removed only once the next is whole. Free some disk, or save to "
+                "another."
             )
         return linked
+
+    def _shrink_ring(self) -> None:
+        """Give up the ring's garbage, and what it has preallocated."""
+        shards = (record for record in self._catalog.manifest.shards if not record.in_ram)
+        statuses = {record.serial: self._directory.status(record.name) for record in shards}
+        # Compacting a shard that a checkpoint holds would only store its planes twice.
+        linked = {serial for serial, status in statuses.items() if status and status.st_nlink > 1}
+        self._space.budget.reservation.lend()
+        with contextlib.suppress(NoRoom):
+            self._space.drop_garbage(spared=linked)
 
     def _link_shards(self, target: Directory, previous: Path) -> dict[int, ShardRecord]:
         """Link what need not be copied: from the store itself, or from its previous checkpoint."""
@@ -161,7 +170,6 @@ class Saver:
 
     def _write(self, put: PutFile, linked: dict[int, ShardRecord]) -> None:
         """`linked` are the shards that are in place already."""
-        self._table.renew_after_views()
         manifest, tally = self._catalog.manifest, self._table.tally
         length = manifest.in_whole_steps(tally.length)
         shards = []
@@ -176,7 +184,7 @@ class Saver:
         for column, array in zip(manifest.all_columns, self._table.arrays, strict=True):
             column, digest = replace(column, rows=length, ram_offset=None), xxhash.xxh3_128()
             if column.size:
-                pieces = _copied_pieces(as_bytes(array[:length]), digest.update)
+                pieces = _hashed_pieces(as_bytes(array[:length]), digest.update)
                 put(column.name, itertools.chain(pieces, column.trailer))
             columns.append(replace(column, digest=digest.hexdigest()))
         saved = manifest.with_columns(columns)
@@ -209,15 +217,15 @@ class Saver:
             outcome = "move to RAM" if has_ram else "raise StorageFullError"
             warn(
                 f"The checkpoint keeps {format_size(linked_bytes)} of frames on disk after the "
-                f"buffer overwrites them, so the buffer will need {format_size(size)} more, but "
-                f"{self._directory.path} has {format_size(max(spare, 0))} to spare. It will "
+                f"buffer overwrites them, so the buffer will need "
+                f"{format_size(size, beside=spare)} more, but {self._directory.path} has "
+                f"{format_size(max(spare, 0), beside=size)} to spare. It will "
                 f"{outcome}. Save more often to the same path, or to another disk."
             )
 
 
-def _copied_pieces(data: np.ndarray, add_to_digest: Callable[[bytes], None]) -> Iterator[Piece]:
-    """Writes through a view take no lock, so the digest is of the very bytes that are saved."""
+def _hashed_pieces(data: np.ndarray, add_to_digest: Callable[[Bytes], None]) -> Iterator[Piece]:
     for offset in range(0, len(data), PIECE_BYTES):
-        piece = data[offset : offset + PIECE_BYTES].tobytes()
+        piece = data[offset : offset + PIECE_BYTES].data
         add_to_digest(piece)
         yield offset, [piece]

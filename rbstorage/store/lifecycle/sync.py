@@ -7,7 +7,6 @@ because `resume` checks each row: one that was being replaced meanwhile is eithe
 import contextlib
 import math
 import time
-from functools import partial
 
 from rbstorage.errors import CorruptStoreError, warn
 from rbstorage.format import files
@@ -22,14 +21,13 @@ from rbstorage.store.capacity.barriers import Barriers
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.lock import StoreLock
 from rbstorage.store.rows.table import Table
+from rbstorage.store.scratch.lease import TakenOverError
 from rbstorage.system.directory import Directory
 from rbstorage.system.held_directory import HeldDirectory
 from rbstorage.units import format_size
 
-# The share of `sync_every` that a background sync may spend on each of its two long jobs.
+# The share of `sync_every` that a background sync may spend on the digests of shards.
 _TIME_SHARE = 0.05
-# Between two pieces of work under the lock, so that a write that is waiting gets it.
-_PAUSE_SECONDS = 0.001
 
 
 class Syncer:
@@ -46,13 +44,12 @@ class Syncer:
     ) -> None:
         self._lock, self._directory, self._catalog = lock, directory, catalog
         self._table, self._barriers, self._options = table, barriers, options
-        # Where the background goes on renewing checksums.
-        self._next_row = 0
         self._has_warned = False
+        # What a background sync met, until a call of the user's raises it.
+        self.failure: Exception | None = None
 
     def sync(self) -> None:
         """Raises OSError."""
-        self._lock.hold(self._table.renew_after_views)
         manifest = self.flush(math.inf)
         if in_ram := sum(item.size for item in manifest.placed if item.ram_offset is not None):
             warn(
@@ -62,13 +59,18 @@ class Syncer:
             )
 
     def sync_in_background(self) -> None:
-        seconds = (self._options.sync_every or 0) * _TIME_SHARE
+        """It never raises, so that its thread lives to try again."""
+        try:
+            self._sync_or_warn()
+        except Exception as error:
+            # A store that is closed or taken over says so itself at the next call.
+            if not self._lock.is_closed and not isinstance(error, TakenOverError):
+                self.failure = error
+
+    def _sync_or_warn(self) -> None:
         try:
             if self._table.tally.columns:
-                self._renew_for(seconds)
-                self.flush(seconds)
-        except RuntimeError:
-            pass  # The store is closed or taken over, and its user hears of that.
+                self.flush((self._options.sync_every or 0) * _TIME_SHARE)
         except OSError as error:
             if not self._has_warned and not self._lock.is_closed:
                 self._has_warned = True
@@ -77,22 +79,19 @@ class Syncer:
                     "a power cut could cost rows of any age. Check the disk, and save a checkpoint."
                 )
 
-    def _renew_for(self, seconds: float) -> None:
-        """A ring that is too large for one go is done over several."""
-        while seconds > 0 and self._table.has_views:
-            started = time.monotonic()
-            self._next_row = self._lock.hold(partial(self._table.renew_piece, self._next_row))
-            if not self._next_row:
-                return
-            seconds -= time.monotonic() - started
-            time.sleep(_PAUSE_SECONDS)
+    def raise_failure(self) -> None:
+        """Raise, once, what a background sync met."""
+        failure, self.failure = self.failure, None
+        if failure is not None:
+            raise failure
 
     def flush(self, seconds_for_digests: float = 0) -> Manifest:
         """The part of a sync that writes to the disk. Returns the manifest that it began with."""
 
         def begin() -> tuple[Manifest, Directory]:
-            self._catalog.mend_schema_file()
-            self._catalog.persist()
+            if self._table.tally.columns:  # Otherwise the files may be an earlier run's.
+                self._catalog.mend_schema_file()
+                self._catalog.persist()
             self._barriers.promise_rows()
             return self._catalog.manifest, self._directory.duplicate()
 

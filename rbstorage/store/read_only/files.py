@@ -83,8 +83,3 @@ class MappedFiles:
 
     def for_child(self) -> process.OpenFiles:
         return process.OpenFiles.of(self._kept, self._token)
-
-    def close(self) -> None:
-        """The mappings, and with them the lock, go once no view uses them."""
-        self._token.close()
-        self.mapped, self._kept, self._locked = {}, {}, None

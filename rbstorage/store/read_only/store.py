@@ -8,25 +8,25 @@ The first time that a process reads some keys of a row, it checks their stored v
 """
 
 import functools
-import multiprocessing.context
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
 from rbstorage.format import files
+from rbstorage.format.durability.checksums import NUMBER, steps_before_gaps
 from rbstorage.format.manifest import Column, Manifest
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.pool import CheckedKindReader, PlaneReader, RowDecoder
 from rbstorage.snapshot import ChangedError, Finished, Stats, has_checksums, stats_of
-from rbstorage.store.lifecycle.resume import RowMarks
 from rbstorage.store.read_only.column_checks import ColumnChecks
 from rbstorage.store.read_only.files import MappedFiles
 from rbstorage.store.rows.indexing import flat_rows
-from rbstorage.store.rows.schema import Origin, Rows, Schema, View
+from rbstorage.store.rows.schema import Origin, Patch, RowCopy, Rows, Schema, View
 from rbstorage.store.rows.write import Write
 from rbstorage.system import memory, process
 from rbstorage.system.directory import Directory
@@ -35,7 +35,9 @@ from rbstorage.units import format_size
 # A save that swaps the directory while it is being opened costs one.
 _ATTEMPTS = 5
 
-MarksOf = Callable[[Sequence[Column]], RowMarks]
+T = TypeVar("T")
+# Finds the column that holds the place of each row's time step in the ring, if there is one.
+FindPlace = Callable[[Sequence[Column]], Column | None]
 
 
 @dataclass(frozen=True)
@@ -55,15 +57,16 @@ class _Metadata:
     redo: tuple[np.ndarray, Mapping[int, np.ndarray]]
     # The stored row for each row, or None if it is the same.
     moved_from: np.ndarray | None
-    # The rows whose next step is lost.
-    before_gaps: np.ndarray
-    marks: RowMarks
+    place: Column | None
+    # As `Finished.before_gaps`, for a store that was not closed. Otherwise None.
+    before_gaps: np.ndarray | None
+    patches: tuple[Patch, ...] = ()
 
 
 class ReadOnlyStore:
     """Threads can share it. A method that `Store` has too does the same here."""
 
-    has_schema, revision = True, 0
+    has_schema, is_in_call = True, False
 
     def __init__(self, metadata: _Metadata, parent: process.OpenFiles | None = None) -> None:
         self._metadata, manifest = metadata, metadata.manifest
@@ -74,8 +77,6 @@ class ReadOnlyStore:
         self._arrays: list[np.ndarray] | None = list(map(self._rows_of, manifest.columns))
 
         def open_shard(record: ShardRecord) -> tuple[np.ndarray, str]:
-            if record.name not in mapped_files.mapped:
-                raise _closed_error()
             return mapped_files.mapped[record.name], str(metadata.root / record.name)
 
         self._reader = PlaneReader(lambda: manifest, open_shard, str(self.root))
@@ -93,20 +94,25 @@ class ReadOnlyStore:
             for column in manifest.all_columns
             if column.size
         }
-        self._checks: ColumnChecks | None = ColumnChecks(self.root, manifest, written, self._reader)
+        self._checks = ColumnChecks(self.root, manifest, written, self._reader)
         # By the numbers of some columns, whether this process has checked each row in them.
         self._is_checked: dict[tuple[int, ...], np.ndarray] = defaultdict(
             functools.partial(np.zeros, self.length, bool)
         )
+        # By number, private copies of the columns that have patches.
+        self._patched: dict[int, np.ndarray] = {}
+        self._twin: Callable[[], ReadOnlyStore | None] = lambda: None
+        self._metadata, self.revision = replace(metadata, patches=()), 0
+        self.show_patched(metadata.patches)
 
     @classmethod
-    def open(cls, path: Path, marks_of: MarksOf) -> "ReadOnlyStore":
+    def open(cls, path: Path, find_place: FindPlace) -> "ReadOnlyStore":
         for _ in range(_ATTEMPTS - 1):
             try:
-                return cls(_metadata_of(Finished.find(path), marks_of))
+                return cls(_metadata_of(Finished.find(path), find_place))
             except ChangedError:
                 continue
-        return cls(_metadata_of(Finished.find(path), marks_of))
+        return cls(_metadata_of(Finished.find(path), find_place))
 
     def _stored(self, column: Column) -> np.ndarray:
         data = self._files.mapped[column.name][: column.rows * column.row_bytes]
@@ -120,15 +126,42 @@ class ReadOnlyStore:
         if column.number in values:
             array[redone] = values[column.number]
         array = array[: self.length] if metadata.moved_from is None else array[metadata.moved_from]
-        if column in metadata.marks.end_flags:
-            array[metadata.before_gaps] = 1
-        if column == metadata.marks.place and metadata.moved_from is not None:
+        if column == metadata.place and metadata.moved_from is not None:
             array.T[...] = np.arange(self.length) // self.schema.width
         return array
 
+    @property
+    def has_lost_rows(self) -> bool:
+        """Whether rows were found to be lost when the store was opened."""
+        return self._metadata.before_gaps is not None
+
+    def before_gaps(self) -> np.ndarray:
+        """As `Finished.before_gaps`."""
+        metadata, width = self._metadata, self.schema.width
+        if metadata.before_gaps is not None or metadata.manifest.checksums is None:
+            return np.zeros(0, np.int64) if metadata.before_gaps is None else metadata.before_gaps
+        numbers = self._stored(metadata.manifest.checksums)[: self.length, NUMBER].reshape(
+            -1, width
+        )
+        return steps_before_gaps(np.roll(numbers, -self.last_step - 1, axis=0), self.rows_written)
+
+    @property
+    def patches(self) -> tuple[Patch, ...]:
+        return self._metadata.patches
+
+    def show_patched(self, patches: Sequence[Patch]) -> None:
+        """Read the rows as if `patches` had been made. No file changes."""
+        for column, rows, values in (patch for patch in patches if len(patch.rows)):
+            (patched,) = self.read(slice(None), [column])
+            patched[rows] = values
+            self._patched[column.number] = patched
+            self._metadata = replace(
+                self._metadata, patches=(*self.patches, Patch(column, rows, values))
+            )
+            self.revision += 1
+
     def __reduce__(self) -> tuple[Any, ...]:
-        """Only for a child that is being started."""
-        multiprocessing.context.assert_spawning(self)
+        """For another process on this machine, which opens the files through this one."""
         self._columns()
         return type(self), (self._metadata, self._files.for_child())
 
@@ -164,9 +197,20 @@ class ReadOnlyStore:
     def _decode(
         self, rows: np.ndarray | slice, decoder: RowDecoder, threads: int
     ) -> list[np.ndarray]:
-        arrays, checks, numbers = self._arrays, self._checks, decoder.numbers
-        if arrays is None or checks is None:
-            raise _closed_error()
+        values = self._decode_stored(rows, decoder, threads)
+        for place, number in enumerate(decoder.numbers if self._patched else ()):
+            if number in self._patched:
+                values[place] = self._patched[number][rows].copy()
+        return values
+
+    def _decode_stored(
+        self, rows: np.ndarray | slice, decoder: RowDecoder, threads: int
+    ) -> list[np.ndarray]:
+        try:
+            reader, checked_reader, checks = self._reader, self._checked_reader, self._checks
+        except AttributeError:
+            raise _closed_error() from None
+        arrays, numbers = self._columns(), decoder.numbers
         if isinstance(rows, slice):
             stored = [arrays[number][rows].copy() for number in numbers]
         else:
@@ -175,13 +219,13 @@ class ReadOnlyStore:
         was_checked = is_checked[rows]
         checked_count = np.count_nonzero(was_checked)
         if checked_count == len(was_checked):
-            return decoder.prepare(stored, self._reader, threads)()
+            return decoder.prepare(stored, reader, threads)()
         new = np.arange(*rows.indices(self.length)) if isinstance(rows, slice) else rows
         copies = dict(zip(numbers, stored, strict=True))
         if checked_count:
             new, copies = new[~was_checked], {}
         try:
-            values = decoder.prepare(stored, self._checked_reader, threads)()
+            values = decoder.prepare(stored, checked_reader, threads)()
         finally:
             # It comes second because decoding fetches the shards' tables from the disk in one go.
             # If an altered id made the decoding fail, this names the file that is to blame.
@@ -190,7 +234,27 @@ class ReadOnlyStore:
         return values
 
     def view(self) -> View:
-        return View(self.schema, self.length, self._columns(), Origin(self.schema.identity, 0), 0)
+        self._columns()
+        return View(self.schema, self.length, Origin(self.schema.identity, 0), 0)
+
+    def exclusively(self, action: Callable[[], T]) -> T:
+        return action()
+
+    def borrow(self, column: Column, rows: slice, origin: Origin) -> tuple[np.ndarray, int]:
+        array = self._columns()[column.number]
+        if not self._is_checked[column.number,][rows].all():
+            self.read(rows, [column])
+        return self._patched.get(column.number, array), 0
+
+    def copy_rows(self, rows: np.ndarray, column: Column, origin: Origin) -> RowCopy:
+        """The rows never change, so it is enough to keep the files open."""
+        self._columns()
+        twin = self._twin()
+        if twin is None:
+            twin = object.__new__(ReadOnlyStore)
+            vars(twin).update(vars(self))
+            self._twin = weakref.ref(twin)
+        return _PickedRows(twin, column, rows)
 
     def write(self, write: Write, origin: Origin | None = None) -> NoReturn:
         self.refuse_change()
@@ -205,17 +269,35 @@ class ReadOnlyStore:
         return self._metadata.stats
 
     def close(self) -> None:
-        self._arrays = self._checks = None
-        self._files.close()
-        self._reader.unmap()
-        self._checked_reader.unmap()
+        """The files are let go once no copy of rows needs them."""
+        self._arrays = None
+        for name in ("_files", "_reader", "_checked_reader", "_checks"):
+            vars(self).pop(name, None)
+
+
+class _PickedRows(NamedTuple):
+    """A `RowCopy` on a store that nobody closes."""
+
+    store: ReadOnlyStore
+    column: Column
+    rows: np.ndarray
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes
+
+    def read(self, rows: np.ndarray, threads: int) -> np.ndarray:
+        return self.store.read(self.rows[rows], [self.column], threads=threads)[0]
+
+    def select(self, rows: np.ndarray) -> "_PickedRows":
+        return self._replace(rows=self.rows[rows])
 
 
 def _closed_error() -> RuntimeError:
     return RuntimeError("This storage is closed. Call rbstorage.open again.")
 
 
-def _metadata_of(found: Finished, marks_of: MarksOf) -> _Metadata:
+def _metadata_of(found: Finished, find_place: FindPlace) -> _Metadata:
     snapshot, survivors, steps = found.snapshot, found.survivors, found.steps_oldest_first
     stored, moved_from = snapshot.manifest, None
     if survivors is not None and survivors.must_move:
@@ -232,11 +314,10 @@ def _metadata_of(found: Finished, marks_of: MarksOf) -> _Metadata:
     shape = (len(steps), *stored.shape[1:])
     manifest = replace(stored, shape=shape, shards=on_disk, checksums=checksums)
     if survivors is not None or not snapshot.is_clean:
-        # `Finished` has checked the columns already. Once rows are moved or marked they fit neither
+        # `Finished` has checked the columns already. Once rows are moved they fit neither
         # a digest nor a checksum, so both are dropped.
         manifest = manifest.with_columns(replace(c, digest=None) for c in manifest.columns)
     rows, redo = manifest.max_rows, snapshot.redo
-    before_gaps = steps[found.before_gaps][:, None] * stored.width + np.arange(stored.width)
     return _Metadata(
         found.root,
         found.state,
@@ -253,8 +334,8 @@ def _metadata_of(found: Finished, marks_of: MarksOf) -> _Metadata:
         ),
         redo=(redo.rows, redo.values) if redo else (np.zeros(0, np.int64), {}),
         moved_from=moved_from,
-        before_gaps=before_gaps.reshape(-1),
-        marks=marks_of(manifest.columns),
+        place=find_place(manifest.columns),
+        before_gaps=None if survivors is None else found.before_gaps,
     )
 
 

@@ -20,6 +20,15 @@ from rbstorage.store.capacity.budget import Budget
 from rbstorage.units import round_up
 
 
+def map_rows(column: Column, tiers: Tiers) -> np.ndarray:
+    """A writable array on the column, with one row for each row of the ring."""
+    shape = (column.rows, *column.row_shape)
+    if not column.size:
+        return np.zeros(shape, column.dtype)
+    data = tiers.map(column, writable=True)
+    return data[: column.rows * column.row_bytes].view(column.dtype).reshape(shape)
+
+
 def _tiers_for(new: Sequence[Column], spare: Room, block_bytes: int) -> list[Tier] | None:
     """The checksums give way to the keys: without them, a killed run can be resumed in place."""
     sizes = [column.size for column in new]
@@ -77,25 +86,13 @@ class ColumnAllocator:
         moved = self._columns[number] = self._allocate(self._in_ram(self._columns[number]))
         self._tiers.write(moved, [(0, [as_bytes(rows)])])
 
-    def freeze(self, written: Sequence[np.ndarray], *, is_viewed: bool) -> None:
-        """For closing: give each column a file that nobody will change, and record its digest.
-
-        `written` are the rows of each column. `is_viewed` if other processes have views of them.
-        """
-        is_any_exposed = False
+    def freeze(self, written: Sequence[np.ndarray]) -> None:
+        """For closing: move each column to the disk, and note the digest of its `written` rows."""
         for column, rows in zip(self._manifest.all_columns, written, strict=True):
-            is_exposed = False
-            if column.number == CHECKSUMS:
-                is_exposed = is_any_exposed  # `resume` renews them, and may be cut off doing so.
             if column.in_ram:
                 self._move_to_disk(column, rows)
-            elif is_viewed and column.kind is None and column.size and column.number != CHECKSUMS:
-                is_exposed = not self.rewrite(column, rows)
-            is_any_exposed |= is_exposed
-            column = self._columns[column.number]
-            stored = self._tiers.map(column, writable=False)[: rows.nbytes] if column.size else rows
-            digest = None if is_exposed else column_digest(stored)
-            self._columns[column.number] = replace(column, digest=digest)
+            number = column.number
+            self._columns[number] = replace(self._columns[number], digest=column_digest(rows))
 
     def _move_to_disk(self, column: Column, rows: np.ndarray) -> None:
         """The column stays in RAM if the disk has no room for it."""
@@ -109,7 +106,7 @@ class ColumnAllocator:
             self._columns[column.number] = moved
 
     def rewrite(self, column: Column, rows: np.ndarray) -> bool:
-        """Give a column on disk a new file, which no view maps. False if there is no room."""
+        """Give a column on disk a new file, which no reader maps. False if there is no room."""
         directory = self._tiers.directory
         try:
             self._budget.claim(DISK, column.size, use_reserve=True)

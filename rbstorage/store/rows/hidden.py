@@ -30,9 +30,9 @@ class HiddenRows:
     def mark(self, where: slice | np.ndarray, how: int) -> None:
         self._marks[where] = how
 
-    def forget(self, high: int) -> None:
+    def forget(self, where: slice | np.ndarray) -> None:
         if io.occupied_bytes(self._fd):
-            self._marks[:high] = PARTLY
+            self._marks[where] = PARTLY
 
     def unwritten(self, start: int, stop: int) -> np.ndarray:
         """The rows in that range that no writer has written."""

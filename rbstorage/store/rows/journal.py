@@ -120,6 +120,10 @@ class Journal:
             io.sync(self._fd)
         self._catalog.sync()
 
+    def forget_file(self) -> None:
+        """It is about to be moved away, with the rows that any record in it changes."""
+        self._own.place, self._own.file_bytes = NOWHERE, 0
+
     def adopt_file(self) -> None:
         """Go on with the space that an earlier run took."""
         self._own.file_bytes = self._directory.size(REDO_FILE) or 0

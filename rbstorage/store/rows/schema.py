@@ -1,10 +1,10 @@
 """What the table hands out: its schema, copies of rows, and views."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from rbstorage.format.manifest import Manifest
+from rbstorage.format.manifest import Column, Manifest
 from rbstorage.format.schema import Key
 from rbstorage.pool import RowDecoder
 from rbstorage.store.rows.plan import WritePlan
@@ -43,19 +43,44 @@ class Rows(NamedTuple):
     arrays: list[np.ndarray]
 
 
+class Patch(NamedTuple):
+    """New values for some distinct rows of an ordinary key."""
+
+    column: Column
+    rows: np.ndarray
+    values: np.ndarray
+
+
+class RowCopy(Protocol):
+    """Some rows of one key, unread. It outlasts any change to the store, and can be pickled."""
+
+    @property
+    def nbytes(self) -> int:
+        """About the size of its pickle."""
+
+    def read(self, rows: np.ndarray, threads: int) -> np.ndarray:
+        """`rows` count through the copy. Raises MemoryError."""
+
+    def select(self, rows: np.ndarray) -> "RowCopy": ...
+
+
 class Origin(NamedTuple):
     """It changes when a store is emptied or loaded, after which its row numbers mean other rows."""
 
     identity: str
-    times_emptied: int
+    times_emptied: int | None
+
+    @property
+    def of_any_rows(self) -> "Origin":
+        """One that outlasts emptying, as the values of ordinary keys do."""
+        return Origin(self.identity, None)
 
 
 class View(NamedTuple):
-    """The columns at their whole capacity, by number. `commits` changes with every write."""
+    """What a view needs to know of a store. `commits` changes with every write."""
 
     schema: Schema
     length: int
-    arrays: list[np.ndarray]
     origin: Origin
     commits: int
 

@@ -25,7 +25,7 @@ from rbstorage.pool import NoRoom, Pool
 from rbstorage.store.capacity.budget import Budget
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.control import Header
-from rbstorage.store.rows.allocation import ColumnAllocator
+from rbstorage.store.rows.allocation import ColumnAllocator, map_rows
 from rbstorage.store.rows.assigning import (
     assign_singly,
     assigner,
@@ -37,14 +37,11 @@ from rbstorage.store.rows.assigning import (
 from rbstorage.store.rows.checksums import Checksums
 from rbstorage.store.rows.hidden import BY_PATCH, BY_WRITER, PARTLY, HiddenRows
 from rbstorage.store.rows.journal import NOWHERE, Journal
-from rbstorage.store.rows.mappings import ColumnMappings
 from rbstorage.store.rows.notices import Notices, warn_of_ram
 from rbstorage.store.rows.schema import Origin, Schema, StaleViewError, View
-from rbstorage.store.rows.write import Write
+from rbstorage.store.rows.write import Before, Write
 
 _UNMAPPED = -1
-# Renewing the checksums of this much takes a fraction of a millisecond.
-_RENEWED_BYTES = 2**20
 
 
 class Table:
@@ -61,7 +58,6 @@ class Table:
         self._catalog, self._journal, self._budget = catalog, journal, budget
         self._tiers, self._reader = pool.tiers, pool.reader
         self.tally: Tally = header.table.tally
-        self._mappings = ColumnMappings(pool.tiers, hidden_rows_fd)
         self._notices = Notices(header.table.notices)
         self.unmap()
 
@@ -73,32 +69,13 @@ class Table:
         self.arrays: list[np.ndarray] = []
         self._checksums = Checksums((), (), self._reader)
         self._hidden = HiddenRows(self._hidden_fd, 0)
-        self._mappings.forget_unused()
-
-    def after_fork(self) -> None:
-        self.unmap()
-        self._mappings.after_fork()
-
-    def unmap_unless_viewed(self) -> bool:
-        """Drop the table's own mappings. Returns whether users' views keep any alive."""
-        self.unmap()
-        return self._mappings.are_alive
-
-    def detach_views(self, is_last: bool) -> None:
-        """On closing: writes to this process's views no longer reach the store.
-
-        Unless this process `is_last` to use the store, others may go on to reuse the arena.
-        """
-        self._mappings.detach_from_files(self._catalog.manifest)
-        if not is_last and not self._mappings.detach_from_arena(self._catalog.manifest):
-            self._catalog.retire_arena()
 
     def refresh(self) -> None:
         """Map the columns again if any process has added, moved or dropped some."""
         if self._epoch != self._own.epoch:
             self.unmap()
             manifest = self._catalog.manifest
-            self.arrays = [self._mappings.map(c, manifest.identity) for c in manifest.all_columns]
+            self.arrays = [map_rows(column, self._tiers) for column in manifest.all_columns]
             self._checksums = Checksums(manifest.columns, self.arrays, self._reader)
             self._hidden = HiddenRows(self._hidden_fd, manifest.max_rows)
             self.schema, self._epoch = Schema(manifest), self._own.epoch
@@ -123,21 +100,11 @@ class Table:
         return Origin(self.schema.identity, self._own.times_emptied)
 
     def check_origin(self, origin: Origin | None) -> None:
-        if origin is not None and origin != self._origin:
+        if origin is not None and origin not in (self._origin, self._origin.of_any_rows):
             raise StaleViewError
 
-    def view(self, *, copy: bool) -> View:
-        self._mappings.note_view()
-        if not copy and not self._own.has_views and self.tally.columns:
-            self._own.has_views = True
-            self._catalog.persist()
-        arrays = [array.copy() for array in self.arrays] if copy else self.arrays
-        return View(self.schema, self.tally.length, arrays, self._origin, self.tally.commits)
-
-    @property
-    def has_views(self) -> bool:
-        """Whether rows may have been edited in place."""
-        return bool(self._own.has_views)
+    def view(self) -> View:
+        return View(self.schema, self.tally.length, self._origin, self.tally.commits)
 
     def oldest_number(self) -> int:
         return int(self.arrays[CHECKSUMS][: self.tally.length, NUMBER].min())
@@ -193,8 +160,33 @@ class Table:
         finally:
             # No call here: Ctrl-C could strike after it, before the assignment.
             write.landed = self._recorded.place != NOWHERE or tally.commits == after.commits
-        own.revision += write.is_revision
+        own.revision += 1
         self._journal.clear()
+
+    def before(self, write: Write, upkeep: tuple[int, int]) -> Before:
+        values = {}
+        if self.overwrites(write):
+            numbers = (*range(len(self.arrays) - 1), CHECKSUMS)
+            values = {number: self.arrays[number].take(write.rows, axis=0) for number in numbers}
+        return Before(Tally.from_buffer_copy(self.tally), values, upkeep)
+
+    def undo(self, write: Write, before: Before) -> bool:
+        """False unless `write` was the last commit. Recovery must follow, to drop any new keys."""
+        if self.tally.commits != before.tally.commits + 1:
+            return False
+        # Without their checksums, rows do not count as written.
+        values = before.values or {CHECKSUMS: np.zeros((len(write.rows), 2), np.uint64)}
+        for number in values:
+            make_sure_of(self.arrays[number], write.where, self._budget)
+        after = Tally.from_buffer_copy(before.tally)
+        after.high, after.commits = self.tally.high, self.tally.commits + 1
+        self._catalog.require_persisted()
+        try:
+            self._journal.record(Change(self._catalog.state(after), write.rows, values, PARTLY))
+        finally:
+            write.landed = self._recorded.place == NOWHERE
+        self._hidden.forget(write.rows[write.rows >= after.length])
+        return True
 
     def _add_missing(self, values: dict[int, np.ndarray], row_count: int) -> None:
         missing = [column for column in self.schema.columns if column.number not in values]
@@ -309,30 +301,6 @@ class Table:
         self._checksums.number_in_place(rows, self.tally.rows_written + 1, {})
         return len(rows)
 
-    def renew(self, rows: slice | np.ndarray) -> None:
-        """Bring checksums up to date with edits in place. Only those that differ are written."""
-        records = self.arrays[CHECKSUMS]
-        true = self._checksums.copied_with_records(rows, {})[CHECKSUMS]
-        changed = np.flatnonzero((true != records[rows]).any(axis=1))
-        if len(changed):
-            where = changed + rows.start if isinstance(rows, slice) else rows[changed]
-            with contextlib.suppress(NoRoom):  # They would then be dropped after a power cut.
-                set_rows(records, where, true[changed], self._budget)
-
-    def renew_piece(self, start: int) -> int:
-        """Renew some rows from `start` on. Returns the next row, or 0 after the last."""
-        count = max(_RENEWED_BYTES // max(self.schema.stored_row_bytes, 1), 1)
-        stop = min(start + count, self.tally.length)
-        if start < stop:
-            self.renew(slice(start, stop))
-        return stop if stop < self.tally.length else 0
-
-    def renew_after_views(self) -> None:
-        """Renew every row, if any may have been edited in place."""
-        start = 0
-        while self.has_views and (start := self.renew_piece(start)):
-            pass
-
     def set_position(self, last_step: int, rows_written: int) -> None:
         self.tally.last_step, self.tally.rows_written = last_step, rows_written
 
@@ -342,7 +310,7 @@ class Table:
     def empty(self) -> bool:
         """Drop the rows. Returns whether their ids are gone too, so that no plane is in use."""
         own, tally = self._own, self.tally
-        self._hidden.forget(tally.high)
+        self._hidden.forget(slice(tally.high))
         own.times_emptied += 1
         own.tally = Tally(tally.columns, 0, tally.high, -1, 0, tally.commits + 1)
         self._notices.forget_rows()
@@ -358,15 +326,11 @@ class Table:
     def reset(self) -> None:
         """Drop the rows and the schema, and unlist every file."""
         own, catalog = self._own, self._catalog
-        HiddenRows(self._hidden_fd, catalog.manifest.max_rows).forget(self.tally.high)
+        HiddenRows(self._hidden_fd, catalog.manifest.max_rows).forget(slice(self.tally.high))
         self.unmap()
-        is_detached = self._mappings.detach_from_arena(catalog.manifest)
-        if not is_detached or self._mappings.others_have_views():
-            catalog.retire_arena()
         self._journal.discard()
         # A redo record applies if it is one commit ahead, so skip past the one on disk.
         own.tally = Tally(last_step=-1, commits=self.tally.commits + 2)
-        own.has_views = False
         self._notices.forget_keys()
         self._publish(replace(catalog.blank(), next_serial=catalog.manifest.next_serial))
 
@@ -419,13 +383,15 @@ class Table:
         tally.length, tally.high, tally.last_step = length, length, last_step
         self._journal.set_in_doubt(False)
 
+    def forget_journal(self) -> None:
+        self._journal.forget_file()
+
     def remove_journal(self) -> None:
         self._journal.remove_file()
 
     def freeze(self) -> None:
-        """For closing: give each column a file that nobody will change, and record its digest."""
-        self.renew_after_views()
+        """For closing: move the columns to the disk, and record their digests."""
         allocator = ColumnAllocator(self._catalog.manifest, self._budget, self._tiers)
         written = [array[: self.tally.length] for array in self.arrays]
-        allocator.freeze(written, is_viewed=self._mappings.others_have_views())
+        allocator.freeze(written)
         self._catalog.publish(allocator.manifest)

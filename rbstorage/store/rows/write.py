@@ -6,11 +6,22 @@ from typing import NamedTuple
 import numpy as np
 
 from rbstorage.format.schema import Batch, Leaf, mismatch
+from rbstorage.format.state import Tally
 from rbstorage.kernel import Allocate, Distinct, find_distinct, find_distinct_texts, new_bytes
 from rbstorage.store.rows.plan import WritePlan
 from rbstorage.store.rows.schema import Schema
 
 _FIELD, _VALUES = attrgetter("field"), attrgetter("values")
+
+
+class Before(NamedTuple):
+    """What it takes to undo a write."""
+
+    tally: Tally
+    # By column number, what its rows held. Empty if it replaced none.
+    values: dict[int, np.ndarray]
+    # How far compaction had got. Any more of it may free the planes that `values` refer to.
+    upkeep: tuple[int, int]
 
 
 class Write:
@@ -22,8 +33,9 @@ class Write:
 
     # The last row becomes the store's last step, from which a resumed writer goes on.
     moves_cursor = False
-    # torchrl counts a write through a view by itself.
-    is_revision = False
+    # If so, the store notes in `before` what the write replaces.
+    is_undoable = False
+    before: Before | None = None
     # Set once the write is certain to land, even if it then raises KeyboardInterrupt.
     landed = False
 

@@ -34,20 +34,45 @@ class ScratchDirectory:
         """Keep other runs out from here on, unless the block raises."""
         self.location.acquire()
         try:
+            files.put_back(self.directory)  # A run was killed while it replaced the store.
             yield
         except BaseException:
             self.location.release()
             raise
 
+    def has_earlier_store(self) -> bool:
+        """Whether an earlier run's rows are here. Raises unless this run may replace what is."""
+        with self.acquired():
+            BACKENDS[self._options.backend].check_directory(self.directory)
+            self.refuse_checkpoint()
+            if self.is_blank():
+                return False
+            if not (self._options.existsok or self.may_replace):
+                raise RuntimeError(
+                    f"{self.directory.path} holds the store of an earlier run. Call "
+                    "rbstorage.resume(rb) before the first write to go on with it, or pass "
+                    "existsok=True to overwrite it."
+                )
+        return True
+
     def claim(self) -> None:
         """Before the first write: make sure that the directory is ours alone, and empty."""
         if self._own.claimed:
             return
+        self.has_earlier_store()
         with self.acquired():
-            self._remove_earlier_store()
+            self.location.take()
+            files.remove_store(self.directory)
+        self.begin_blank()
+
+    def begin_blank(self) -> None:
+        """Claim a directory that has been taken and emptied."""
         self.mark_claimed()
         # On disk before any column, so that a killed first write is known to have left nothing.
         self._catalog.publish(self._catalog.manifest)
+
+    def unclaim(self) -> None:
+        self._own.claimed = self._has_joined = False
 
     def mark_claimed(self) -> None:
         self._own.lock_identity[:] = self.directory.lock_identity()
@@ -57,10 +82,12 @@ class ScratchDirectory:
 
     def join(self) -> None:
         """Before each use. It has more to do once in each process, after the claim."""
+        self._catalog.close_moved_files()
+        if not self._own.claimed:
+            self._has_joined = False
+            return
         if self._has_joined:
             self._lease.check()
-            return
-        if not self._own.claimed:
             return
         claimed = tuple(self._own.lock_identity)
         if self.directory.lock_identity() != claimed:
@@ -90,18 +117,6 @@ class ScratchDirectory:
     def after_fork(self) -> None:
         self._has_joined = False
 
-    def _remove_earlier_store(self) -> None:
-        BACKENDS[self._options.backend].check_directory(self.directory)
-        self.refuse_checkpoint()
-        if not (self._options.existsok or self.may_replace or self.is_blank()):
-            raise RuntimeError(
-                f"{self.directory.path} holds the store of an earlier run. Call "
-                "rbstorage.resume(rb) before the first write to go on with it, or pass "
-                "existsok=True to overwrite it."
-            )
-        self.location.take()
-        files.remove_store(self.directory)
-
     def is_blank(self) -> bool:
         """Whether no write ever landed here."""
         return is_blank(self.directory)
@@ -110,7 +125,7 @@ class ScratchDirectory:
         """Whether nobody holds the directory and it has no rows; if so, it is now acquired."""
         with contextlib.suppress(OSError):
             if self.directory.exists(LOCK_FILE) and self.location.try_acquire() and self.is_blank():
-                return not self._is_checkpoint()
+                return not self._is_checkpoint() and not files.has_previous(self.directory)
         return False
 
     def _is_checkpoint(self) -> bool:

@@ -13,7 +13,7 @@ import uuid
 from pathlib import Path
 from typing import NamedTuple
 
-from rbstorage.errors import StorageFullError
+from rbstorage.errors import StorageFullError, printable
 from rbstorage.format import files, owners
 from rbstorage.format.paths import LOCK_FILE, PRIVATE_DIR
 from rbstorage.options import Options
@@ -138,7 +138,7 @@ class Location:
         first, pause = heartbeat(), owners.HEARTBEAT_SECONDS / _LOOKS_PER_HEARTBEAT
         looks = math.ceil(owners.seconds_to_listen(self.directory.lock.fd) / pause)
         with progress_bar(
-            f"Waiting for a sign of life from {owner.process.host}", looks
+            f"Waiting for a sign of life from {printable(owner.process.host)}", looks
         ) as advance:
             for _ in range(looks):
                 time.sleep(pause)

@@ -3,7 +3,9 @@
 import functools
 
 import torch
+from torchrl.data import SliceSampler
 
+import rbstorage
 from tests.buffers import rows_of
 from tests.oracle import assert_same, steps
 
@@ -26,6 +28,12 @@ def transitions(numbers):
 
 def between(start, stop):
     return transitions(range(start, stop))
+
+
+def resume_for_slices(rb):
+    """Resume with a sampler that reads episodes, for which the gaps are marked."""
+    rb.set_sampler(SliceSampler(slice_len=2))
+    return rbstorage.resume(rb, truncate=False)
 
 
 def checked_steps(rb):

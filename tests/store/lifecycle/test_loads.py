@@ -23,7 +23,6 @@ from torchrl.data import (
 
 import rbstorage
 from rbstorage import CorruptStoreError, SafeMemmapStorage, StorageFullError, StorageWarning
-from rbstorage.store.capacity.manager import SpaceManager
 from rbstorage.store.lifecycle import load
 from tests.buffers import (
     ON_DISK,
@@ -355,17 +354,6 @@ def test_frames_past_the_disk_budget_load_into_ram(large):
         rb.loads(large)
     assert_holds(rb, range(300), shape=(64, 64))
     assert rb.storage.stats().disk_bytes <= 900_000
-
-
-def test_an_interrupted_load_leaves_an_empty_buffer_that_works(large, monkeypatch):
-    def interrupt(*arguments):
-        raise KeyboardInterrupt
-
-    rb = write(buffer(300), 0, 20)
-    monkeypatch.setattr(SpaceManager, "take_up_shards", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        rb.loads(large)
-    assert_holds(write(rb, 0, 5), range(5))
 
 
 def test_a_save_during_a_load_is_noticed(tmp_path, monkeypatch):

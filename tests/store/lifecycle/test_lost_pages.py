@@ -7,13 +7,12 @@ import pytest
 import torch
 from tensordict import NonTensorStack, TensorDict
 
-import rbstorage
 from rbstorage import CorruptStoreError
 from rbstorage.snapshot import Snapshot, verify
 from tests.buffers import ON_DISK, buffer, contents, rows_of, write
 from tests.oracle import assert_same
 from tests.runs import THOROUGH
-from tests.store.lifecycle.histories import between, checked_steps
+from tests.store.lifecycle.histories import between, checked_steps, resume_for_slices
 
 pytestmark = [
     pytest.mark.usefixtures("cleaned_up"),
@@ -65,7 +64,7 @@ def outcomes_of(states, root, rng, make_buffer, check):
             (copy / name).write_bytes(data)
         rb = make_buffer(copy)
         try:
-            rows = rbstorage.resume(rb, truncate=True)
+            rows = resume_for_slices(rb, truncate=True)
         except CorruptStoreError as error:
             assert str(copy) in str(error)
             outcomes["refused"] += 1

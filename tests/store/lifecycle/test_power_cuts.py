@@ -26,7 +26,7 @@ from rbstorage.store.capacity import maintenance
 from rbstorage.store.lifecycle import resume
 from rbstorage.system import libc, process
 from tests.buffers import ON_DISK, buffer, exit_code, fork
-from tests.store.lifecycle.histories import between, checked_steps, recording
+from tests.store.lifecycle.histories import between, checked_steps, recording, resume_for_slices
 from tests.volumes import MB, make_image, mounted
 
 pytestmark = [
@@ -136,7 +136,7 @@ def check_what_is_left(image, config, log):
     subprocess.run(["cp", "--sparse=always", image, image.with_name("check")], check=True)
     with mounted(image.with_name("check")) as root:
         with contextlib.closing((rb := buffer(MAX_SIZE, config, scratch_dir=root / "run")).storage):
-            rbstorage.resume(rb)
+            resume_for_slices(rb)
             held = checked_steps(rb)
         assert set(np.flatnonzero(log.synced).tolist()) <= set(held)
         if log.has_saved or (root / "saved").exists():

@@ -12,14 +12,22 @@ from torchrl.data import (
     PrioritizedSampler,
     PrioritizedSliceSampler,
     SliceSampler,
-    TensorDictMaxValueWriter,
     TensorDictReplayBuffer,
 )
 from torchrl.envs import ObservationNorm
 
 import rbstorage
 from rbstorage import CorruptStoreError, StorageWarning
-from tests.buffers import assert_holds, buffer, contents, killed_after, ring, rows_of, write
+from tests.buffers import (
+    OwnWriter,
+    assert_holds,
+    buffer,
+    contents,
+    killed_after,
+    ring,
+    rows_of,
+    write,
+)
 from tests.oracle import steps
 from tests.store.lifecycle.histories import between, checked_steps
 
@@ -142,10 +150,10 @@ def test_a_stock_checkpoint_competes_too(written, expected, run, saved):
 
 
 def test_a_writer_with_a_state_of_its_own_gets_the_checkpoint(run, saved):
-    rb = write(buffer(scratch_dir=run, writer=TensorDictMaxValueWriter("step")), 0, 20)
+    rb = write(buffer(scratch_dir=run, writer=OwnWriter()), 0, 20)
     rbstorage.save(rb, saved)
     write(rb, 20, 30).storage.close()
-    rb = buffer(scratch_dir=run, writer=TensorDictMaxValueWriter("step"))
+    rb = buffer(scratch_dir=run, writer=OwnWriter())
     assert rbstorage.resume(rb, saved) == 20
 
 
@@ -172,7 +180,7 @@ def test_rows_that_both_hold_get_their_priorities_back(spoilt, run, saved, capsy
         rbstorage.resume(rb := prioritized(), saved)
         kept = [step for step in range(56, 120) if step % 64 not in spoilt]
         assert priorities(rb) == {step: min(step, 99) / 2 for step in kept}
-        assert f"with the priorities of {sum(step < 100 for step in kept)} " in one_line(capsys)
+        assert f"state from {saved}" in one_line(capsys)
         rb.storage.close()
 
 
@@ -280,21 +288,17 @@ def test_truncate_keeps_slices_out_of_the_next_episode(truncate, source, key, ru
 
 @pytest.mark.parametrize("is_done", [False, True])
 @pytest.mark.parametrize("has_slices", [False, True])
-def test_by_default_only_slices_of_a_cut_episode_get_a_warning(has_slices, is_done, run):
+@pytest.mark.filterwarnings("error::rbstorage.StorageWarning")
+def test_by_default_a_cut_episode_is_ended_only_for_slices(has_slices, is_done, run):
     rb, rows = buffer(scratch_dir=run), between(0, 10)
     rows["next", "done"][-1] = is_done
     rb.extend(rows)
     rb.storage.close()
     rb = buffer(scratch_dir=run, sampler=SliceSampler(slice_len=2) if has_slices else None)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", StorageWarning)
-        rbstorage.resume(rb)
-    told = [
-        "truncate=True" in str(each.message) for each in caught if each.category is StorageWarning
-    ]
-    assert told == [True] * (has_slices and not is_done)
+    rbstorage.resume(rb)
     assert checked_steps(rb) == list(range(10))
-    assert not rb[:]["next", "truncated"].any()
+    truncated = rb[:]["next", "truncated"].flatten().tolist()
+    assert truncated == [False] * 9 + [has_slices and not is_done]
 
 
 def test_an_episode_that_has_ended_is_not_truncated(run):
@@ -368,10 +372,10 @@ def test_the_sound_rows_of_a_damaged_store_beat_an_old_checkpoint(is_closed, run
 
 
 def test_a_mistyped_path_does_not_cost_a_closed_store(run, saved):
-    write(buffer(scratch_dir=run, writer=TensorDictMaxValueWriter("step")), 0, 20).storage.close()
+    write(buffer(scratch_dir=run, writer=OwnWriter()), 0, 20).storage.close()
     before = contents(run)
     with pytest.raises(RuntimeError, match="no checkpoint at that path"):
-        rbstorage.resume(buffer(scratch_dir=run, writer=TensorDictMaxValueWriter("step")), saved)
+        rbstorage.resume(buffer(scratch_dir=run, writer=OwnWriter()), saved)
     assert contents(run) == before
 
 

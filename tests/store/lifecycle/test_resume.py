@@ -15,7 +15,6 @@ import torch
 from torchrl.data import (
     PrioritizedSampler,
     SliceSampler,
-    TensorDictMaxValueWriter,
 )
 
 import rbstorage
@@ -28,6 +27,7 @@ from rbstorage.store.writer import Writer
 from rbstorage.system import process
 from tests.buffers import (
     ON_DISK,
+    OwnWriter,
     assert_holds,
     buffer,
     contents,
@@ -43,7 +43,7 @@ from tests.buffers import (
 )
 from tests.injection import Intercepted, inject, real
 from tests.oracle import assert_same, assert_same_rows, reference, steps
-from tests.store.lifecycle.histories import between, checked_steps
+from tests.store.lifecycle.histories import between, checked_steps, resume_for_slices
 from tests.volumes import MB, fill, free, volume
 
 pytestmark = [
@@ -201,7 +201,7 @@ def test_rows_with_frames_in_ram_are_dropped_and_the_cuts_marked(ndim, config, m
         killed_after(script)
         rb = buffer(200 * width, scratch_dir=root, **options)
         with pytest.warns(StorageWarning, match="had frames only in RAM") as caught:
-            count = rbstorage.resume(rb)
+            count = resume_for_slices(rb)
         assert f"{200 * width - count} of the {200 * width} rows" in str(caught[0].message)
         rows = rows_of(rb)
         kept = rows["step"].reshape(-1, width)[:, 0]
@@ -305,7 +305,7 @@ def test_a_resumed_store_no_longer_counts_as_closed(boot, tmp_path, monkeypatch)
     spoil_steps(tmp_path, [2, 3, 15])
     monkeypatch.setattr(process, "boot_id", lambda: boot)
     with pytest.warns(StorageWarning, match="3 of the 64 rows .* fail their checksums"):
-        rbstorage.resume(rb := buffer(scratch_dir=tmp_path))
+        resume_for_slices(rb := buffer(scratch_dir=tmp_path))
     assert checked_steps(rb) == [*range(16, 66), *range(68, 79)]
     assert rb[:]["step"][rb[:]["next", "truncated"][:, 0]].tolist() == [65, 78]
 
@@ -376,13 +376,13 @@ def test_a_kill_at_any_point_of_resume_costs_no_row(tmp_path, monkeypatch):
 
         inject(monkeypatch, stand_in := DiesAtCall(number))
         Table._apply = apply_in_two_halves
-        rbstorage.resume(buffer(scratch_dir=tmp_path / "run"))
+        resume_for_slices(buffer(scratch_dir=tmp_path / "run"))
 
     for number in itertools.count(1):
         shutil.copytree(tmp_path / "left", tmp_path / "run")
         code = exit_code(fork(lambda number=number: script(number)))
         assert code in (0, -signal.SIGKILL)
-        rbstorage.resume(rb := buffer(scratch_dir=tmp_path / "run", auto_cleanup=True))
+        resume_for_slices(rb := buffer(scratch_dir=tmp_path / "run", auto_cleanup=True))
         assert checked_steps(rb) == [n for n in range(36, 100) if n not in (50, 64, 84, 85)]
         rb.storage.close()
         shutil.rmtree(tmp_path / "run")
@@ -416,7 +416,7 @@ def test_misuse_is_explained(tmp_path):
     with pytest.raises(RuntimeError, match="before the storage's first write"):
         rbstorage.resume(write(buffer(scratch_dir=tmp_path / "a"), 0, 1))
     with pytest.raises(TypeError, match=r"rbstorage\.save"):
-        rbstorage.resume(buffer(scratch_dir=tmp_path, writer=TensorDictMaxValueWriter("step")))
+        rbstorage.resume(buffer(scratch_dir=tmp_path, writer=OwnWriter()))
 
 
 @pytest.mark.parametrize("ended_after", ENDINGS)

@@ -15,7 +15,7 @@ import rbstorage
 from rbstorage import SafeMemmapStorage, StorageWarning
 from rbstorage.format.shards import salvage
 from rbstorage.store.capacity import maintenance
-from tests.buffers import assert_holds, buffer, killed_after, ring, rows_of, write
+from tests.buffers import assert_holds, buffer, killed_after, ring, write
 from tests.injection import failure
 from tests.oracle import assert_same_rows, reference
 from tests.runs import noise
@@ -160,6 +160,8 @@ EDITS = {
     "set_at_": lambda rb: rb.set_at_("step", torch.tensor([-1, -2]), torch.tensor([5, -1])),
     "set_at_, by keyword": lambda rb: rb.set_at_("step", torch.tensor(-1), index=slice(3, 6)),
     "update_": lambda rb: rb.update_({"next": {"reward": torch.ones(40, 1)}}),
+    "through a view": lambda rb: rb.storage[:]["step"].__setitem__(7, -1),
+    "in place": lambda rb: rb[:]["next", "reward"][::3].mul_(2),
     "assignment": lambda rb: rb.__setitem__(3, rb[20]),
     "frames": lambda rb: rb.set_("pixels", torch.ones(40, 4, 32, 32, dtype=torch.uint8)),
     "late key": lambda rb: rb.extend(between(40, 41).set("new", torch.ones(1, 3))),
@@ -171,22 +173,6 @@ EDITS = {
 def test_edits_renew_their_checksums(edit, tmp_path):
     edit(rb := write(buffer(scratch_dir=tmp_path / "run", sync_every=None), 0, 40))
     assert_same_rows(copy_of(tmp_path / "run"), rb)
-
-
-@pytest.mark.parametrize("renewal", ["sync", "save", "background", "close"])
-def test_an_edit_through_a_view_is_in_doubt_until_the_next(renewal, tmp_path):
-    root = tmp_path / "run"
-    rb = write(buffer(scratch_dir=root, sync_every=None), 0, 40)
-    rb.storage[:]["step"][7] = -1
-    with pytest.warns(StorageWarning, match="1 of the 40 rows"):
-        assert len(copy_of(root)) == 39
-    {
-        "sync": rb.storage.sync,
-        "save": lambda: rbstorage.save(rb, tmp_path / "saved"),
-        "background": lambda: rb.storage._store._syncer._renew_for(1),
-        "close": rb.storage.close,
-    }[renewal]()
-    assert rows_of(copy_of(root))["step"][6:9].tolist() == [6, -1, 8]
 
 
 def test_after_a_mere_kill_an_edit_through_a_view_is_kept_and_gets_its_checksum(tmp_path):

@@ -6,8 +6,7 @@ import torch
 import rbstorage
 from rbstorage.pool import Pool
 from rbstorage.store.rows.journal import Journal
-from rbstorage.system.directory import Directory
-from tests.buffers import buffer, rows_of, write
+from tests.buffers import buffer, rows_of
 from tests.oracle import CONFIGS, assert_same, steps
 
 pytestmark = [
@@ -48,13 +47,3 @@ def test_the_redo_record_has_the_values_that_are_stored(monkeypatch):
     once_before(monkeypatch, Journal, "record", lambda: data["state"].fill_(1))
     rb.extend(data)
     assert not rows_of(rb)["state"].any()
-
-
-def test_a_view_that_is_written_during_a_save_leaves_the_checkpoint_whole(tmp_path, monkeypatch):
-    rb, create = write(buffer(), 0, 20), Directory.create
-    reward = rb[:]["next", "reward"]
-    monkeypatch.setattr(Directory, "create", lambda *given: (reward.add_(1), create(*given)))
-    rbstorage.save(rb, tmp_path / "saved")
-    monkeypatch.undo()
-    (loaded := buffer()).loads(tmp_path / "saved")
-    assert_same(rows_of(loaded)["pixels"], steps(0, 20)["pixels"])

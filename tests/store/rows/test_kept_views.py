@@ -35,6 +35,11 @@ def in_a_worker(action):
     return lambda: os.write(say_go, b"!") and exit_code(pid)
 
 
+def assert_refuses_edits(view):
+    with pytest.raises(RuntimeError, match=r"emptied or loaded|is closed"):
+        view.fill_(-1)
+
+
 @pytest.mark.parametrize("config", ["raw", "zarr-raw", "ram-raw"])
 @pytest.mark.parametrize("has_worker", [False, True])
 def test_a_load_gives_no_view_another_keys_values(has_worker, config, tmp_path):
@@ -43,14 +48,15 @@ def test_a_load_gives_no_view_another_keys_values(has_worker, config, tmp_path):
     reward = rb[:]["reward"]
 
     def use_view():
-        assert reward.unique().tolist() in ([1.0], [0.0] if config == "ram-raw" else None)
-        reward.fill_(-1)
+        with pytest.raises(RuntimeError, match="emptied or loaded"):
+            reward.unique()
+        assert_refuses_edits(reward)
 
     finish = in_a_worker(use_view) if has_worker else lambda: 0
     rb.loads(tmp_path / "saved")
     assert reward.unique().tolist() == [1.0]
     assert finish() == 0
-    reward.fill_(-2)
+    assert_refuses_edits(reward)
     assert_values(rb, action=7.0, reward=2.0)
 
 
@@ -60,14 +66,14 @@ def test_no_view_changes_a_closed_store(has_worker, config, tmp_path):
     rb = filled(buffer(ROWS, config, scratch_dir=tmp_path), reward=1.0)
     earlier = rb[:]["reward"]
     later = filled(rb, reward=1.0, action=5.0)[:]["action"]
-    finish = in_a_worker(lambda: earlier.add_(1)) if has_worker else lambda: 0
+    finish = in_a_worker(lambda: assert_refuses_edits(earlier)) if has_worker else lambda: 0
     rb.storage.close()
     assert finish() == 0
-    earlier += 2
-    later += 2
-    assert later.unique().tolist() == [7.0]
+    assert_refuses_edits(later)
     rbstorage.resume(rb := buffer(ROWS, config, scratch_dir=tmp_path))
     assert_values(rb, reward=1.0, action=5.0)
+    filled(rb, reward=3.0, action=3.0)
+    assert (earlier.unique().tolist(), later.unique().tolist()) == ([1.0], [5.0])
 
 
 def test_a_worker_that_has_closed_keeps_its_view_apart(tmp_path):
@@ -80,7 +86,7 @@ def test_a_worker_that_has_closed_keeps_its_view_apart(tmp_path):
         rb.storage.close()
         os.write(say_closed, b"!"), os.read(loaded, 1)
         assert reward.unique().tolist() == [1.0]
-        reward.fill_(-1)
+        assert_refuses_edits(reward)
 
     pid = fork(worker)
     os.read(closed, 1)
