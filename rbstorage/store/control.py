@@ -257,7 +257,7 @@ class Control:
 
     def __init__(self, inherited: SharedFiles | None = None) -> None:
         fds = inherited or map(io.memory_file, SharedFiles._fields)
-        self._open_files = [io.OpenFile(fd) for fd in fds]
+        self._open_files = [io.OpenFile(int, fd) for fd in fds]
         self.files = SharedFiles(*(file.fd for file in self._open_files))
         if inherited is None:
             io.allocate(self.files.control, 0, HEADER_BYTES)

@@ -94,21 +94,13 @@ def _remove_leftovers(path: Path) -> None:
     _remove_tree(_set_aside(path))
 
 
-@contextlib.contextmanager
-def _opened(directory: Path) -> Iterator[int]:
-    fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
+def _opened(directory: Path) -> io.OpenFile:
+    return io.OpenFile(os.open, directory, os.O_RDONLY | os.O_DIRECTORY)
 
 
 def _sync(path: str | Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
+    with io.OpenFile(os.open, path, os.O_RDONLY) as fd:
         io.sync(fd)
-    finally:
-        os.close(fd)
 
 
 def _sync_tree(root: Path) -> None:

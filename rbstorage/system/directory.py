@@ -14,19 +14,6 @@ from rbstorage.system.io import OpenFile, Piece
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
-class _Opened:
-    """A file for the length of a `with` block. Closing it makes NFS report its errors."""
-
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
-
-    def __enter__(self) -> int:
-        return self._fd
-
-    def __exit__(self, *error: object) -> None:
-        os.close(self._fd)
-
-
 class Directory:
     """Whatever directory is at `path` at each call. A live store uses `HeldDirectory` instead.
 
@@ -46,11 +33,8 @@ class Directory:
         """The file as system calls name it, together with `dir_fd=self._fd`."""
         return f"{self.path}/{name}"
 
-    def _open(self, name: str, flags: int) -> int:
-        return os.open(self._at(name), flags, 0o666, dir_fd=self._fd)
-
-    def _opened(self, name: str, flags: int = os.O_RDONLY) -> _Opened:
-        return _Opened(self._open(name, flags))
+    def _open(self, name: str, flags: int = os.O_RDONLY) -> OpenFile:
+        return OpenFile(os.open, self._at(name), flags, 0o666, dir_fd=self._fd)
 
     def make_folder(self, folder: str) -> None:
         with contextlib.suppress(FileExistsError):
@@ -83,7 +67,7 @@ class Directory:
     def _entries(self, folder: str) -> list[tuple[str, bool]]:
         """Each name, and whether it is a folder and not a link to one."""
         try:
-            opened = self._opened(folder, os.O_RDONLY | os.O_DIRECTORY)
+            opened = self._open(folder, os.O_RDONLY | os.O_DIRECTORY)
         except _ABSENT:
             return []
         with opened as fd, os.scandir(fd) as entries:
@@ -97,22 +81,22 @@ class Directory:
 
     def open_to_read(self, name: str) -> OpenFile:
         # A named pipe must not make us wait.
-        return OpenFile(self._open(name, os.O_RDONLY | os.O_NONBLOCK))
+        return self._open(name, os.O_RDONLY | os.O_NONBLOCK)
 
     def open_to_write(self, name: str, *, create: bool = False) -> OpenFile:
-        return OpenFile(self._open(name, os.O_RDWR | (os.O_CREAT if create else 0)))
+        return self._open(name, os.O_RDWR | (os.O_CREAT if create else 0))
 
     def read(self, name: str, offset: int, size: int) -> bytes:
-        with self._opened(name) as fd:
+        with self._open(name) as fd:
             return io.read_at(fd, offset, size)
 
     def map(self, name: str, size: int, *, writable: bool) -> np.ndarray:
-        with self._opened(name, os.O_RDWR if writable else os.O_RDONLY) as fd:
+        with self._open(name, os.O_RDWR if writable else os.O_RDONLY) as fd:
             return mmap.map_range(fd, 0, size, writable=writable)
 
     def write(self, name: str, pieces: Iterable[Piece]) -> None:
         """Write into a file that exists."""
-        with self._opened(name, os.O_WRONLY) as fd:
+        with self._open(name, os.O_WRONLY) as fd:
             io.write_pieces(fd, pieces)
 
     def create(self, name: str, pieces: Iterable[Piece], sparse_bytes: int = 0) -> None:
@@ -121,7 +105,7 @@ class Directory:
         self.remove(name)
         try:
             self._make_folder_for(name)
-            with self._opened(name, os.O_WRONLY | os.O_CREAT) as fd:
+            with self._open(name, os.O_WRONLY | os.O_CREAT) as fd:
                 io.write_pieces(fd, pieces)
                 if sparse_bytes:
                     # XFS allocates ahead of appends, but not inside a file.
@@ -138,19 +122,19 @@ class Directory:
 
     def reserve(self, name: str, size: int) -> None:
         """Make the file `size` bytes long with every block allocated, or leave it as it was."""
-        with self._opened(name, os.O_RDWR | os.O_CREAT) as fd:
+        with self._open(name, os.O_RDWR | os.O_CREAT) as fd:
             io.reserve(fd, size)
 
     def fill_holes(self, name: str, size: int) -> None:
-        with self._opened(name, os.O_RDWR) as fd:
+        with self._open(name, os.O_RDWR) as fd:
             io.fill_holes(fd, size)
 
     def truncate(self, name: str, size: int) -> None:
-        with self._opened(name, os.O_WRONLY) as fd:
+        with self._open(name, os.O_WRONLY) as fd:
             io.truncate(fd, size)
 
     def sync(self, name: str) -> None:
-        with self._opened(name) as fd:
+        with self._open(name) as fd:
             io.sync(fd)
 
     def sync_all(self, names: Iterable[str]) -> None:
@@ -162,13 +146,13 @@ class Directory:
     def is_locked(self, name: str) -> bool | None:
         """Whether any open file of that name has an `flock`; None if that cannot be told."""
         # NFS gives an exclusive lock only to a writer.
-        with contextlib.suppress(OSError), self._opened(name, os.O_RDWR) as fd:
+        with contextlib.suppress(OSError), self._open(name, os.O_RDWR) as fd:
             is_free = locks.try_flock(fd)
             return None if is_free is None else not is_free
         return None
 
     def start_writeback(self, name: str) -> None:
-        with self._opened(name) as fd:
+        with self._open(name) as fd:
             io.start_writeback(fd)
 
     def link(self, name: str, source: "Directory") -> bool:
@@ -196,7 +180,7 @@ class Directory:
         That empties the file for every name that it has, so the caller must know of no other.
         """
         try:
-            opened = self._opened(name, os.O_WRONLY | os.O_NOFOLLOW)
+            opened = self._open(name, os.O_WRONLY | os.O_NOFOLLOW)
         except OSError:
             self.remove(name)
             return

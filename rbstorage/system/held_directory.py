@@ -55,9 +55,9 @@ class HeldDirectory(Directory):
         """With `create`, make the directory and its lock file if they are missing."""
         if create:
             os.makedirs((path / lock_name).parent, exist_ok=True)
-        handle = OpenFile(os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+        handle = OpenFile(os.open, path, os.O_RDONLY | os.O_DIRECTORY)
         flags = os.O_RDWR | os.O_APPEND | (os.O_CREAT if create else os.O_NOFOLLOW | os.O_NONBLOCK)
-        lock = OpenFile(os.open(lock_name, flags, 0o666, dir_fd=handle.fd))
+        lock = OpenFile(os.open, lock_name, flags, 0o666, dir_fd=handle.fd)
         return cls(path, handle, lock_name, lock)
 
     def switch_to(self, other: "HeldDirectory") -> None:
@@ -73,7 +73,7 @@ class HeldDirectory(Directory):
 
     def duplicate(self) -> Directory:
         """The same directory, for another thread, which may still use it after `close`."""
-        return _OpenDirectory(self.path, OpenFile(os.dup(self.handle.fd)))
+        return _OpenDirectory(self.path, OpenFile(os.dup, self.handle.fd))
 
     def lock_identity(self) -> tuple[int, int]:
         status = os.fstat(self.lock.fd)

@@ -3,12 +3,14 @@
 import contextlib
 import errno
 import fcntl
+import functools
+import itertools
+import operator
 import os
 import struct
 import sys
 import tempfile
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rbstorage.system import libc
@@ -32,22 +34,36 @@ _FS_IOC_SETFLAGS, _FS_NOCOW_FL = 0x40086602, 0x00800000
 
 
 class OpenFile:
-    """A descriptor that is closed when this object is collected, if `close` has not been called."""
+    """The descriptor that `opener(*arguments)` returns. It is closed when this is collected.
 
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
-        self.close = weakref.finalize(self, _close, fd)
-        # Storages are closed at exit too, and need their files until then.
-        self.close.atexit = False
+    Ctrl-C strikes only in Python code. None runs between the system call and this object's knowing
+    of the descriptor, or in closing it, so an interruption leaks none.
+    """
+
+    def __init__(self, opener: Callable[..., int], *arguments: Any, **options: Any) -> None:
+        self._fds: list[Any] = [None]
+        self._close = functools.partial(list, map(os.close, iter(self._fds.pop, None)))
+        self._fds.extend(itertools.starmap(functools.partial(opener, **options), [arguments]))
+        self.fd: int = self._fds[1]
+
+    # For an object whose `__init__` was interrupted at once.
+    _close: Callable[[], Any] = tuple
+    __del__ = property(operator.attrgetter("_close"))
 
     @property
     def is_open(self) -> bool:
-        return self.close.alive
+        return len(self._fds) > 1
 
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._close()
 
-def _close(fd: int) -> None:
-    with contextlib.suppress(OSError):
-        os.close(fd)
+    def __enter__(self) -> int:
+        return self.fd
+
+    def __exit__(self, *error: object) -> None:
+        """Unlike `close`, it raises the errors that NFS reports only now."""
+        self._close()
 
 
 def is_disk_full(error: OSError) -> bool:
@@ -103,7 +119,8 @@ def append(fd: int, data: bytes) -> None:
 
 def flush(fd: int) -> None:
     """Have a network file system send what was written, and report its errors, as closing does."""
-    os.close(os.dup(fd))
+    with OpenFile(os.dup, fd):
+        pass
 
 
 def read_at(fd: int, offset: int, size: int) -> bytes:

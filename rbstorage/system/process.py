@@ -98,7 +98,7 @@ def new_token() -> OpenFile:
     """A file that no other can be mistaken for. Unlike a disk's, a pipe's inode is not reused."""
     reader, writer = os.pipe()
     os.close(writer)
-    return OpenFile(reader)
+    return OpenFile(int, reader)
 
 
 class OpenFiles(NamedTuple):
@@ -119,7 +119,7 @@ class OpenFiles(NamedTuple):
 
     def reopen(self, name: str) -> OpenFile:
         """It is the right file only if `are_still_open` says so afterwards."""
-        return OpenFile(os.open(self._link(self.fds[name]), os.O_RDONLY | os.O_NONBLOCK))
+        return OpenFile(os.open, self._link(self.fds[name]), os.O_RDONLY | os.O_NONBLOCK)
 
     def are_still_open(self) -> bool:
         return os.readlink(self._link(self.token_fd)) == f"pipe:[{self.token_inode}]"
@@ -136,7 +136,7 @@ def pack_descriptors(fds: Sequence[int]) -> OpenFile:
         while True:
             try:
                 socket.send_fds(sender, [b"."], fds)
-                return OpenFile(receiver.detach())
+                return OpenFile(receiver.detach)
             except OSError as error:
                 # Those that earlier children have yet to take count against the user's ulimit -n.
                 if error.errno != errno.ETOOMANYREFS:

@@ -19,7 +19,7 @@ from tests.oracle import assert_same, steps
 
 @pytest.fixture
 def fd(tmp_path):
-    file = io.OpenFile(os.open(tmp_path / "file", os.O_RDWR | os.O_CREAT))
+    file = io.OpenFile(os.open, tmp_path / "file", os.O_RDWR | os.O_CREAT)
     yield file.fd
     file.close()
 

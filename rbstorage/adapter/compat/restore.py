@@ -148,6 +148,8 @@ def _follow_writer(rb: Any, storage: StoreBacked, known: SavedSteps, *, is_as_sa
     writer = rb._writer
     if not writers.has_state_in_rows(writer):
         return
+    if isinstance(getattr(writer, "_rank_key", None), list):
+        writer._rank_key = tuple(writer._rank_key)  # torchrl leaves a nested key as JSON has it.
     if not is_as_saved:
         writers.continue_after_newest(writer, storage)
     if known.rows_written is None or writer._write_count == _NOT_SAVED:

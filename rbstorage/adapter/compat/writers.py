@@ -56,7 +56,9 @@ class WriteAttempt:
             self._undoers.append(samplers.undoer(rb._sampler, write.rows, write.high))
         last_cursor, generations = storage._last_cursor, getattr(storage, _GENERATIONS, None)
         self._undoers.append(lambda: setattr(storage, "_last_cursor", last_cursor))
-        if generations is not None:
+        if generations is None:
+            self._undoers.append(lambda: vars(storage).pop(_GENERATIONS, None))
+        else:
             steps = torch.from_numpy(write.rows // storage._width)
             steps = steps[steps < len(generations)]
             before = generations[steps]

@@ -83,7 +83,7 @@ class Location:
 
     @classmethod
     def inherit(cls, root: Path, descriptors: list[int], run: Run) -> "Location":
-        handle, lock = map(OpenFile, descriptors)
+        handle, lock = (OpenFile(int, fd) for fd in descriptors)
         return cls(HeldDirectory(root, handle, LOCK_FILE, lock), run, is_new=False)
 
     def reopened(self, *, create: bool) -> "Location":
