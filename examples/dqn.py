@@ -116,7 +116,7 @@ def main(argv: list[str] | None = None) -> None:
 
     with rbstorage.SafeMemmapStorage(args.max_size, scratch_dir=scratch_dir) as storage:
         buffer = TensorDictReplayBuffer(storage=storage)
-        rbstorage.resume(buffer, checkpoint, truncate=True)
+        rbstorage.resume(buffer, checkpoint)
         print(f"Starting at step {agent.steps:,} with {len(buffer):,} rows", flush=True)
 
         saved_at = agent.steps
