@@ -7,12 +7,14 @@ it if an end flag is set there, or if the trajectory id changes.
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rbstorage.adapter.compat import buffers, samplers
 from rbstorage.adapter.compat.buffers import EpisodeReader
-from rbstorage.errors import SchemaError
+from rbstorage.errors import SchemaError, warn
+from rbstorage.format.durability.checksums import NUMBER, steps_before_gaps
 from rbstorage.format.manifest import Column
 from rbstorage.format.schema import Key, show_key
 from rbstorage.store import Patch, Schema
@@ -30,6 +32,60 @@ class Cuts(NamedTuple):
     rows: np.ndarray
     # The places in that order of the steps that a cut follows.
     after: np.ndarray
+
+
+def readers_of(rb: Any) -> list[EpisodeReader]:
+    """Return those of every buffer on the storage of `rb`."""
+    others = (each for each in buffers.buffers_of(rb.storage) if each is not rb)
+    return [reader for each in (rb, *others) for reader in buffers.episode_readers(each)]
+
+
+def end_cut_episodes(rb: Any, truncate: bool | None) -> None:
+    """Mark the earlier cuts and, unless `truncate` is False, a new one after the last time step.
+
+    Unless `truncate` is True, rows change only if a buffer on the storage reads episodes. The store
+    remembers the new cut either way, for a reader that comes later.
+    """
+    storage, readers = rb.storage, readers_of(rb)
+    if not len(storage):
+        return
+    store, schema = storage._store, storage._store.schema
+    rows = np.arange(len(storage)).reshape(-1, schema.width)
+    rows = np.roll(rows, -(store.last_step + 1) * storage._is_full, axis=0)
+    numbers, restarts = store.records()[rows, NUMBER], store.restarts()
+    after = steps_before_gaps(numbers, store.rows_written, restarts)
+    if buffers.is_consuming(rb):  # It replaces any rows, so a missing number is no loss.
+        after = after[:0]
+    if truncate is not False:
+        _refuse_blind_readers(readers, schema)
+        after = np.union1d(after, [len(rows) - 1])
+    is_marked = len(after) and (readers or truncate)
+    patches = marks(schema, store.read, readers, Cuts(rows, after)) if is_marked else []
+    if truncate and not patches:
+        warn(
+            'truncate=True has nothing to mark: no ("next", "done") or "truncated" has one value '
+            "a row."
+        )
+    for column, marked_rows, values in patches:
+        store.patch_durably(marked_rows, {column: values})
+    if truncate is not False:
+        oldest = int(numbers.min())
+        kept = {int(numbers[-1, -1]), *(each for each in restarts if each >= oldest)}
+        store.set_restarts(tuple(sorted(kept)))
+    for each in buffers.buffers_of(storage):
+        samplers.forget_cached_episodes(each)
+        if truncate is not False:
+            samplers.end_stream(each.sampler)
+
+
+def _refuse_blind_readers(readers: Sequence[EpisodeReader], schema: Schema) -> None:
+    for reader in readers:
+        if not any(key in schema.by_key for key in (*reader.id_keys, *reader.flag_keys)):
+            raise SchemaError(
+                f"An episode was cut off, but {reader.name} reads no end flag and no id that the "
+                "rows have, so it would join that to the next. No row was changed. Give it such a "
+                "key. If the environments go on from where they were, pass truncate=False."
+            )
 
 
 def end_flags(columns: Sequence[Column]) -> list[Column]:
@@ -60,14 +116,15 @@ def marks(schema: Schema, read: Read, readers: Sequence[EpisodeReader], cuts: Cu
     done = [column for column in usual if column.field.key[-1] == "done"]
     ends = done or [*usual, *(scalars[k] for k in [("done",), ("terminated",)] if k in scalars)]
     unfinished = _unset(read, rows, ends, np.all if done else np.any) if usual else rows[:0]
-    patches = [_ones(column, unfinished) for column in usual]
+    # "done" comes last: after a kill between two patches, the next resume goes by it.
+    patches = [_ones(column, unfinished) for column in sorted(usual, key=done.__contains__)]
     # By column of ids, whether every id must be new to the next run, and not only the last.
     id_columns: dict[Column, bool] = {}
     for reader in readers:
         ids = next((scalars[key] for key in reader.id_keys if key in scalars), None)
         if ids is not None:
             id_columns[ids] = id_columns.get(ids, False) or reader.is_fragmented
-        reader.read_truncation_too([key for key in scalars if scalars[key] in usual])
+        reader.read_truncation_too(schema.by_key)
         flags = [scalars[key] for key in reader.flag_keys if key in scalars]
         if flags and not any(column in usual for column in flags):
             own = [column for column in flags if column.field.key[-1] != "terminated"]
@@ -120,10 +177,11 @@ def _spare_ids(column: Column) -> range:
 
 
 def _with_all_ids_spare(ids: np.ndarray, column: Column, after: np.ndarray) -> np.ndarray:
-    """A fragmented sampler joins equal ids wherever they lie. It sees a gap by the step count."""
-    if after[-1] != len(ids) - 1:
-        return ids
-    distinct, places = np.unique(ids, return_inverse=True)
+    """A fragmented sampler joins equal ids wherever they lie, so none may recur after a cut."""
+    stop = after[-1] + 1
+    places = np.unique(ids[:stop], return_inverse=True)[1].reshape(stop, -1)
+    places = places + after.searchsorted(np.arange(stop))[:, None] * ids.size
+    distinct, places = np.unique(places, return_inverse=True)
     spare = _spare_ids(column)[: len(distinct)]
     if len(spare) < len(distinct):
         raise SchemaError(
@@ -131,7 +189,7 @@ def _with_all_ids_spare(ids: np.ndarray, column: Column, after: np.ndarray) -> n
             f"{column.field.dtype} has only {len(spare):,} that the next run would not use "
             "at once. No row was changed. Store ids as int64, or pass truncate=False."
         )
-    return np.array(spare, ids.dtype)[places.reshape(ids.shape)]
+    return np.concatenate([np.array(spare, ids.dtype)[places.reshape(stop, -1)], ids[stop:]])
 
 
 def _with_new_ids_before_cuts(ids: np.ndarray, column: Column, after: np.ndarray) -> np.ndarray:

@@ -52,6 +52,8 @@ class ReadOnlyStorage(FinishedStoreBacked):
     def _show_rows_to(self, rb: Any) -> None:
         """Tell a new buffer's sampler of the rows, and of any gaps between them."""
         store, readers = self._store, buffers.episode_readers(rb)
+        for reader in readers:
+            reader.read_truncation_too(store.schema.by_key)
         rows = np.arange(store.length).reshape(-1, store.schema.width)
         rows = np.roll(rows, -store.last_step - 1, axis=0)
         if (readers or store.has_lost_rows) and len(after := store.before_gaps()):

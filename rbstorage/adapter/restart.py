@@ -11,7 +11,7 @@ import numpy as np
 
 from rbstorage.adapter.compat import buffers, restore, samplers, writers
 from rbstorage.adapter.compat.restore import ResumedRows, SavedSteps
-from rbstorage.adapter.episodes import Cuts, end_flags, marks
+from rbstorage.adapter.episodes import end_cut_episodes, end_flags, readers_of
 from rbstorage.adapter.stock import stock_numbers
 from rbstorage.adapter.storage import SafeMemmapStorage
 from rbstorage.adapter.tree import check_containers
@@ -20,7 +20,6 @@ from rbstorage.format.durability.checksums import (
     CHECKSUM,
     NUMBER,
     lead_in_latest_rows,
-    steps_before_gaps,
 )
 from rbstorage.format.history import History
 from rbstorage.format.paths import PRIVATE_DIR, SNAPSHOT_DIR, STOCK_METADATA
@@ -116,9 +115,10 @@ class Restart:
 
     def _load(self, checkpoint: Path) -> None:
         with self._store.replacing_earlier_store():
-            self._rb.loads(checkpoint)
+            restore.load_and_then(
+                self._rb, checkpoint, lambda: end_cut_episodes(self._rb, self._truncate)
+            )
             self._store.claim()  # A checkpoint of no rows has not done so.
-        end_cut_episodes(self._rb, self._truncate)
 
     def _take_up(self, found: Survivors | None, saved: "_SavedRows | None" = None) -> bool:
         """Returns whether the buffer has got its state from `saved`."""
@@ -162,47 +162,12 @@ class Restart:
         return True
 
 
-def _readers_of(rb: Any) -> list[buffers.EpisodeReader]:
-    others = (each for each in buffers.buffers_of(rb.storage) if each is not rb)
-    return [reader for each in (rb, *others) for reader in buffers.episode_readers(each)]
-
-
 def _changing_keys(rb: Any) -> set[Key]:
     """Those that a restart may change, beside the usual flags."""
     return {
         ("index",),
-        *(key for each in _readers_of(rb) for key in (*each.id_keys, *each.flag_keys)),
+        *(key for each in readers_of(rb) for key in (*each.id_keys, *each.flag_keys)),
     }
-
-
-def end_cut_episodes(rb: Any, truncate: bool | None) -> None:
-    """Mark the gaps and, unless `truncate` is False, the last time step as the end of an episode.
-
-    Unless `truncate` is True, that is done only if a buffer on the storage reads episodes.
-    """
-    storage, readers = rb.storage, _readers_of(rb)
-    if not len(storage) or not (readers or truncate):
-        return
-    store, schema = storage._store, storage._store.schema
-    rows = np.arange(len(storage)).reshape(-1, schema.width)
-    rows = np.roll(rows, -(store.last_step + 1) * storage._is_full, axis=0)
-    after = steps_before_gaps(store.records()[rows, NUMBER], store.rows_written)
-    if buffers.is_consuming(rb):  # It replaces any rows, so a missing number is no loss.
-        after = after[:0]
-    if truncate is not False:
-        after = np.union1d(after, [len(rows) - 1])
-    patches = marks(schema, store.read, readers, Cuts(rows, after)) if len(after) else []
-    if truncate and not patches:
-        warn(
-            'truncate=True has nothing to mark: no ("next", "done") or "truncated" has one value '
-            "a row."
-        )
-    for column, marked_rows, values in patches:
-        store.patch_durably(marked_rows, {column: values})
-    for each in buffers.buffers_of(storage):
-        samplers.forget_cached_episodes(each)
-        if truncate is not False:
-            samplers.end_stream(each.sampler)
 
 
 class _SavedRows:

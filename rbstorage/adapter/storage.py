@@ -1,7 +1,7 @@
 """`SafeMemmapStorage`: torchrl's storage interface on a store. Pickled storages name this module.
 
 The storage has no rows of its own. They are all in the store, which child processes share, and
-which stays open for as long as the storage or a lazy view of its frames is in use.
+which stays open for as long as the storage or a view of its rows is in use.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from rbstorage.adapter import state_dicts
 from rbstorage.adapter.checkpointer import Checkpointer
 from rbstorage.adapter.compat import buffer_methods, buffers, locks, restore, writers
 from rbstorage.adapter.compat.storage_attrs import StoreBacked
+from rbstorage.adapter.episodes import end_cut_episodes
 from rbstorage.adapter.indexing import as_coordinates
 from rbstorage.adapter.tree import pickle_classes, unpickle_classes
 from rbstorage.adapter.view import RowReader, StoreHandle
@@ -151,7 +152,12 @@ class SafeMemmapStorage(StoreBacked):
         return self._reader.handle.edit(action)
 
     def _keep_views(self) -> None:
+        self._store.raise_background_failure()  # Or copying the views would meet it, and drop it.
         self._reader.keep_views()
+
+    def _show_restarts(self, rb: Any) -> None:
+        if self.initialized and buffers.episode_readers(rb) and self._store.restarts():
+            end_cut_episodes(rb, truncate=False)
 
     def attach(self, buffer: Any) -> None:
         """Note a buffer that is built on this storage. torchrl calls it."""
@@ -315,8 +321,14 @@ class SafeMemmapStorage(StoreBacked):
             SafeMemmapStorage(closed, max_size=10)
         """
         self._store.refuse_to_lose_rows()
-        self._keep_views()
-        self._store.close()
+        self._close()
+
+    def _close(self, *, remove: bool = False) -> bool:
+        try:
+            self._keep_views()
+        finally:
+            is_removed = self._store.close(remove=remove)
+        return is_removed
 
     def cleanup(self) -> bool:
         """Close the storage, and remove its own files and no others.
@@ -330,8 +342,7 @@ class SafeMemmapStorage(StoreBacked):
             >>> storage.cleanup()
             True
         """
-        self._keep_views()
-        return self._store.close(remove=True)
+        return self._close(remove=True)
 
     def __enter__(self: _Storage) -> _Storage:
         return self
@@ -344,10 +355,8 @@ class SafeMemmapStorage(StoreBacked):
     ) -> None:
         if error is None:
             self.close()
-            return
-        # A refusal would hide the block's own error.
-        self._keep_views()
-        self._store.close()
+        else:
+            self._close()  # A refusal would hide the block's own error.
 
     def dumps(self, path: StrPath) -> None:
         """Save the rows alone. `rbstorage.save` saves a whole buffer.

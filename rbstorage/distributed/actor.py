@@ -19,7 +19,7 @@ from torchrl.data import PrioritizedSampler
 
 from rbstorage.adapter import SafeMemmapStorage, resume, save
 from rbstorage.adapter.compat import restore, sharding
-from rbstorage.adapter.restart import end_cut_episodes
+from rbstorage.adapter.episodes import end_cut_episodes
 from rbstorage.adapter.tree import to_tensor
 from rbstorage.distributed import batches, placement
 from rbstorage.distributed.placement import Node, SavedPart, checkpoints_in, saved_part, shard_path

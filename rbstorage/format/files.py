@@ -127,6 +127,7 @@ def set_aside(directory: Directory) -> None:
     for folder in _folders(directory):
         directory.remove_if_empty(folder)
     directory.move(MOVING_DIR, PREVIOUS_DIR)
+    directory.sync_all([PREVIOUS_DIR, PRIVATE_DIR, ""])  # Before new files take the old names.
 
 
 def has_previous(directory: Directory) -> bool:
@@ -154,6 +155,13 @@ def give_up_previous(directory: Directory) -> None:
         directory.move(PREVIOUS_DIR, GIVEN_UP_DIR)
         with contextlib.suppress(OSError):  # The next sync covers it too.
             directory.sync("")
+
+
+def take_back_previous(directory: Directory) -> bool:
+    """Undo `give_up_previous`, before `remove_previous` has begun. False if there was none."""
+    if is_there := directory.exists(GIVEN_UP_DIR):
+        directory.move(GIVEN_UP_DIR, PREVIOUS_DIR)
+    return is_there
 
 
 def remove_previous(directory: Directory) -> None:

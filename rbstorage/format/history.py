@@ -17,14 +17,16 @@ class History:
     # When the run that wrote this manifest took the rows up, in nanoseconds since 1970.
     started: int = 0
     times_emptied: int = 0
+    # The write number of the last row before each restart that began new episodes.
+    restarts: tuple[int, ...] = ()
 
     def continued(self) -> "History":
         """For a run that goes on from these rows. It counts as later even if its clock is slow."""
         started = max(time.time_ns(), self.started + 1)
-        return History(self.origin or uuid.uuid4().hex, started, self.times_emptied)
+        return replace(self, origin=self.origin or uuid.uuid4().hex, started=started)
 
     def emptied(self) -> "History":
-        return replace(self, times_emptied=self.times_emptied + 1)
+        return replace(self, times_emptied=self.times_emptied + 1, restarts=())
 
     def supersedes(self, other: "History") -> bool:
         """Whether a later run, or this one after emptying the buffer, has left `other` behind."""

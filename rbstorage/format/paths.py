@@ -26,6 +26,8 @@ TORCHRL_ENTRIES = frozenset(
     | {BUFFER_METADATA}
 )
 BUFFER_DIGESTS_FILE = "rbchecksums.json"
+# Beside that, while `rb.dumps` writes over the checkpoint.
+UNFINISHED_FILE = "rbunfinished"
 # Beside the store of each shard of a `ShardedReplayBuffer`, while that runs.
 WRITE_LOG_FILE = "rbwrites"
 # In the checkpoint of each shard.

@@ -4,6 +4,7 @@ That store is a checkpoint, what a run left behind, or even what a live run is w
 """
 
 from rbstorage.snapshot.buffer_files import (
+    begin_buffer_files,
     check_buffer_files,
     damaged_buffer_files,
     record_buffer_files,
@@ -42,6 +43,7 @@ __all__ = [
     "Snapshot",
     "Stats",
     "Survivors",
+    "begin_buffer_files",
     "bytes_to_check",
     "check_buffer_files",
     "check_still_finished",

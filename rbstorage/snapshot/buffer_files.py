@@ -5,6 +5,7 @@ of the storage's state files. If those differ, the storage was saved again witho
 then says nothing about the checkpoint.
 """
 
+import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,13 @@ import msgspec
 import xxhash
 
 from rbstorage.errors import CorruptStoreError, damage_error, fault_of
-from rbstorage.format.paths import BUFFER_DIGESTS_FILE, STATE_FILE, STOCK_METADATA, TORCHRL_ENTRIES
+from rbstorage.format.paths import (
+    BUFFER_DIGESTS_FILE,
+    STATE_FILE,
+    STOCK_METADATA,
+    TORCHRL_ENTRIES,
+    UNFINISHED_FILE,
+)
 from rbstorage.format.shards.shard import PIECE_BYTES
 from rbstorage.snapshot.discover import stores_below
 from rbstorage.snapshot.sources import Folder, damaged
@@ -51,12 +58,20 @@ def _state_digests(root: Path) -> dict[str, str]:
     return {name: _digest(Folder(Directory(root)), name) for name in names}
 
 
+def begin_buffer_files(root: Path) -> None:
+    """Before `rb.dumps` writes over a checkpoint: leave a sign, in case it is cut off."""
+    if paths.is_file(root / BUFFER_DIGESTS_FILE):
+        with contextlib.suppress(OSError):  # The storage then fails too, and says why.
+            Directory(root).create(UNFINISHED_FILE, [])
+
+
 def record_buffer_files(root: Path) -> None:
     """Call it once `rb.dumps` has written `root`."""
     folder, entries = Folder(Directory(root)), sorted(TORCHRL_ENTRIES - {_STORAGE})
     digests = {name: _digest(folder, name) for top in entries for name in _files_below(root, top)}
     text = json.dumps({"states": _state_digests(root), "files": digests}, indent=2)
     folder.directory.create(BUFFER_DIGESTS_FILE, [(0, [text.encode()])])
+    folder.directory.remove(UNFINISHED_FILE)
 
 
 def damaged_buffer_files(root: Path) -> Iterator[tuple[str, CorruptStoreError]]:
@@ -75,6 +90,9 @@ def damaged_buffer_files(root: Path) -> Iterator[tuple[str, CorruptStoreError]]:
         for name, digest in listed.files.items():
             if name not in present or _digest(folder, name) != digest:
                 yield name, damaged(folder, name, "its checksum does not match")
+    elif folder.size(UNFINISHED_FILE) is not None:
+        reason = "rb.dumps was cut off after it had replaced the rows, but not the other files"
+        yield BUFFER_DIGESTS_FILE, damaged(folder, BUFFER_DIGESTS_FILE, reason)
 
 
 def check_buffer_files(root: Path) -> None:

@@ -80,9 +80,17 @@ class Finished:
     def before_gaps(self) -> np.ndarray:
         """The positions in `steps_oldest_first` of those whose next step is lost."""
         if self.survivors is not None:
-            return steps_before_gaps(self.survivors.numbers, self.survivors.rows_written)
+            return steps_before_gaps(
+                self.survivors.numbers,
+                self.survivors.rows_written,
+                self.snapshot.manifest.history.restarts,
+            )
         numbers = stored_records(self.snapshot)[:, NUMBER].reshape(-1, self.snapshot.manifest.width)
-        return steps_before_gaps(numbers[self.steps_oldest_first], self.snapshot.tally.rows_written)
+        return steps_before_gaps(
+            numbers[self.steps_oldest_first],
+            self.snapshot.tally.rows_written,
+            self.snapshot.manifest.history.restarts,
+        )
 
 
 def refuse_if_live(root: Path) -> None:

@@ -19,6 +19,7 @@ import contextlib
 import uuid
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from rbstorage.format.durability.sync_files import fingerprint_of, pack_schema, schema_of
 from rbstorage.format.history import History
@@ -154,8 +155,8 @@ class Catalog:
         self._switch_to(replace(manifest, fingerprint=fingerprint))
         own.has_schema_file = bool(fingerprint)
 
-    def set_origin(self, origin: str) -> None:
-        self.publish(replace(self.manifest, history=replace(self.manifest.history, origin=origin)))
+    def set_history(self, **changes: Any) -> None:
+        self.publish(replace(self.manifest, history=replace(self.manifest.history, **changes)))
 
     def mend_schema_file(self) -> None:
         """Write it, if the last attempt failed or was cut off."""

@@ -80,9 +80,10 @@ class Replacement:
             scratch.begin_blank()
 
     def _is_kept_meanwhile(self, column_bytes: int, frame_bytes: int) -> bool:
-        """False if the new store fits only in the previous one's space, and may have that.
+        """Return whether the previous store can stay until the new one is whole.
 
-        It may if this run has no rows: the user has then asked to overwrite an earlier run's.
+        It goes first only if the new store fits in its space and not beside it, and this run has
+        no rows. The user has then asked to overwrite an earlier run's, and there is no other way.
         """
         budget, size = self._budget, column_bytes + frame_bytes
         budget.reservation.lend()
@@ -153,15 +154,22 @@ class Replacement:
             self._own.is_ending = True
             files.give_up_previous(self._directory)
 
-    def end(self) -> None:
+    def reverse(self) -> bool:
+        """After an `end` that `keeps_files`, have recovery put the earlier run's store back."""
+        if not files.take_back_previous(self._directory):
+            return False
+        self._own.previous = _EARLIER_RUN
+        return True
+
+    def end(self, *, keeps_files: bool = False) -> None:
         """Remove whichever store is not kept. It can be cut off and repeated."""
         own = self._own
         if not own.previous:
             return
         own.is_ending = self.is_kept
         if own.is_ending:
-            with contextlib.suppress(OSError):  # Closing tries again.
-                files.remove_previous(self._directory)
+            if not keeps_files:
+                self.remove_previous()
         elif own.previous == _THIS_RUN:
             self._put_back_own_store()
         elif own.previous == _EARLIER_RUN:
@@ -173,6 +181,10 @@ class Replacement:
         with contextlib.suppress(OSError):
             self._pool.tiers.free_arena_except(self._catalog.manifest.placed)
         own.previous, own.is_ending = 0, False
+
+    def remove_previous(self) -> None:
+        with contextlib.suppress(OSError):  # Closing tries again.
+            files.remove_previous(self._directory)
 
     def _put_back_own_store(self) -> None:
         own, catalog = self._own, self._catalog

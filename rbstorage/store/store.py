@@ -14,7 +14,6 @@ import numpy as np
 
 from rbstorage.errors import CorruptStoreError
 from rbstorage.format import files, owners
-from rbstorage.format.history import History
 from rbstorage.format.manifest import CHECKSUMS, Column
 from rbstorage.format.paths import PRIVATE_DIR
 from rbstorage.format.placement import DISK
@@ -178,13 +177,15 @@ class Store:
         return self._table.current_schema() or self._lock.hold(lambda: self._table.schema)
 
     @property
-    def history(self) -> History:
-        return self._lock.hold(lambda: self._catalog.manifest.history)
-
-    @property
     def is_in_call(self) -> bool:
         """Whether this thread is inside one of the store's calls, as a signal handler may be."""
         return self._lock.is_held_by_this_thread or self._readers.is_this_thread_reading
+
+    def _begin_outer_call(self) -> None:
+        """For what is never part of a sequence of calls, and so never borrows the lock."""
+        if self.is_in_call:
+            raise nested_call_error()
+        self._begin_call()
 
     def _begin_call(self) -> None:
         if self._readers.is_this_thread_reading:
@@ -228,6 +229,13 @@ class Store:
             with contextlib.suppress(OSError, RuntimeError):
                 self._lock.change(locked)
         return not write.landed
+
+    def remove_earlier_store(self) -> None:
+        """After a write that `has_replaced_store`, once it will not be undone."""
+        self._lock.hold(self._replacement.remove_previous)
+
+    def raise_background_failure(self) -> None:
+        self._syncer.raise_failure()
 
     def take(self, coordinates: Sequence[np.ndarray], threads: int = 1) -> Rows:
         """Copies of the written rows at integer `coordinates` along the ring's first axes."""
@@ -338,7 +346,7 @@ class Store:
 
     def sync(self) -> None:
         """Make the rows that are written so far survive a power cut."""
-        self._begin_call()
+        self._begin_outer_call()
         if self._lock.hold(lambda: self.has_files) and not self.options.is_temporary:
             self._syncer.sync()
 
@@ -376,12 +384,12 @@ class Store:
 
     def save(self, target: Path, request: SaveRequest) -> None:
         """Write a checkpoint into `target`, an empty directory."""
-        self._begin_call()
+        self._begin_outer_call()
         self._lock.hold(lambda: self._saver.to_directory(target, request))
 
     def save_to_memory(self) -> dict[str, bytearray]:
         """The files of a checkpoint, by name."""
-        self._begin_call()
+        self._begin_outer_call()
         return self._lock.hold(self._saver.to_memory)
 
     def track_checkpoint(self, path: Path) -> None:
@@ -458,7 +466,14 @@ class Store:
     def set_origin(self, origin: str) -> None:
         """Mark a claimed store, and its later checkpoints, as related to others. See `History`."""
         if self._catalog.manifest.history.origin != origin:
-            self._lock.change(lambda: self._catalog.set_origin(origin))
+            self._lock.change(lambda: self._catalog.set_history(origin=origin))
+
+    def restarts(self) -> tuple[int, ...]:
+        """As in `History`."""
+        return self._lock.hold(lambda: self._catalog.manifest.history.restarts)
+
+    def set_restarts(self, restarts: tuple[int, ...]) -> None:
+        self._lock.change(lambda: self._catalog.set_history(restarts=restarts))
 
     @contextlib.contextmanager
     def replacing_earlier_store(self) -> Iterator[None]:

@@ -58,7 +58,8 @@ class Writer:
             self._write(write, None)
 
         keep_if_done([replacement], fill, undo=lambda: setattr(write, "landed", False))
-        replacement.end()
+        write.has_replaced_store = write.is_undoable
+        replacement.end(keeps_files=write.is_undoable)
 
     def _write(self, write: Write, planes: Planes | None) -> None:
         table, space, count = self._table, self._space, len(write.rows)
@@ -89,6 +90,10 @@ class Writer:
         """Take back a write that has landed. False if anything has changed the store since."""
         if write.before is None or write.before.upkeep != self._upkeep_count():
             return False
+        is_last = self._table.tally.commits == write.before.tally.commits + 1
+        if write.has_replaced_store and is_last and self._replacement.reverse():
+            write.landed = False
+            return True
         try:
             return self._table.undo(write, write.before)
         except NoRoom:

@@ -9,7 +9,8 @@ from torchrl import data
 
 import rbstorage
 from rbstorage import SafeMemmapStorage, SchemaError
-from tests.buffers import killed_after, rows_of
+from rbstorage.store import Store
+from tests.buffers import die, exit_code, fork, killed_after, rows_of
 from tests.oracle import assert_same, skip_on_torchrl_0_13
 from tests.store.lifecycle.test_resume import spoil_steps
 
@@ -154,3 +155,87 @@ def test_a_cut_that_only_terminated_could_mark_is_refused(tmp_path):
         rbstorage.resume(buffer(tmp_path, parts))
     rbstorage.resume(rb := buffer(tmp_path, parts), truncate=False)
     assert_same(rows_of(rb).exclude("index"), written)
+
+
+@pytest.mark.parametrize("way", ["open", "loads"])
+def test_a_later_sampler_that_reads_only_terminated_sees_the_cut(way, tmp_path):
+    parts = slices(end_key=("next", "terminated"))
+    for run in range(2):
+        rbstorage.resume(rb := buffer(tmp_path / "run", parts))
+        rb.extend(rows(1000 * run, 10))
+        rbstorage.save(rb, tmp_path / "saved")
+        rb.storage.close()
+    if way == "open":
+        rb = rbstorage.open(tmp_path / "saved", **parts())
+    else:
+        (rb := buffer(None, parts)).loads(tmp_path / "saved")
+    assert_no_sample_jumps(rb)
+
+
+@NEW
+@pytest.mark.parametrize("source", ["store", "checkpoint"])
+def test_a_cut_that_no_key_could_mark_is_refused_and_changes_nothing(source, tmp_path):
+    with (rb := buffer(tmp_path / "run")).storage:
+        rb.extend(rows(0, 10))
+    if source == "checkpoint":
+        (rb := buffer(None)).extend(rows(0, 15))
+        rbstorage.save(rb, tmp_path / "saved")
+    with pytest.raises(SchemaError, match="Sequence reads no end flag"):
+        rbstorage.resume(
+            rb := buffer(tmp_path / "run", sequences(done_key=None)), tmp_path / "saved"
+        )
+    rb.storage.close()
+    assert_same(rows_of(rbstorage.open(tmp_path / "run")).exclude("index"), rows(0, 10))
+
+
+def test_a_resume_that_is_cut_off_between_two_marks_is_finished_by_the_next(tmp_path):
+    def resume_until_the_second_mark():
+        patch = Store.patch_durably
+        Store.patch_durably = lambda *arguments: [patch(*arguments), die()]
+        rbstorage.resume(buffer(tmp_path, parts))
+
+    parts = slices(end_key=("next", "truncated"))
+    with (rb := buffer(tmp_path)).storage:
+        rb.extend(rows(0, 10))
+    assert exit_code(fork(resume_until_the_second_mark)) < 0
+    rbstorage.resume(rb := buffer(tmp_path, parts))
+    rb.extend(rows(1000, 10))
+    assert_no_sample_jumps(rb)
+
+
+@pytest.mark.parametrize("parts", READERS[:3] + READERS[6:7])
+@pytest.mark.parametrize("way", ["resume", "open", "loads", "set_sampler", "second buffer"])
+def test_a_reader_that_comes_later_sees_the_restarts(parts, way, tmp_path):
+    for run in range(3):
+        rbstorage.resume(rb := buffer(tmp_path / "run"))
+        rb.extend(rows(1000 * run, 10))
+        if run < 2:
+            rb.storage.close()
+    assert not rows_of(rb)["next", "done"].any()
+    rbstorage.save(rb, tmp_path / "saved")
+    if way == "set_sampler":
+        rb.set_sampler(parts()["sampler"])
+    elif way == "second buffer":
+        rb = data.TensorDictReplayBuffer(storage=rb.storage, **parts())
+    elif way == "open":
+        rb = rbstorage.open(tmp_path / "saved", **parts())
+    elif way == "loads":
+        (rb := buffer(None, parts)).loads(tmp_path / "saved")
+    else:
+        rb.storage.close()
+        rbstorage.resume(rb := buffer(tmp_path / "run", parts), truncate=False)
+    assert_no_sample_jumps(rb)
+
+
+@NEW
+def test_a_next_state_is_not_rebuilt_from_another_run(tmp_path):
+    from torchrl.envs.transforms import NextStateReconstructor
+
+    for run in range(2):
+        rbstorage.resume(
+            rb := buffer(tmp_path, lambda: {"transform": NextStateReconstructor(["x"])})
+        )
+        rb.extend(rows(0, 4).exclude("step_count").set("x", 1000.0 * run + torch.arange(4)))
+        following = rb[torch.arange(len(rb))]["next", "x"]
+        rb.storage.close()
+    assert following.isnan().nonzero().flatten().tolist() == [3, 7]

@@ -76,9 +76,8 @@ def test_a_write_that_raises_after_the_storage_has_it_leaves_nothing(parts, writ
     with pytest.raises(LookupError):
         rb.extend(steps(500, 540).set("new", torch.ones(40)))
     assert (len(rb), rb.write_count) == (len(dense), dense.write_count)
-    if not isinstance(rb.sampler, getattr(data, "StreamingSliceSampler", ())) or written < 64:
-        for got, expected in zip(goes_on(rb), goes_on(dense), strict=True):
-            assert_same(got, expected)
+    for got, expected in zip(goes_on(rb), goes_on(dense), strict=True):
+        assert_same(got, expected)
     assert_same_rows(rb, dense)
 
 
@@ -246,11 +245,59 @@ def test_a_worker_that_dies_holding_the_lock_is_an_error(call, tmp_path, monkeyp
     assert_holds(rbstorage.open(tmp_path / "rows"), range(20))
 
 
+@NEW
+@pytest.mark.timeout(30)
+def test_a_worker_that_dies_waiting_for_rows_stops_nobody():
+    rb = write(data.TensorDictReplayBuffer(storage=SafeMemmapStorage(64), shared=True), 0, 2)
+    rb.empty()
+
+    def die_waiting():
+        time.sleep = lambda seconds: die()
+        rb.wait_until_sampleable(10)
+
+    assert exit_code(fork(die_waiting)) < 0
+    waiter = fork(lambda: rb.wait_until_sampleable(10))
+    assert_holds(write(rb, 0, 10), range(10))
+    assert exit_code(waiter) == 0
+
+
+def test_a_thread_does_not_wait_for_its_own_hold_on_a_shared_buffer(monkeypatch):
+    monkeypatch.setattr(locks, "_POLL_SECONDS", 0.01)
+    rb = write(data.TensorDictReplayBuffer(storage=SafeMemmapStorage(64), shared=True), 0, 2)
+    with rb._write_lock, pytest.raises(RuntimeError, match="inside one of its own calls"):
+        rb.sample(1)
+
+
+@NEW
+def test_a_write_that_one_member_of_an_ensemble_refuses_leaves_nothing():
+    first, second = write(buffer(), 0, 2), buffer()
+    second.extend(steps(0, 2).set("step", torch.ones(2, 3)))
+    both = data.ReplayBufferEnsemble(first, second, routing_key="action")
+    with pytest.raises(SchemaError):
+        both.extend(steps(2, 6).set("action", torch.tensor([0, 0, 1, 1])))
+    assert_holds(write(first, 2, 4), range(4))
+
+
+def test_an_edit_inside_another_is_refused_or_kept():
+    rb = write(buffer(), 0, 4)
+    rewards, counts, landed = rb[:]["next", "reward"].zero_(), rb[:]["step"].zero_(), []
+
+    def handler():
+        with contextlib.suppress(RuntimeError):
+            landed.append(counts.add_(1))
+
+    for number in itertools.count(1, 3):
+        if not at_call(number, handler, lambda: rewards.add_(1)):
+            break
+    assert 0 < len(landed) == counts[0] < rewards[0] == number // 3 + 1
+
+
 @pytest.mark.parametrize(
     ("met", "raised"),
     [(CorruptStoreError, CorruptStoreError), (ValueError, ValueError), (OSError, StorageWarning)],
 )
-def test_the_next_call_raises_what_a_background_sync_met(met, raised, tmp_path, monkeypatch):
+@pytest.mark.parametrize("call", ["write", "close"])
+def test_the_next_call_raises_what_a_background_sync_met(call, met, raised, tmp_path, monkeypatch):
     syncs = []
 
     def fail_once(directory):
@@ -259,11 +306,36 @@ def test_the_next_call_raises_what_a_background_sync_met(met, raised, tmp_path, 
             raise met("the disk")
 
     rb = write(buffer(scratch_dir=tmp_path, sync_every=0.01), 0, 5)
+    view = rb[:]
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         monkeypatch.setattr(files, "sync_store", fail_once)
         while len(syncs) < 2:
             time.sleep(0.01)
     with pytest.raises(raised, match="the disk"):
-        write(rb, 5, 10)
-    assert_holds(write(rb, 5, 10), range(10))
+        write(rb, 5, 10) if call == "write" else rb.storage.close()
+    if call == "write":
+        assert_holds(write(rb, 5, 10), range(10))
+    assert len(view) == 5
+
+
+def test_a_dumps_that_is_cut_off_over_a_checkpoint_is_not_loaded_as_whole(tmp_path, monkeypatch):
+    (rb := write(buffer(), 0, 10)).dumps(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(rb.sampler, "dumps", lambda path: interrupt())
+        write(rb, 10, 20).dumps(tmp_path)
+    with pytest.raises(CorruptStoreError, match="dumps was cut off"):
+        buffer().loads(tmp_path)
+    rb.dumps(tmp_path)
+    (loaded := buffer()).loads(tmp_path)
+    assert_holds(write(loaded, 20, 25), range(25))
+
+
+def test_an_interrupted_emptying_leaves_the_old_buffer_or_an_empty_one():
+    rb = write(buffer(), 0, 20)
+    for number in itertools.count(1, 5):
+        with contextlib.suppress(KeyboardInterrupt):
+            if not at_call(number, interrupt, rb.empty):
+                break
+        assert len(rb) == rb.write_count == rb.writer._cursor in (0, 20)
+        write(rb, len(rb), 20)

@@ -1,6 +1,7 @@
 """Wrappers around methods of torchrl's buffers and writers, for what has no hook.
 
 - A write that raises is undone, whether it raises before, in or after the storage's `set`.
+- A part that reads episodes is shown the cuts of earlier restarts, whenever it is added.
 - A call that arrives inside another is refused.
 - A load is all or nothing, and a save is of one moment. Both expand `~`, and keep checksums of
   torchrl's own files.
@@ -27,6 +28,7 @@ from rbstorage.errors import SchemaError
 from rbstorage.format.paths import SNAPSHOT_DIR
 from rbstorage.snapshot import (
     Contents,
+    begin_buffer_files,
     check_buffer_files,
     contents_of,
     no_checkpoint_error,
@@ -51,11 +53,17 @@ _IS_WRAPPER = "_wraps_for_rbstorage"
 def install() -> None:
     for kinds, names, wrap in (
         (_WRITERS, ("add", "extend", "write_at"), _attempting),
-        (_BUFFERS, ("add", "extend"), _undoing),
+        ((*_BUFFERS, data.ReplayBufferEnsemble), ("add", "extend"), _undoing),
+        (_BUFFERS[:1], ("empty",), _finishing),
         (_BUFFERS, ("add", "extend", "update_priority", "empty"), _refusing_nested),
-        (_BUFFERS[:1], ("sample", "state_dict"), _refusing_nested),
+        (
+            _BUFFERS[:1],
+            ("sample", "__getitem__", "update_if_present", "state_dict"),
+            _refusing_nested,
+        ),
         (_BUFFERS[:1], ("set_", "set_at_", "update_", "__setitem__"), _editing),
-        (_BUFFERS[:1], ("share", "set_storage"), _watching_the_lock),
+        (_BUFFERS[:1], ("__init__", "share", "set_storage", "set_sampler"), _noticing_parts),
+        (_BUFFERS[:1], ("append_transform", "insert_transform"), _noticing_parts),
         (_BUFFERS[:1], ("dumps",), _dumping),
         (_BUFFERS[:1], ("loads", "load_state_dict"), _loading),
     ):
@@ -110,19 +118,30 @@ def _attempting(method: Method, name: str) -> Method:
 
 def _undoing(method: Method, name: str) -> Method:
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(self.storage, StoreBacked) or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or not _our_storages(self):
             return method(self, *args, **kwargs)
-        outer = ATTEMPTS.is_in_buffer_call, ATTEMPTS.finished
+        outer_rb, outer = ATTEMPTS.buffer, ATTEMPTS.finished
+        finished: list[WriteAttempt] = []
         try:
-            ATTEMPTS.is_in_buffer_call, ATTEMPTS.finished = True, None
-            return method(self, *args, **kwargs)
+            ATTEMPTS.buffer, ATTEMPTS.finished = self, finished
+            result = method(self, *args, **kwargs)
         except BaseException:
-            if (attempt := ATTEMPTS.finished) is not None and attempt.write is not None:
-                with locks.locked([self]):
+            for attempt in reversed(finished):
+                with locks.locked(
+                    rb
+                    for rb in (self, *buffers.member_buffers(self))
+                    if rb._writer is attempt.writer
+                ):
                     attempt.roll_back()
             raise
         finally:
-            ATTEMPTS.is_in_buffer_call, ATTEMPTS.finished = outer
+            ATTEMPTS.buffer, ATTEMPTS.finished = outer_rb, outer
+        if outer_rb is self or any(self is each for each in buffers.member_buffers(outer_rb)):
+            outer += finished  # The call that this one is a part of may still fail.
+        else:
+            for attempt in finished:
+                attempt.settle()
+        return result
 
     return wrapper
 
@@ -163,7 +182,8 @@ def _dumping(method: Method, name: str) -> Method:
         if not _our_storages(self):
             return method(self, path, *args, **kwargs)
         with saving(self):
-            result = method(self, path := paths.expanded(path), *args, **kwargs)
+            begin_buffer_files(path := paths.expanded(path))
+            result = method(self, path, *args, **kwargs)
         record_buffer_files(path)
         return result
 
@@ -218,11 +238,24 @@ def _editing(method: Method, name: str) -> Method:
     return wrapper
 
 
-def _watching_the_lock(method: Method, name: str) -> Method:
+def _finishing(method: Method, name: str) -> Method:
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(self, *args, **kwargs)
+        except BaseException:
+            if _our_storages(self):
+                method(self, *args, **kwargs)  # Or the writer could be emptied, and not the rows.
+            raise
+
+    return wrapper
+
+
+def _noticing_parts(method: Method, name: str) -> Method:
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = method(self, *args, **kwargs)
-        if isinstance(vars(self).get("_storage"), StoreBacked):
+        if isinstance(storage := vars(self).get("_storage"), StoreBacked):
             locks.watch_write_lock(self)
+            storage._show_restarts(self)
         return result
 
     return wrapper

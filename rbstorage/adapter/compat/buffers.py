@@ -1,6 +1,6 @@
 """A replay buffer's private parts: its members, transforms and hooks, and what reads episodes."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -68,12 +68,14 @@ def has_ranking_writer(storage: Any) -> bool:
 
 
 class EpisodeReader:
-    """A sampler, sample unit or buffer whose samples depend on where episodes end."""
+    """A sampler, sample unit, transform or buffer whose samples depend on where episodes end."""
 
     def __init__(self, part: Any, flag_attribute: str) -> None:
         self._part, self._flag_attribute = part, flag_attribute
-        is_sampler = isinstance(part, SliceSampler)
-        self.id_keys = episode_keys(part)[0] if is_sampler else []
+        self.name, is_sampler = type(part).__name__, isinstance(part, SliceSampler)
+        self.id_keys = (
+            episode_keys(part)[0] if is_sampler else _as_tuples([getattr(part, "traj_key", None)])
+        )
         # Whether it leaves the flags alone if the rows have ids.
         self.prefers_ids = is_sampler and bool(part._fetch_traj)
         self.is_fragmented = bool(getattr(part, "fragmented", False))
@@ -83,12 +85,13 @@ class EpisodeReader:
         keys = getattr(self._part, "end_keys", None)
         return _as_tuples(keys or [getattr(self._part, self._flag_attribute, ("next", "done"))])
 
-    def read_truncation_too(self, usual: Sequence[Key]) -> None:
-        """If it reads only "terminated", which no cut may set, have it read one of `usual` too."""
+    def read_truncation_too(self, stored: Container[Key]) -> None:
+        """If it reads only "terminated", which no cut may set, have it read a flag beside it."""
         keys = self.flag_keys
         if not keys or any(key[-1] != "terminated" for key in keys):
             return
-        beside = sorted(key for key in usual if key[:-1] == keys[0][:-1])
+        usual = ((*keys[0][:-1], name) for name in ("done", "truncated"))
+        beside = [key for key in usual if key in stored and key != ("done",)]
         if beside and hasattr(self._part, "end_keys"):
             self._part.end_keys = tuple(map(unravel_key, (*keys, beside[0])))
         elif beside and beside[0][-1] == "done":
@@ -103,7 +106,10 @@ def episode_readers(rb: Any) -> list[EpisodeReader]:
         readers.append(EpisodeReader(unit, "done_key"))
     if hasattr(rb, "her_ratio"):
         readers.append(EpisodeReader(rb, "end_key"))
-    return readers
+    joining = (
+        each for each in rb._transform or () if type(each).__name__ == "NextStateReconstructor"
+    )
+    return [*readers, *(EpisodeReader(each, "done_key") for each in joining)]
 
 
 def episode_keys(sampler: Any) -> tuple[list[Key], list[Key]]:

@@ -11,7 +11,7 @@ from rbstorage.adapter.compat.buffers import buffers_of, member_buffers
 from rbstorage.store import nested_call_error
 from rbstorage.system import process
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS, _WAIT_SECONDS = 0.5, 0.002
 # A live process holds a counter, or a lock that it has not yet put its name to, for microseconds.
 _LONGEST_BRIEF_HOLD_SECONDS = 20
 
@@ -49,6 +49,8 @@ class WriteLock:
     def __enter__(self) -> None:
         named_at = time.monotonic()
         while not self._lock.acquire(timeout=_POLL_SECONDS):
+            if self._lock._semlock._is_mine():
+                raise nested_call_error()
             if holder := self._holder.value:
                 named_at = time.monotonic()
                 if not process.is_running(holder) and self._holder.value == holder:
@@ -62,9 +64,33 @@ class WriteLock:
         self._lock.release()
 
 
+class PolledCondition(WriteLock):
+    """A shared buffer's condition. That of multiprocessing waits for ever for a dead waiter.
+
+    torchrl tests its predicate again after each `wait`, so a short sleep will do.
+    """
+
+    def __exit__(self, *error: object) -> None:
+        if self._lock._semlock._count() == 1:
+            self._holder.value = 0
+        self._lock.release()
+
+    def wait(self, timeout: float | None = None) -> None:
+        try:
+            self.__exit__()
+            time.sleep(_WAIT_SECONDS if timeout is None else min(timeout, _WAIT_SECONDS))
+        finally:
+            self.__enter__()
+
+    def notify_all(self) -> None:
+        """Waiters wake by themselves."""
+
+
 def watch_write_lock(rb: Any) -> None:
     if getattr(rb, "shared", False) and not isinstance(rb._write_lock, WriteLock):
         rb._write_lock = WriteLock(rb._write_lock)
+        if hasattr(rb, "_readiness_condition"):
+            rb._readiness_condition = PolledCondition(rb._readiness_condition._lock)
 
 
 def _dead_holder_error(who: str) -> RuntimeError:

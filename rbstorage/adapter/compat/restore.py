@@ -21,6 +21,7 @@ from torchrl.data import RoundRobinWriter
 from rbstorage.adapter.compat import locks, samplers, writers
 from rbstorage.adapter.compat.buffers import (
     buffers_of,
+    episode_readers,
     index_column,
     is_consuming,
     member_buffers,
@@ -92,6 +93,7 @@ class _Load:
                 self.resumed.take_up()  # Last, since it cannot be undone.
             for storage, (records, generations) in zip(self.storages, before, strict=True):
                 self._follow(storage, records, generations)
+            _LAST_STEP.get()()
             return result
 
         def undo() -> None:
@@ -114,6 +116,9 @@ class _Load:
         storage._last_cursor = storage._last_cursor_index
         store.bump_revision()
         for rb in self.buffers_on(storage):
+            for reader in episode_readers(rb):
+                reader.read_truncation_too(store.schema.by_key)
+            storage._show_restarts(rb)
             known = saved if self.is_loading(rb) else unchanged
             _follow_writer(rb, storage, known, is_as_saved=self.is_loading(rb) and change is None)
             has_state = not any(rb._sampler is each for each in self.without_state)
@@ -126,6 +131,7 @@ class _Load:
                 _renumber_prefetched(rb, steps)
         if writers.generations_of(storage) is old_generations:
             saved = unchanged
+        # How often the ring has come round to each step since the state was saved.
         laps = (numbers - (saved.rows_written or 0) - 1) // storage.max_size + 1
         writers.count_rewrites(storage, np.where(saved.earlier == places, 0, laps.clip(1)))
 
@@ -133,6 +139,9 @@ class _Load:
 _CURRENT: contextvars.ContextVar[_Load | None] = contextvars.ContextVar("load", default=None)
 _RESUMED: contextvars.ContextVar[ResumedRows | None] = contextvars.ContextVar(
     "resumed", default=None
+)
+_LAST_STEP: contextvars.ContextVar[Callable[[], None]] = contextvars.ContextVar(
+    "last step", default=lambda: None
 )
 
 
@@ -318,6 +327,15 @@ def load_all_but_rows(rb: Any, checkpoint: Any, rows: ResumedRows) -> None:
             rb.loads(checkpoint)
     finally:
         _RESUMED.reset(token)
+
+
+def load_and_then(rb: Any, checkpoint: Any, last_step: Callable[[], None]) -> None:
+    """For `resume`: load a checkpoint. If `last_step` raises, the load is undone."""
+    token = _LAST_STEP.set(last_step)
+    try:
+        rb.loads(checkpoint)
+    finally:
+        _LAST_STEP.reset(token)
 
 
 def is_keeping_resumed_rows() -> bool:

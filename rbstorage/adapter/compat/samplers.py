@@ -5,6 +5,7 @@ time step that the storage has now, the step at which the sampler knew it, or `N
 """
 
 import collections
+import itertools
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -254,9 +255,17 @@ def undoer(sampler: Any, rows: np.ndarray, high: int) -> Callable[[], None] | No
         names = ("_pending_indices", "_pending_versions", "_last_traj", "_last_was_done")
         stream = {name: getattr(sampler, name) for name in names}
 
+        seen = torch.from_numpy(rows[rows < len(sampler._slot_versions)])
+        old_versions, old_count = sampler._slot_versions[seen], len(sampler._queued_slices)
+        # The slices that the write adds to a full queue push these out.
+        oldest = list(itertools.islice(sampler._queued_slices, len(rows)))
+
         def undo_slices() -> None:
-            queued = sampler._queued_slices
-            kept = (each for each in queued if not np.isin(each[0].numpy(), rows).any())
+            versions, queued = sampler._slot_versions, sampler._queued_slices
+            versions[torch.from_numpy(rows[rows < len(versions)])] = 0
+            versions[seen] = old_versions
+            kept = [each for each in queued if (each[1] <= versions[each[0]]).all()]
+            kept[:0] = oldest[: old_count - len(kept)]
             vars(sampler).update(stream, _queued_slices=collections.deque(kept))
 
         return undo_slices

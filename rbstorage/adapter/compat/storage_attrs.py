@@ -161,6 +161,10 @@ class StoreBacked(StoreReading):
         """Before a load: let the ordinary keys of this process's views stay readable."""
 
     @abc.abstractmethod
+    def _show_restarts(self, rb: Any) -> None:
+        """If `rb` reads episodes, mark the cuts of restarts at which no buffer did."""
+
+    @abc.abstractmethod
     def _check_before_write(self) -> None:
         """Raise if no write may start now."""
 

@@ -16,6 +16,7 @@ from torchrl.data.replay_buffers.utils import _reduce
 from rbstorage.adapter.compat import samplers
 from rbstorage.adapter.compat.buffers import buffers_of, is_consuming
 from rbstorage.adapter.compat.storage_attrs import StoreBacked, StoreReading
+from rbstorage.errors import warn
 from rbstorage.store import Write
 
 _GENERATIONS = "_slot_generations"
@@ -26,7 +27,7 @@ class WriteAttempt:
 
     def __init__(self, writer: Any, is_write_at: bool) -> None:
         self.storage: StoreBacked = writer._storage
-        self._writer, self.is_write_at = writer, is_write_at
+        self.writer, self.is_write_at = writer, is_write_at
         self._cursor, self._write_count = writer._cursor, writer._write_count
         # The writer's own write, which is its first. Any later one comes from a callback.
         self.write: Write | None = None
@@ -39,14 +40,22 @@ class WriteAttempt:
             self._index = args[0] if args else kwargs.get("index")
         try:
             ATTEMPTS.running = self
-            result = method(self._writer, *args, **kwargs)
-            ATTEMPTS.finished = self if ATTEMPTS.is_in_buffer_call else None
-            return result
+            result = method(self.writer, *args, **kwargs)
         except BaseException:
             self.roll_back()
             raise
         finally:
             ATTEMPTS.running = outer
+        if ATTEMPTS.buffer is None:
+            self.settle()
+        elif self.write is not None:
+            ATTEMPTS.finished.append(self)
+        return result
+
+    def settle(self) -> None:
+        """The call has succeeded, so its write will not be undone."""
+        if self.write is not None and self.write.has_replaced_store:
+            self.storage._store.remove_earlier_store()
 
     def prepare(self, write: Write) -> None:
         """Note what `write` is about to change."""
@@ -57,7 +66,7 @@ class WriteAttempt:
         last_cursor, generations = storage._last_cursor, getattr(storage, _GENERATIONS, None)
         self._undoers.append(lambda: setattr(storage, "_last_cursor", last_cursor))
         if generations is None:
-            self._undoers.append(lambda: vars(storage).pop(_GENERATIONS, None))
+            self._undoers.append(lambda: setattr(storage, _GENERATIONS, None))
         else:
             steps = torch.from_numpy(write.rows // storage._width)
             steps = steps[steps < len(generations)]
@@ -66,8 +75,9 @@ class WriteAttempt:
 
     def roll_back(self) -> None:
         """Undo the attempt. If the store has changed since, the rows stay, whole and counted."""
-        writer, storage = self._writer, self.storage
+        writer, storage = self.writer, self.storage
         if self.write is not None and not storage._store.undo(self.write):
+            warn("This write's rows stay in the buffer, whole: it has changed since they landed.")
             return
         for undo in filter(None, self._undoers):
             undo()
@@ -85,7 +95,7 @@ class WriteAttempt:
     def _give_back_consumed(self, steps: list[int]) -> None:
         """A consuming buffer takes slots from its sampler's free list, then from the cursor."""
         for rb in buffers_of(self.storage):
-            if rb._writer is not self._writer or not is_consuming(rb):
+            if rb._writer is not self.writer or not is_consuming(rb):
                 continue
             sampler, length = rb._sampler, len(self.storage)
             live = sampler._live_mask
@@ -93,7 +103,7 @@ class WriteAttempt:
                 step for step in steps if step < length and live is not None and not live[step]
             ]
             if len(freed) < len(steps):
-                self._writer._cursor = steps[len(freed)]
+                self.writer._cursor = steps[len(freed)]
             if sampler._free_indices is not None:
                 freed += sampler._free_indices[sampler._free_head :].tolist()
             if freed:
@@ -102,9 +112,9 @@ class WriteAttempt:
 
 class _Attempts(threading.local):
     running: WriteAttempt | None = None
-    # Within a buffer's `add` or `extend`, the attempt that has succeeded so far.
-    is_in_buffer_call = False
-    finished: WriteAttempt | None = None
+    # The buffer whose `add` or `extend` is under way, and its attempts that have succeeded so far.
+    buffer: Any = None
+    finished: list[WriteAttempt] = []  # noqa: RUF012
 
 
 ATTEMPTS = _Attempts()

@@ -13,6 +13,7 @@ import contextlib
 import functools
 import itertools
 import pickle
+import threading
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
@@ -36,11 +37,13 @@ from rbstorage.adapter.view.windows import (
     row_steps,
     strided,
 )
+from rbstorage.store import nested_call_error
 
 aten = torch.ops.aten
+_THIS_THREAD = threading.local()
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OVERWRITES = {aten.copy_, aten.fill_, aten.zero_}
-# They put their last argument into the tensor as it is, so it must suit the key.
+# These store their last argument, so it is checked against the key's dtype first.
 _ASSIGNS = {aten.fill_, aten.masked_fill_, aten.index_fill_}
 _UNDECLARED_VIEWS = {aten.unsafe_chunk, aten.unsafe_split, aten.unsafe_split_with_sizes}
 _RESHAPES_IN_PLACE = {aten.squeeze_, aten.unsqueeze_, aten.transpose_, aten.t_}
@@ -431,7 +434,13 @@ def _run_editing(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         return lazy if lazy._source.owner in owners else lazy._open().view
 
     args, kwargs = _map_lazy(read_if_foreign, args), _map_lazy(read_if_foreign, kwargs)
-    return sources[0].edit(lambda: _edit(func, args, kwargs))
+    if getattr(_THIS_THREAD, "is_editing", False):
+        raise nested_call_error()
+    try:
+        _THIS_THREAD.is_editing = True
+        return sources[0].edit(lambda: _edit(func, args, kwargs))
+    finally:
+        _THIS_THREAD.is_editing = False
 
 
 @functools.cache

@@ -8,6 +8,7 @@ zeros counts for nothing, so neither does adding a key.
 """
 
 import json
+from collections.abc import Sequence
 
 import numpy as np
 import xxhash
@@ -33,8 +34,10 @@ def numbers_in_ring_order(length: int, first_row: int, rows_written: int) -> np.
     return np.roll(np.arange(length) + max(rows_written - length, 0) + 1, first_row)
 
 
-def steps_before_gaps(numbers: np.ndarray, rows_written: int) -> np.ndarray:
-    """The places of the time steps whose next step is lost.
+def steps_before_gaps(
+    numbers: np.ndarray, rows_written: int, restarts: Sequence[int]
+) -> np.ndarray:
+    """The places of the time steps whose next step is lost, or was written after a restart.
 
     `numbers` has a line for each step, oldest first. Unless they rise throughout, the rows were not
     written in turn, and a missing number is no loss.
@@ -42,7 +45,9 @@ def steps_before_gaps(numbers: np.ndarray, rows_written: int) -> np.ndarray:
     numbers = numbers.astype(np.int64)
     if not numbers.size or (np.diff(numbers.reshape(-1)) <= 0).any():
         return np.zeros(0, np.int64)
-    return np.flatnonzero(np.append(numbers[1:, 0], rows_written + 1) > numbers[:, -1] + 1)
+    last = numbers[:, -1]
+    is_lost = np.append(numbers[1:, 0], rows_written + 1) > last + 1
+    return np.flatnonzero(is_lost | np.isin(last, restarts))
 
 
 def lead_in_latest_rows(

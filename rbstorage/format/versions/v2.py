@@ -24,6 +24,7 @@ class _History(Struct, frozen=True):
     origin: str = ""
     started: v1.Number = 0
     times_emptied: v1.Number = 0
+    restarts: tuple[v1.Number, ...] = ()
 
 
 class _Added(Struct):

@@ -143,7 +143,11 @@ class ReadOnlyStore:
         numbers = self._stored(metadata.manifest.checksums)[: self.length, NUMBER].reshape(
             -1, width
         )
-        return steps_before_gaps(np.roll(numbers, -self.last_step - 1, axis=0), self.rows_written)
+        return steps_before_gaps(
+            np.roll(numbers, -self.last_step - 1, axis=0),
+            self.rows_written,
+            metadata.manifest.history.restarts,
+        )
 
     @property
     def patches(self) -> tuple[Patch, ...]:

@@ -36,6 +36,8 @@ class Write:
     # If so, the store notes in `before` what the write replaces.
     is_undoable = False
     before: Before | None = None
+    # An undoable first write has replaced an earlier run's store, whose files are still there.
+    has_replaced_store = False
     # Set once the write is certain to land, even if it then raises KeyboardInterrupt.
     landed = False
 

@@ -35,6 +35,7 @@ class ScratchDirectory:
         self.location.acquire()
         try:
             files.put_back(self.directory)  # A run was killed while it replaced the store.
+            files.remove_previous(self.directory)
             yield
         except BaseException:
             self.location.release()

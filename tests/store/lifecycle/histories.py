@@ -30,10 +30,10 @@ def between(start, stop):
     return transitions(range(start, stop))
 
 
-def resume_for_slices(rb):
+def resume_for_slices(rb, truncate=False):
     """Resume with a sampler that reads episodes, for which the gaps are marked."""
     rb.set_sampler(SliceSampler(slice_len=2))
-    return rbstorage.resume(rb, truncate=False)
+    return rbstorage.resume(rb, truncate=truncate)
 
 
 def checked_steps(rb):

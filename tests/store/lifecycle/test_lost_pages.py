@@ -55,7 +55,7 @@ def damaged(states, rng):
         yield name, data
 
 
-def outcomes_of(states, root, rng, make_buffer, check):
+def outcomes_of(states, root, rng, make_buffer, check, truncate=True):
     outcomes = collections.Counter()
     for trial in range(TRIALS):
         copy = root / str(trial)
@@ -64,7 +64,7 @@ def outcomes_of(states, root, rng, make_buffer, check):
             (copy / name).write_bytes(data)
         rb = make_buffer(copy)
         try:
-            rows = resume_for_slices(rb, truncate=True)
+            rows = resume_for_slices(rb, truncate)
         except CorruptStoreError as error:
             assert str(copy) in str(error)
             outcomes["refused"] += 1
@@ -126,4 +126,4 @@ def test_time_steps_of_several_environments_stay_whole(tmp_path):
 
     rng = random.Random(0)
     states = past_states(make_buffer(tmp_path / "run"), tmp_path / "run", rng, source)
-    assert outcomes_of(states, tmp_path, rng, make_buffer, check)["rows"] > TRIALS / 2
+    assert outcomes_of(states, tmp_path, rng, make_buffer, check, False)["rows"] > TRIALS / 2

@@ -10,7 +10,7 @@ import signal
 import pytest
 import torch
 from tensordict import TensorDict
-from torchrl.data import FlatStorageCheckpointer, TensorDictReplayBuffer
+from torchrl.data import FlatStorageCheckpointer, PrioritizedSampler, TensorDictReplayBuffer
 
 import rbstorage
 from rbstorage import SafeMemmapStorage, SchemaError, StorageFullError
@@ -39,6 +39,7 @@ def steps_in(path, config="raw"):
     with (rb := buffer(config=config, scratch_dir=path)).storage:
         rbstorage.resume(rb)
         rows = rows_of(rb)
+        assert not list(path.glob("rbprevious*"))
     assert_same(rows.exclude("index"), steps(0, 100)[rows["step"]])
     return rows["step"].tolist()
 
@@ -54,8 +55,13 @@ def steps_in(path, config="raw"):
         ),
         (lambda: steps(0, 4), {"frames": {"step": {"n": 3}}}, SchemaError),
         (lambda: steps(0, 4)[:0], {}, None),
+        (
+            lambda: steps(0, 3).set("td_error", torch.ones(3, 2)),
+            {"sampler": PrioritizedSampler(64, 1, 1)},
+            RuntimeError,
+        ),
     ],
-    ids=["no room", "bad data", "no rows"],
+    ids=["no room", "bad data", "no rows", "refused by torchrl"],
 )
 def test_a_first_write_that_stores_nothing_keeps_the_earlier_store(
     rows, options, error, config, tmp_path

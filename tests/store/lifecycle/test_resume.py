@@ -307,7 +307,7 @@ def test_a_resumed_store_no_longer_counts_as_closed(boot, tmp_path, monkeypatch)
     with pytest.warns(StorageWarning, match="3 of the 64 rows .* fail their checksums"):
         resume_for_slices(rb := buffer(scratch_dir=tmp_path))
     assert checked_steps(rb) == [*range(16, 66), *range(68, 79)]
-    assert rb[:]["step"][rb[:]["next", "truncated"][:, 0]].tolist() == [65, 78]
+    assert rb[:]["step"][rb[:]["next", "truncated"][:, 0]].tolist() == [65, 69, 78]
 
 
 def test_a_copy_that_was_put_back_is_not_taken_for_the_original(tmp_path):
