@@ -173,3 +173,10 @@ def test_one_key_of_some_rows_is_decoded_once_into_the_result(decoded):
     pixels = write(buffer(), 0, 64)[:]["pixels"][torch.tensor([[9, 2], [2, 30]])]
     assert_same(pixels, steps(0, 64)["pixels"][torch.tensor([[9, 2], [2, 30]])])
     assert decoded == [4] and type(pixels) is torch.Tensor
+
+
+def test_an_index_of_two_axes_is_assigned_through_a_view():
+    rb = buffer(ndim=2)
+    rb.extend(steps(0, 6).view(2, 3))
+    rb[0, 1:2] = TensorDict(step=torch.tensor([9]), batch_size=[1])
+    assert rb[:]["step"].tolist() == [[0, 9, 2], [3, 4, 5]]

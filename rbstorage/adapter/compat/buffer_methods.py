@@ -58,7 +58,7 @@ def install() -> None:
         (_BUFFERS, ("add", "extend", "update_priority", "empty"), _refusing_nested),
         (
             _BUFFERS[:1],
-            ("sample", "__getitem__", "update_if_present", "state_dict"),
+            ("sample", "update_if_present", "state_dict"),
             _refusing_nested,
         ),
         (_BUFFERS[:1], ("set_", "set_at_", "update_", "__setitem__"), _editing),
