@@ -18,8 +18,11 @@ KERNEL := rbstorage/kernel/native
 C_FILES := $(wildcard $(KERNEL)/*.c $(KERNEL)/*/*.c)
 C_HEADERS := $(wildcard $(KERNEL)/*.h $(KERNEL)/*/*.h)
 C_WARNINGS := -std=c11 -Wall -Wextra -Wshadow -Wpedantic -Werror
+# The kernel without Python.
+SANITIZED = clang $(C_WARNINGS) -g -O1 -fno-sanitize-recover=all -I$(KERNEL) \
+	$(filter-out %bindings.c %/arguments.c $(LEFT_OUT),$(C_FILES))
 
-.PHONY: fuzz demo test lint bench test-conda test-newest test-torchrl-0.13
+.PHONY: fuzz fuzz-codec fuzz-ring test-threads demo test lint bench test-conda test-newest test-torchrl-0.13
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/rbstorage demo
@@ -32,15 +35,21 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(CC) $(C_WARNINGS) -fsyntax-only $(C_FILES) \
-		-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+	$(CC) $(C_WARNINGS) -fsyntax-only $(C_FILES)
 
-# Needs clang with its sanitizers: apt install clang libclang-rt-dev
-fuzz:
-	mkdir -p build/corpus
-	clang $(C_WARNINGS) -g -O1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
-		-I$(KERNEL) $(filter-out %/module.c %/arguments.c,$(C_FILES)) tests/kernel/fuzz.c -o build/fuzz
-	build/fuzz -max_total_time=$(FUZZ_SECONDS) -max_len=2048 -artifact_prefix=build/ build/corpus
+# These three need clang with its sanitizers: apt install clang libclang-rt-dev
+fuzz: fuzz-codec fuzz-ring
+
+fuzz-codec: LEFT_OUT := %/commit.c %/share.c
+fuzz-codec fuzz-ring: fuzz-%:
+	mkdir -p build/corpus-$*
+	$(SANITIZED) -fsanitize=fuzzer,address,undefined tests/kernel/fuzz_$*.c -o build/$@
+	build/$@ -max_total_time=$(FUZZ_SECONDS) -max_len=2048 -artifact_prefix=build/ build/corpus-$*
+
+test-threads:
+	mkdir -p build
+	$(SANITIZED) -fsanitize=thread -DTHREADED tests/kernel/fuzz_ring.c -o build/threads
+	build/threads
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks

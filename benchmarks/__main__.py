@@ -12,6 +12,7 @@ from benchmarks.scale import FULL, QUICK
 from benchmarks.suites import (
     convert,
     durability,
+    loop,
     memory,
     opening,
     planner,
@@ -26,6 +27,7 @@ from benchmarks.suites import (
 
 SUITES = {
     "speed": speed,
+    "loop": loop,
     "size": size,
     "memory": memory,
     "readers": readers,

@@ -37,7 +37,7 @@ _TIMED_BATCHES = 40
 _WORKERS, _GAMES_PER_WORKER = 2, 25
 _VOLUME_BYTES = 16 * 10**9
 _OURS, _REFERENCE = "buffer", "reference"
-_CALLS = (f"`extend` {BATCH_ROWS}", f"`sample({_SAMPLE_ROWS})`")
+_CALLS = ("`extend`", f"`sample({_SAMPLE_ROWS})`")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +81,10 @@ class Ledger:
 class Soak:
     """One buffer as it fills, timed beside a reference that holds only the latest batches."""
 
-    def __init__(self, buffer: Safe, batches: Iterator[TensorDict], progress: Progress) -> None:
+    def __init__(
+        self, buffer: Safe, batches: Iterator[TensorDict], progress: Progress, write_rows: int
+    ) -> None:
+        self._write_rows = write_rows
         self._buffer, self._batches, self._progress = buffer, batches, progress
         self._steps = buffer.storage.max_size
         self._window = min(self._steps // STEP_UNIT // 2, _TIMED_BATCHES)
@@ -97,7 +100,8 @@ class Soak:
 
         for rows in itertools.islice(self._batches, batch_count):
             self.ledger.enter(rows)
-            extends.play({name: buffer.writer(rows) for name, buffer in buffers.items()})
+            for part in rows.split(self._write_rows):
+                extends.play({name: buffer.writer(part) for name, buffer in buffers.items()})
             samples.play({name: functools.partial(draw, name) for name in buffers})
             self.ledger.check(drawn[_OURS], drawn[_OURS]["index"])
             drawn.clear()
@@ -129,7 +133,12 @@ class Soak:
 
 
 def run(
-    batches: Iterator[TensorDict], steps: int, place: Path, directory: Path, **options: Any
+    batches: Iterator[TensorDict],
+    steps: int,
+    place: Path,
+    directory: Path,
+    write_rows: int = BATCH_ROWS,
+    **options: Any,
 ) -> tuple[Report, int]:
     """The report and the count of wrong rows. The buffer goes in `place`."""
     with (
@@ -137,7 +146,7 @@ def run(
         machine.Peak(machine.private_bytes) as peak,
         Progress(transient=True, refresh_per_second=1) as progress,
     ):
-        soak = Soak(buffer, batches, progress)
+        soak = Soak(buffer, batches, progress, write_rows)
         early = soak.fill_to(steps // 10, peak, directory)
         started = time.perf_counter()
         late = soak.fill_to(steps, peak, directory)
@@ -157,6 +166,7 @@ def run(
         f"{rate:,.0f} steps a second, with the source, sampling and checking."
     )
     figures = {
+        "Rows a write": str(write_rows),
         "Disk, by `du`": format_size(late.disk_bytes),
         "RAM fallback": format_size(late.fallback_bytes),
         **{f"{call}, ms": str(timings[_OURS]) for call, timings in late.timings.items()},
@@ -234,7 +244,7 @@ def _cartpole(steps: int, directory: Path) -> tuple[Report, int]:
             options["disk_budget"] = _VOLUME_BYTES
             room = f'`disk_budget="{format_size(_VOLUME_BYTES)}"`, for want of a volume,'
         batches = (replay.take() for _ in itertools.count())
-        report, wrong = run(batches, steps, place, directory, **options)
+        report, wrong = run(batches, steps, place, directory, write_rows=1, **options)
     report.notes += [*notes, f'The buffer has {room} and `ram_budget="4GB"`.']
     return report, wrong
 

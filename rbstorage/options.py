@@ -18,7 +18,6 @@ from rbstorage.format.backends import BACKENDS
 from rbstorage.format.schema import MAX_NDIM, MAX_ROWS, Key, show_keys
 from rbstorage.format.shards.codecs import CODECS
 from rbstorage.format.shards.record import NO_CODEC
-from rbstorage.kernel import is_compiled
 from rbstorage.space.room import Limits
 from rbstorage.system import paths
 from rbstorage.units import parse_count, parse_size
@@ -81,7 +80,8 @@ class Options:
     backend: str
     compression: str
     find_images: bool
-    stacks: Mapping[Key, FrameStack]
+    # None for a key that is to be stored dense, whatever its shape.
+    stacks: Mapping[Key, FrameStack | None]
     limits: Limits
     preflight: str
     preallocate: bool
@@ -98,8 +98,7 @@ class Options:
         """That of new frames. Without the compiled kernel, delta would be slower than zstd."""
         if self.compression != "auto":
             return self.compression
-        codecs = BACKENDS[self.backend].codecs
-        return next(each for each in codecs if is_compiled() or not CODECS[each].has_bases)
+        return BACKENDS[self.backend].codecs[0]
 
     @property
     def compresses(self) -> bool:
@@ -243,7 +242,7 @@ def _directory(value: Any) -> Path | None:
     return paths.expanded(text)
 
 
-def _stacks(frames: Any) -> dict[Key, FrameStack]:
+def _stacks(frames: Any) -> dict[Key, FrameStack | None]:
     if frames is None or _word(frames) in ("auto", "all"):
         return {}
     if not isinstance(frames, Mapping):
@@ -254,7 +253,9 @@ def _stacks(frames: Any) -> dict[Key, FrameStack]:
     return dict(_stacks_under((), frames))
 
 
-def _stacks_under(parent: Key, entries: Mapping[Any, Any]) -> Iterator[tuple[Key, FrameStack]]:
+def _stacks_under(
+    parent: Key, entries: Mapping[Any, Any]
+) -> Iterator[tuple[Key, FrameStack | None]]:
     for name, entry in entries.items():
         key = (*parent, *name) if isinstance(name, tuple) else (*parent, name)
         if not all(isinstance(part, str) for part in key):
@@ -267,10 +268,12 @@ def _stacks_under(parent: Key, entries: Mapping[Any, Any]) -> Iterator[tuple[Key
 
 
 def _is_entry(value: Any) -> bool:
-    return isinstance(value, Mapping | FrameStack)
+    return _is_none(value) or isinstance(value, Mapping | FrameStack)
 
 
-def _stack(key: Key, entry: Any) -> FrameStack:
+def _stack(key: Key, entry: Any) -> FrameStack | None:
+    if _is_none(entry):
+        return None
     if isinstance(entry, FrameStack):
         return entry
     fields = dict(entry) if isinstance(entry, Mapping) else {}
@@ -279,8 +282,8 @@ def _stack(key: Key, entry: Any) -> FrameStack:
         del fields["_target_"]
     if fields.keys() not in ({"n"}, {"n", "dim"}):
         raise ValueError(
-            f"frames has {entry!r} for {show_keys([key])}, where it needs n and, optionally, dim. "
-            f"An example is {_STACKS_EXAMPLE}."
+            f"frames has {entry!r} for {show_keys([key])}, where it needs n and, optionally, dim, "
+            f"or None for a key that holds no frames. An example is {_STACKS_EXAMPLE}."
         )
     try:
         return FrameStack(**fields)

@@ -31,7 +31,7 @@ def seeded():
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run property tests for much longer")
-    parser.addoption("--kernel", default=kernel.selected(), choices=kernel.IMPLEMENTATIONS)
+    parser.addoption("--kernel", default=kernel.selected(), choices=kernel.INSTRUCTION_SETS)
 
 
 def pytest_configure(config):

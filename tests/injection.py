@@ -1,9 +1,14 @@
-"""Stand-ins for the `os` module, through which `rbstorage.system` does all I/O."""
+"""Stand-ins for the `os` module, which also get the system calls that the kernel makes."""
 
+import ctypes
 import errno
 import functools
+import mmap
 import os
+import signal
+from ctypes import c_int, c_int64, c_size_t, c_void_p
 
+from rbstorage.kernel import library
 from rbstorage.system import atomic_dir, directory, held_directory, io, libc
 
 CALLS = (
@@ -14,11 +19,72 @@ CALLS = (
 LIBC_CALLS = {name: getattr(libc, name) for name in ("fallocate", "mmap", "renameat2")}
 
 
+class KernelCalls(ctypes.Structure):
+    """`SystemCalls` in rbstorage/kernel/native/os.h."""
+
+    _fields_ = tuple((name, c_void_p) for name in ("write", "status", "flush", "populate"))
+
+
+KERNEL_CALLS = KernelCalls.in_dll(library.LIBRARY, "rbstorage_system_calls")
+SIGNATURES = {
+    "write": ctypes.CFUNCTYPE(c_int64, c_int, c_void_p, c_size_t, c_int64),
+    "status": ctypes.CFUNCTYPE(c_int, c_int, ctypes.POINTER(c_int64)),
+    "flush": ctypes.CFUNCTYPE(c_int, c_int),
+    "populate": ctypes.CFUNCTYPE(c_int, c_void_p, c_size_t),
+}
+_CALLBACKS = []  # C holds only their addresses.
+
+
+def replace_kernel_call(monkeypatch, name, function):
+    def call(*arguments):
+        try:
+            return function(*arguments) or 0
+        except OSError as error:
+            return -error.errno
+
+    _CALLBACKS.append(SIGNATURES[name](call))
+    monkeypatch.setattr(KERNEL_CALLS, name, ctypes.cast(_CALLBACKS[-1], c_void_p).value)
+
+
 def inject(monkeypatch, stand_in):
+    def write(fd, address, size, offset):
+        return stand_in.pwritev(fd, [ctypes.string_at(address, size)], offset)
+
+    def status(fd, out):
+        found = stand_in.fstat(fd)
+        out[0], out[1] = found.st_size, found.st_nlink
+
     for module in (atomic_dir, directory, held_directory, io):
         monkeypatch.setattr(module, "os", stand_in)
     for name in LIBC_CALLS:
         monkeypatch.setattr(libc, name, getattr(stand_in, name))
+    replace_kernel_call(monkeypatch, "write", write)
+    replace_kernel_call(monkeypatch, "status", status)
+    replace_kernel_call(monkeypatch, "flush", lambda fd: stand_in.close(stand_in.dup(fd)))
+
+
+def when_column_is_written(rb, number, action):
+    """In a child process: run `action`, which must end it, as a write reaches that column."""
+    rb.storage._store.view()  # A forked child has yet to map the columns.
+    rows, c_library = rb.storage._store._table.arrays[number], ctypes.CDLL(None)
+    _CALLBACKS.append(ctypes.CFUNCTYPE(None, c_int)(lambda _: action()))
+    c_library.signal(signal.SIGSEGV, _CALLBACKS[-1])
+    assert not c_library.mprotect(c_void_p(rows.ctypes.data), c_size_t(rows.nbytes), mmap.PROT_READ)
+
+
+def before_next_write(monkeypatch, suffix, action):
+    """Run `action` once, just before a write to the file whose name ends in `suffix`."""
+    actions = [action]
+
+    class Waiting(Intercepted):
+        def intercept(self, name, *arguments, **options):
+            is_write = name == "pwritev" and actions
+            if is_write and os.readlink(f"/proc/self/fd/{arguments[0]}").endswith(suffix):
+                actions.pop()()
+            return real(name)(*arguments, **options)
+
+    inject(monkeypatch, Waiting())
+    return actions
 
 
 def real(name):

@@ -1,18 +1,15 @@
 """What row checksums and syncs in the background add to the time of writes.
 
-Two buffers differ by more than that, through the pages that they happen to get. So one buffer is
-timed with and without each.
+Two buffers differ by more than that, through the pages that they happen to get. So all is timed
+on one buffer.
 """
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 import numpy as np
 from tensordict import TensorDict
@@ -73,16 +70,6 @@ def _replayed(name: str, steps: int) -> Iterator[TensorDict]:
         yield replay.take()
 
 
-def _without_checksums(storage: Any) -> contextlib.AbstractContextManager[Any]:
-    """There is no option for this."""
-    return mock.patch.multiple(
-        storage._store._table._checksums,
-        number_in_place=lambda *_: None,
-        to_copy_on_the_way=lambda *_: {},
-        copied_with_records=lambda _, values, __: {n: each.copy() for n, each in values.items()},
-    )
-
-
 def _seconds(ours: Safe, batches: Iterator[TensorDict]) -> float:
     write, started = ours.writer(next(batches)), time.perf_counter()
     write()
@@ -90,15 +77,16 @@ def _seconds(ours: Safe, batches: Iterator[TensorDict]) -> float:
 
 
 def _cost_of_checksums(ours: Safe, batches: Iterator[TensorDict], writes: int) -> float:
-    """In percent: the median over pairs of writes, one with checksums and one without."""
-    ratios, random = [], np.random.default_rng(0)
-    for _ in range(max(writes // 2, 1)):
-        seconds = {}
-        for is_off in random.permutation([False, True]).tolist():
-            with _without_checksums(ours.storage) if is_off else contextlib.nullcontext():
-                seconds[is_off] = _seconds(ours, batches)
-        ratios.append(seconds[False] / seconds[True])
-    return 100 * (float(np.median(ratios)) - 1)
+    """In percent: the median time of taking a write's checksums again, over the rest of it."""
+    ratios, checksums = [], ours.storage._store._table._checksums
+    for _ in range(max(writes, 1)):
+        write, started = ours.writer(next(batches)), time.perf_counter()
+        rows = write().numpy()
+        written = time.perf_counter()
+        checksums.number_in_place(rows, 0)
+        again = time.perf_counter() - written
+        ratios.append(again / (written - started - again))
+    return 100 * float(np.median(ratios))
 
 
 def _cost_of_a_sync(

@@ -14,7 +14,6 @@ from torchrl.data import PrioritizedSampler, SliceSampler, TensorDictReplayBuffe
 from benchmarks import machine, scenes
 from benchmarks.checks import check_against_source, check_against_stock
 from benchmarks.contenders import (
-    CPPRB,
     DEFAULT,
     LIST,
     STOCK,
@@ -46,26 +45,18 @@ ONE_THREAD = ", one thread"
 # Measure, our contenders, the peer, the least ratio of their speeds (for each main recording,
 # or by scene), and the aim.
 _TARGETS = (
-    (SAMPLE_32, [DEFAULT], CPPRB, {"pong": 1, "cartpole": 1}, 2),
-    (SAMPLE_256, [DEFAULT], CPPRB, {"pong": 1, "cartpole": 1}, 2),
-    (SAMPLE_256, [DEFAULT], COPY, {"pong": 0.9, "cartpole": 1}, 1.4),
-    (SAMPLE_256, [DEFAULT], COPY, {"walker": 0.65}, 1),
-    (SAMPLE_32, [DEFAULT], COPY, {VIDEO: 0.5}, 1),
-    (EXTEND_250, [DEFAULT], STOCK, 4, 8),
-    (EXTEND_250 + TURNING, [DEFAULT], STOCK, 4, 8),
-    (EXTEND_1, [DEFAULT], STOCK, 1.5, 2.5),
-    (SAMPLE_256, ["raw"], STOCK, 3, None),
-    (SAMPLE_256, ["raw"], CPPRB, 1, None),
-    (SAMPLE_256, ["zstd"], STOCK, 1.5, 3),
-    (SAMPLE_256, ["zarr"], STOCK, 1, None),
-    (SAMPLE_256 + COLD, ["raw", "zstd"], STOCK, 3, 10),
-    (EXTEND_250, ["raw", "zstd"], STOCK, 2, 4),
-    (EXTEND_250 + TURNING, ["raw", "zstd"], STOCK, 2, 4),
-    (EXTEND_1, ["raw", "zstd"], STOCK, 1, 2),
-    (EXTEND_1 + TURNING, ["raw", "zstd"], STOCK, 1, 2),
-    (SLICES, ["raw", "zstd"], STOCK, 2, 4),
+    (EXTEND_1, [DEFAULT], STOCK, 2, 3),
+    (EXTEND_1 + TURNING, [DEFAULT], STOCK, 1.8, 3),
+    (EXTEND_250, [DEFAULT], STOCK, {"pong": 5}, 8),
+    (EXTEND_250, [DEFAULT], STOCK, {"cartpole": 7}, 10),
+    (EXTEND_250, [DEFAULT], STOCK, {"walker": 4}, 6),
+    (SAMPLE_32, [DEFAULT], STOCK, {"pong": 3.3}, 5),
+    (SAMPLE_32, [DEFAULT], STOCK, {"cartpole": 4.8}, 7),
+    (SAMPLE_32, [DEFAULT], STOCK, {"walker": 3.8}, 5),
+    (SAMPLE_256, [DEFAULT], COPY, {"pong": 1.1}, 1.4),
+    (SAMPLE_256, [DEFAULT], COPY, {"cartpole": 1}, 1.4),
+    (SAMPLE_256, [DEFAULT], COPY, {"walker": 0.75}, 1),
 )
-_AIM_OVER_COPY = 0.9
 _VIDEO_PEERS = ("raw", "zstd", STOCK)  # cpprb is set up for stacks, which the video lacks.
 
 Contenders = dict[str, Contender]
@@ -93,13 +84,6 @@ def run(scale: Scale, directory: Path) -> Report:
             measure: {contender: timing.median for contender, timing in timings.items()}
             for measure, timings in measures.items()
         }
-    shares = (
-        f"{name} {number(seconds[SAMPLE_256][COPY] / seconds[SAMPLE_256]['raw'])}"
-        for name, seconds in report.figures.items()
-    )
-    report.notes.append(
-        f"Speed of a raw {SAMPLE_256} over {COPY} (aim {_AIM_OVER_COPY}): {', '.join(shares)}."
-    )
     return report
 
 

@@ -15,10 +15,12 @@ from types import TracebackType
 from typing import Any, Literal, TypeVar
 
 import torch
+from torch.compiler import is_compiling
 
 from rbstorage.adapter import state_dicts
 from rbstorage.adapter.checkpointer import Checkpointer
-from rbstorage.adapter.compat import buffer_methods, buffers, locks, restore, writers
+from rbstorage.adapter.compat import buffer_methods, buffers, locks, restore
+from rbstorage.adapter.compat.locks import CALLS
 from rbstorage.adapter.compat.storage_attrs import StoreBacked
 from rbstorage.adapter.episodes import end_cut_episodes
 from rbstorage.adapter.indexing import as_coordinates
@@ -53,7 +55,7 @@ class SafeMemmapStorage(StoreBacked):
         auto_cleanup: remove our files on close. By default, only those of a temporary directory.
         backend: "memmap", or "zarr" for a directory that other tools can read.
         compression: how frames are stored, always without loss: "delta", "zstd" or "none". "auto"
-            is delta, or zstd for the zarr backend and where the compiled kernel was not built.
+            is delta, or zstd for the zarr backend.
         frames: which keys hold frames. "auto" finds images by their shape, "all" adds every
             other key of 256 bytes or more a row, and None stores every tensor in full.
             A dict such as `{"state": FrameStack(n=4, dim=-1)}` declares more
@@ -190,7 +192,6 @@ class SafeMemmapStorage(StoreBacked):
         is_known = self._options.scratch_dir is not None or self._store.has_files
         return f"{self._store.root}/" if is_known else None
 
-    @torch.compiler.disable
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         """Write rows, all or none. If it fails, the torchrl writer that called it is moved back.
 
@@ -209,26 +210,31 @@ class SafeMemmapStorage(StoreBacked):
             ...     len(storage)
             3
         """
-        self._check_before_write()
-        store, attempt = self._store, writers.attempt_awaiting(self)
-        # A writer's `write_at` passes `set_cursor=False` too, but it writes whole rows.
-        is_whole = set_cursor or (attempt is not None and attempt.is_write_at)
+        if is_compiling():
+            return _set_eagerly(self, cursor, data, set_cursor=set_cursor)
+        store, attempt = self._store, CALLS.running
+        if store.is_in_call:
+            raise nested_call_error()
+        if not self._has_written:
+            self._check_buffers()
+        if attempt is not None and (attempt.storage is not self or attempt.write is not None):
+            attempt = None
+        is_whole = set_cursor or (attempt is not None and attempt.index is not None)
         write = prepare_write(store.schema, self._options, cursor, data, is_whole, self._classes)
         write.moves_cursor = set_cursor
         if attempt is not None:
             attempt.prepare(write)
         store.write(write)
         if set_cursor:
-            self._note_cursor(cursor)
+            # For this process's samplers. A writer makes its cursor on the device of the data.
+            self._last_cursor = cursor if getattr(cursor, "is_cpu", True) else cursor.cpu()
+        return None
 
-    def _check_before_write(self) -> None:
-        if self._store.is_in_call:
-            raise nested_call_error()
-        if not self._has_written:
-            buffer_methods.check_torchrl(self)
-            if buffers.has_ranking_writer(self):
-                self._store.expect_ranking_writer()
-            self._has_written = True
+    def _check_buffers(self) -> None:
+        buffer_methods.check_torchrl(self)
+        if buffers.has_ranking_writer(self):
+            self._store.expect_ranking_writer()
+        self._has_written = True
 
     @torch.compiler.disable
     def get(self, index: Any) -> Any:
@@ -472,3 +478,6 @@ class SafeMemmapStorage(StoreBacked):
         if contents is not None:
             self._store.load(Snapshot.from_memory(contents))
             self._store.set_revision(revision)
+
+
+_set_eagerly = torch.compiler.disable(SafeMemmapStorage.set)

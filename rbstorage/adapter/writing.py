@@ -4,16 +4,25 @@ Nothing here changes the store. Before the first write there is no ring yet, so 
 out from `max_size` and the data's batch shape.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
 
+from rbstorage.adapter.compat import tensordicts
 from rbstorage.adapter.indexing import Shape, any_rows, is_integer, lead_shape
-from rbstorage.adapter.tree import Flattener, GivenClasses, flatten_if_known
+from rbstorage.adapter.tree import TORCH_DTYPES, Flattener, GivenClasses
 from rbstorage.errors import SchemaError
 from rbstorage.geometry import ring_shape
 from rbstorage.options import Options
 from rbstorage.store import Schema, Write
+
+# By name: more of the same, or a key's column number, its dtype, its shape in a write, and
+# whether the bytes of a contiguous tensor are as the kernel takes them.
+_KnownKeys = dict[str, Any]
 
 
 def prepare_write(
@@ -29,14 +38,67 @@ def prepare_write(
         shape = ring_shape(options.max_size, step_shape) if is_first else (shape[0], *step_shape)
     elif is_first:
         shape = (options.max_size, *[1] * (ndim - 1))
-    rows = any_rows(cursor, shape)
-    batch = flatten_if_known(data, schema, rows.shape)
-    if batch is None:
-        flattener = Flattener(schema.by_key, ndim, is_patch=not is_whole)
-        as_items = not is_integer(cursor) and rows.ndim > 0
-        batch = flattener.flatten(data, rows.shape, as_items=as_items)
-        _note_classes(classes, flattener.classes, is_first=is_first)
+    rows, lead = _rows_at(cursor, shape)
+    if shape == schema.shape:
+        values: list[Any] = [None] * len(schema.columns)
+        tensors: list[Tensor] = []
+        if _take_values(data, _known_keys(schema, lead), values, tensors):
+            return Write(rows, values, shape[1:], is_whole, schema, tensors)
+    flattener = Flattener(schema.by_key, ndim, is_patch=not is_whole)
+    batch = flattener.flatten(data, lead, as_items=bool(lead) and not is_integer(cursor))
+    _note_classes(classes, flattener.classes, is_first=is_first)
     return Write(rows, batch, shape[1:], is_whole)
+
+
+def _rows_at(cursor: Any, shape: Shape) -> tuple[np.ndarray | int, Shape]:
+    """Return the rows of `any_rows`, and their shape. The usual one row stays a plain number."""
+    is_tensor = type(cursor) is Tensor and cursor.dtype is torch.int64 and cursor.shape == (1,)
+    row = cursor.tolist()[0] if is_tensor else cursor
+    if type(row) is int and len(shape) == 1 and 0 <= row < shape[0]:
+        return row, (1,) * is_tensor
+    rows = any_rows(cursor, shape)
+    return rows, rows.shape
+
+
+@functools.lru_cache(maxsize=64)
+def _known_keys(schema: Schema, lead: Shape) -> _KnownKeys:
+    root: _KnownKeys = {}
+    for column in (column for column in schema.columns if column.field.key):
+        node, field = root, column.field
+        for name in field.key[:-1]:
+            node = node.setdefault(name, {})
+        dtype = None if field.is_empty_container else TORCH_DTYPES.get(field.dtype)
+        # A complex tensor may be a lazy conjugate.
+        is_in_order = column.number not in schema.rearranged and "complex" not in field.dtype
+        node[field.key[-1]] = (column.number, dtype, lead + field.shape, is_in_order)
+    return root
+
+
+def _take_values(node: Any, known: Any, values: list[Any], tensors: list[Tensor]) -> bool:
+    """Fill in `values` by column number. False if the data needs any of the work of `Flattener`.
+
+    It needs none if it is a plain tensordict with exactly the stored keys, shapes and dtypes. A
+    contiguous tensor is given by its address: making arrays would take as long as the commit.
+    """
+    if type(node) is not TensorDict or type(known) is not dict:
+        return False
+    entries = tensordicts.entries(node)
+    try:
+        for name, value in entries.items():
+            expected = known[name]
+            if type(value) is not Tensor or type(expected) is not tuple:
+                if not _take_values(value, expected, values, tensors):
+                    return False
+                continue
+            number, dtype, shape, is_in_order = expected
+            if value.dtype is not dtype or value.shape != shape or not value.is_cpu:
+                return False
+            is_plain = is_in_order and value.is_contiguous() and not value.is_neg()
+            values[number] = (is_plain and value.data_ptr()) or value.numpy()
+            tensors.append(value)
+    except (KeyError, RuntimeError, TypeError):
+        return False  # A key is new, or a tensor is one that `tensors.to_array` must see to.
+    return 0 < len(entries) == len(known)
 
 
 def _note_classes(classes: GivenClasses, found: GivenClasses, *, is_first: bool) -> None:

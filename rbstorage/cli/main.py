@@ -15,7 +15,6 @@ from rbstorage.cli.output import BAD_NEWS, FINE, WRONG_USAGE, UsageError, compla
 
 # As a shell reports SIGINT and SIGPIPE.
 _INTERRUPTED, _READER_LEFT = 130, 141
-_NO_KERNEL = "kernel: not built, so numpy does its work, more slowly"
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
 
 
@@ -39,7 +38,7 @@ def _show_version(context: click.Context, option: click.Parameter, asked: bool) 
 
         installed = next(iter(metadata.distributions(name="rbstorage")), None)
         print("rbstorage", installed.version if installed else "(not installed)")
-        print(f"kernel: compiled, {kernel.selected()}" if kernel.is_compiled() else _NO_KERNEL)
+        print(f"kernel: compiled, {kernel.selected()}")
         context.exit()
 
 

@@ -47,8 +47,8 @@ def _image_axis(shape: list[int]) -> int | None:
     return at
 
 
-def stack_for(key: Key, stacks: Mapping[Key, FrameStack]) -> FrameStack | None:
-    return stacks.get(key) or stacks.get(without_next(key))
+def stack_for(key: Key, stacks: Mapping[Key, FrameStack | None]) -> FrameStack | None:
+    return stacks.get(key, stacks.get(without_next(key)))
 
 
 def find_layout(field: Field, stack: FrameStack | None, find_images: bool) -> Layout | None:
@@ -134,6 +134,8 @@ def _is_feature_map(field: Field, layout: Layout, values: np.ndarray) -> bool:
 
 def _layout_for(field: Field, options: Options, batch: Batch) -> Layout | None:
     stack = stack_for(field.key, options.stacks)
+    if stack is None and options.stacks.keys() & {field.key, without_next(field.key)}:
+        return None
     layout = find_layout(field, stack, options.find_images)
     if layout is None:
         is_large = options.shares_all and field.row_bytes >= SMALLEST_SHARED_BYTES

@@ -1,66 +1,100 @@
-"""The loops over bytes. They do no I/O, and know nothing of files or stores.
+"""The compiled core: all that a write or a read does for every row. The C code is in `native/`.
 
-A *plane* is the unit that is stored once, usually one channel of one frame. The work is done by the
-C code in `native/`, or where that was not built by `reference/`, which gives the same bytes.
+A *plane* is the unit that is stored once, usually one channel of one frame.
 """
 
-from rbstorage.kernel.buckets import BUCKET, TAG_SHIFT, Buckets
-from rbstorage.kernel.checksums import Summand, checksum_rows
-from rbstorage.kernel.coding import DamageError, NewPlanes, ShardTable, encode, gather, shard_table
-from rbstorage.kernel.digests import check_planes
-from rbstorage.kernel.distinct import (
-    Allocate,
-    Distinct,
-    digests_of,
-    find_distinct,
-    find_distinct_texts,
-    new_bytes,
-)
-from rbstorage.kernel.index import file_entries, look_up
 from rbstorage.kernel.levels import LEVEL_DTYPES, from_levels, to_levels
-from rbstorage.kernel.marks import mark
-from rbstorage.kernel.selection import (
-    IMPLEMENTATIONS,
-    is_compiled,
-    select,
-    selected,
-    warn_if_not_compiled,
+from rbstorage.kernel.library import INSTRUCTION_SETS, select, selected
+from rbstorage.kernel.planes import (
+    BUCKET_BYTES,
+    DIGEST_BYTES,
+    ENCODING_SHIFT,
+    ENTRY,
+    FEWEST_BUCKETS,
+    SIZE_MASK,
+    DamageError,
+    Index,
+    NewPlanes,
+    ShardTable,
+    Source,
+    Summand,
+    check_planes,
+    checksum_rows,
+    digests_of,
+    encode,
+    file_entries,
+    find_distinct,
+    gather,
+    look_up,
+    mark,
+    shard_table,
+    take,
 )
-from rbstorage.kernel.source import DIGEST_BYTES, ENCODING_SHIFT, ENTRY, SIZE_MASK, Source
+from rbstorage.kernel.ring import (
+    NO_KIND,
+    SHORT_WRITE,
+    ColumnRows,
+    Header,
+    KindColumns,
+    KindShards,
+    OpenShard,
+    Reason,
+    Request,
+    Step,
+    append,
+    can_write,
+    commit,
+    describe_pool,
+    describe_ring,
+    new_progress,
+    put_rows,
+)
 
 __all__ = [
-    "BUCKET",
+    "BUCKET_BYTES",
     "DIGEST_BYTES",
     "ENCODING_SHIFT",
     "ENTRY",
-    "IMPLEMENTATIONS",
+    "FEWEST_BUCKETS",
+    "INSTRUCTION_SETS",
     "LEVEL_DTYPES",
+    "NO_KIND",
+    "SHORT_WRITE",
     "SIZE_MASK",
-    "TAG_SHIFT",
-    "Allocate",
-    "Buckets",
+    "ColumnRows",
     "DamageError",
-    "Distinct",
+    "Header",
+    "Index",
+    "KindColumns",
+    "KindShards",
     "NewPlanes",
+    "OpenShard",
+    "Reason",
+    "Request",
     "ShardTable",
     "Source",
+    "Step",
     "Summand",
+    "append",
+    "can_write",
     "check_planes",
     "checksum_rows",
+    "commit",
+    "describe_pool",
+    "describe_ring",
     "digests_of",
     "encode",
     "file_entries",
     "find_distinct",
-    "find_distinct_texts",
     "from_levels",
     "gather",
-    "is_compiled",
     "look_up",
     "mark",
-    "new_bytes",
+    "new_progress",
+    "put_rows",
     "select",
     "selected",
     "shard_table",
+    "take",
     "to_levels",
-    "warn_if_not_compiled",
 ]

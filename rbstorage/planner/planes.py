@@ -10,7 +10,7 @@ from rbstorage.format.planes import PlaneKind
 from rbstorage.format.schema import Batch, is_next
 from rbstorage.format.shards.codecs import CODECS, trial_ratio
 from rbstorage.geometry import planes_per_frame
-from rbstorage.kernel import digests_of, find_distinct, find_distinct_texts
+from rbstorage.kernel import digests_of, find_distinct
 from rbstorage.planner.profile import KindProfile
 from rbstorage.trial import FEWEST_ROWS_TO_MEASURE
 
@@ -87,7 +87,7 @@ class PlaneCounter:
 
     def _distinct_planes(self, column: Column, values: np.ndarray) -> Any:
         if column.layout is None:
-            return find_distinct_texts([values], values.size).planes
+            return list(dict.fromkeys(filter(None, values.flat)))
         plane, lags = (len(self._kind.shape), self._kind.plane_bytes), np.zeros(1, np.int64)
         arranged = column.layout.arrange(values, len(column.field.shape))
         return find_distinct([arranged], values.nbytes // plane[1], plane, lags).planes

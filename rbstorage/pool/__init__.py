@@ -7,7 +7,7 @@ from rbstorage.pool.decode import RowDecoder
 from rbstorage.pool.encoded_rows import EncodedRows
 from rbstorage.pool.pool import Placement, Pool
 from rbstorage.pool.reader import PlaneReader
-from rbstorage.pool.tiers import NoRoom, Tiers, no_space_as_no_room, removed_error
+from rbstorage.pool.tiers import NoRoom, Tiers, no_space_as_no_room, removed_error, write_error
 
 __all__ = [
     "CheckedKindReader",
@@ -27,4 +27,5 @@ __all__ = [
     "no_space_as_no_room",
     "removed_error",
     "sweep",
+    "write_error",
 ]

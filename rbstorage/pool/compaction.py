@@ -203,8 +203,7 @@ def _copy(
         likes = np.where(slots[among_these] == bases, among_these, len(slots) + positions)
         ids = np.concatenate([np.zeros_like(positions), new_ids.take(bases, mode="clip")])
         new = NewPlanes(planes, shard.digests(slots).tobytes(), likes, positions, ids)
-        for _ in pool.append(record.kind, new, placement):
-            pass
+        pool.append(record.kind, new, placement)
         new_ids[slots] = ids[: len(slots)]
 
 

@@ -1,15 +1,7 @@
-"""Digest to plane id, in memory that all the processes share.
-
-The index may forget, and each of its answers is checked against the digest in the shard. So a
-fault in it, or a kill half way through a change, costs space and never correctness.
-
-It grows by linear hashing, so that no write files every plane again. The low bits of a plane's
-*key*, which is part of its digest, pick its bucket. To double, the buckets are split in order, a
-few with each write, by the next bit of the key. That bit is in the *tag* that each entry keeps, so
-splitting reads no shard. The kernel searches the buckets and fills them.
+"""The memory of the digest index, which all the processes share. kernel/native/index.h explains it.
 
 The file starts with the number of buckets in use, and the number that it is growing to. A mapping
-may reach past the end of the file, but buckets are allocated before they are counted as in use.
+may reach past the end of the file, but buckets are written before they are counted as in use.
 """
 
 import contextlib
@@ -18,19 +10,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from rbstorage import kernel
-from rbstorage.kernel import BUCKET, TAG_SHIFT
-from rbstorage.space.footprint import (
-    FEWEST_BUCKETS,
-    INDEX_HEAD_BYTES,
-    buckets_for,
-    index_file_bytes,
-)
+from rbstorage.kernel import BUCKET_BYTES, FEWEST_BUCKETS
+from rbstorage.space.footprint import buckets_for, index_file_bytes
 from rbstorage.system import io, mmap
 
 _IN_USE, _WANTED = 0, 1
-# At this pace a doubling is over before the buckets are 10% fuller.
-_SPLITS_PER_PLANE = 4
-_FEWEST_SPLITS = 256
 
 
 @contextlib.contextmanager
@@ -48,77 +32,51 @@ class DigestIndex:
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
-        self._head = memoryview(bytearray(INDEX_HEAD_BYTES)).cast("q")
-        self._bytes = memoryview(bytearray())
-        self._ids = self._tags = np.zeros((0, 0), np.int64)
+        # The head, and then the buckets.
+        self._words = np.zeros((1, BUCKET_BYTES // 8), np.int64)
 
-    def refresh(self) -> None:
-        """Map the index again if any process has raised the size that it grows to."""
-        with _unless_no_space():
-            if not len(self._ids) and io.size_of(self._fd):
-                self._map(FEWEST_BUCKETS)
-            if len(self._ids) < self._head[_WANTED]:
-                self._map(self._head[_WANTED])
-
-    def _map(self, count: int) -> None:
-        data = mmap.map_range(self._fd, 0, index_file_bytes(count), writable=True)
-        head, body = data[:INDEX_HEAD_BYTES].data.cast("q"), data[INDEX_HEAD_BYTES:]
-        buckets = body.view(BUCKET)
-        self._head, self._bytes = head, body.data
-        self._tags, self._ids = buckets["tags"], buckets["ids"]
+    @property
+    def _mapped(self) -> int:
+        return len(self._words) - 1
 
     @property
     def buckets(self) -> int:
         """How many are in use, of those that this process has mapped."""
-        return min(self._head[_IN_USE], len(self._ids))
+        return min(self._words.item(_IN_USE), self._mapped)
+
+    def for_kernel(self, newest_serial: int) -> kernel.Index:
+        """Map the index again if any process has raised the size that it grows to."""
+        with _unless_no_space():
+            if not self._mapped and io.size_of(self._fd):
+                self._map(FEWEST_BUCKETS)
+            if self._mapped < self._words.item(_WANTED):
+                self._map(self._words.item(_WANTED))
+        return self._words, self._fd, newest_serial
+
+    def _map(self, buckets: int) -> None:
+        data = mmap.map_range(self._fd, 0, index_file_bytes(buckets), writable=True)
+        self._words = data.view(np.int64).reshape(1 + buckets, -1)
 
     def expect(self, planes: int) -> None:
         """Grow to the size for `planes`, as planes are added. It never shrinks: others map it."""
         with _unless_no_space():
             if not self.buckets:
                 self._allocate(FEWEST_BUCKETS)
-                self.refresh()
-                self._head[_IN_USE] = max(self._head[_IN_USE], FEWEST_BUCKETS)
-            self._head[_WANTED] = max(self._head[_WANTED], buckets_for(planes))
-        self.refresh()
+                self._map(FEWEST_BUCKETS)
+            head = self._words[0]
+            head[_IN_USE] = max(head[_IN_USE], FEWEST_BUCKETS)
+            head[_WANTED] = max(head[_WANTED], buckets_for(planes))
 
     def reset(self, planes: int) -> None:
         """Forget everything, and make room for `planes` at once."""
         self.expect(planes)
-        self._ids[: self.buckets] = 0
-        if count := len(self._ids):
-            with _unless_no_space():
-                self._allocate(count)
-                self._ids[self.buckets :] = 0
-                self._head[_IN_USE] = max(self._head[_IN_USE], count)
+        self.for_kernel(0)
+        self._words[1 : 1 + self.buckets] = 0
+        with _unless_no_space():
+            self._allocate(self._mapped)
+            self._words[1 + self.buckets :] = 0
+            self._words[0, _IN_USE] = max(self._words[0, _IN_USE], self._mapped)
 
     def _allocate(self, buckets: int) -> None:
-        if io.size_of(self._fd) < index_file_bytes(buckets):
+        if buckets and io.size_of(self._fd) < index_file_bytes(buckets):
             io.reserve(self._fd, index_file_bytes(buckets))
-
-    def _grow(self, splits: int) -> None:
-        stop = min(self.buckets + splits, len(self._ids))
-        with _unless_no_space():
-            self._allocate(stop)
-            while (start := self.buckets) < stop:
-                half = 1 << start.bit_length() - 1
-                end = min(stop, 2 * half)
-                ids, tags = (
-                    self._ids[start - half : end - half],
-                    self._tags[start - half : end - half],
-                )
-                moves = tags & (half >> TAG_SHIFT) != 0
-                self._ids[start:end], self._tags[start:end] = ids * moves, tags
-                self._head[_IN_USE] = end
-                ids *= ~moves
-
-    def of_kind(self, kind: int) -> kernel.Buckets:
-        """For `kernel.look_up`."""
-        return self._bytes, min(self._head[_IN_USE], len(self._ids)), kind
-
-    def add(self, entries: io.Bytes, kind: int, first_id: int) -> None:
-        """File the planes of a shard's table `entries`. They pay for any growth that is due."""
-        if 0 < self._head[_IN_USE] < len(self._ids):
-            planes = len(entries) // kernel.ENTRY.itemsize
-            self._grow(max(_SPLITS_PER_PLANE * planes, _FEWEST_SPLITS))
-        kernel.file_entries(self.of_kind(kind), entries, first_id)

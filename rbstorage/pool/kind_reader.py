@@ -33,8 +33,9 @@ class KindReader:
     def gather(self, ids: np.ndarray, outs: Sequence[np.ndarray], threads: int) -> None:
         """Copy the planes of `ids`, in order, into the last axes of the arrays `outs`."""
         prefetch_if_cold(self._shards, ids)
-        order = ids.argsort()
+        order = None
         if self._indirect:
+            order = ids.argsort()
             is_indirect = np.isin(serial_of(ids[order]), self._indirect)
             self._decode_and_gather(ids, order[is_indirect], outs)
             order = order[~is_indirect]
@@ -44,7 +45,7 @@ class KindReader:
         self,
         table: kernel.ShardTable,
         ids: np.ndarray,
-        order: np.ndarray,
+        order: np.ndarray | None,
         outs: Sequence[np.ndarray],
         threads: int = 1,
     ) -> None:

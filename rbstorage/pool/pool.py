@@ -1,31 +1,29 @@
-"""Storing planes: find the ones that are known, and append the others to the open shard.
+"""Keeping the shards: opening, sealing and retiring them, and giving the kernel what it asks for.
 
-The pool alone changes the shards and the digest index, and its callers hold the store's lock.
-Bytes are written before the catalog counts them, and a shard is unlisted before it is removed.
+The kernel appends the planes. The pool alone changes which shards there are, and its callers hold
+the store's lock. A shard is listed only once its file is made, and unlisted before it is removed.
 So a failure or a kill at any point leaves nothing worse than bytes that no row uses.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rbstorage import kernel
-from rbstorage.format.ids import LAST_ID, first_id
-from rbstorage.format.manifest import Manifest
 from rbstorage.format.placement import DISK, RAM, Tier
 from rbstorage.format.shards import writing
-from rbstorage.format.shards.codecs import CODECS
+from rbstorage.format.shards.codecs import CODECS, Encoded
 from rbstorage.format.shards.record import ENTRY, MAX_SHARD_BYTES, NO_CODEC, ShardRecord
-from rbstorage.format.shards.shard import PIECE_BYTES, Shard, header_bytes
+from rbstorage.format.shards.shard import Shard, header_bytes
 from rbstorage.geometry import corrected_slots, planes_per_frame
-from rbstorage.kernel import NewPlanes
+from rbstorage.kernel import NewPlanes, Reason, Request, Step
 from rbstorage.pool.index import DigestIndex
 from rbstorage.pool.protocols import ShardCatalog, SpaceBudget
 from rbstorage.pool.reader import PlaneReader
-from rbstorage.pool.tiers import NoRoom, Tiers, no_space_as_no_room
+from rbstorage.pool.tiers import NoRoom, Tiers, no_space_as_no_room, removed_error, write_error
 from rbstorage.system import io, mmap
 from rbstorage.system.directory import Directory
 from rbstorage.system.io import OpenFile
@@ -38,39 +36,42 @@ _TYPICAL_JSON_BYTES = 4096
 
 
 class Placement(NamedTuple):
-    """Where and how new planes are stored. The reserve is the room that is kept for compaction."""
+    """Where new planes are stored. The reserve is the room that is kept for compaction."""
 
     tier: Tier
-    codec: str
     use_reserve: bool = False
-
-
-class _OpenShard:
-    """What each append to a shard needs."""
-
-    def __init__(self, shard: Shard, manifest: Manifest) -> None:
-        layouts = (each.layout for each in manifest.columns if each.kind == shard.record.kind)
-        self.shard, self.frame_planes = shard, planes_per_frame(next(layouts, None))
-        # The most planes to encode and write at once.
-        self.piece = max(PIECE_BYTES // (shard.kind.plane_bytes or _TYPICAL_JSON_BYTES), 1)
-        self.file: OpenFile | None = None
 
 
 class Pool:
     def __init__(
-        self, catalog: ShardCatalog, budget: SpaceBudget, tiers: Tiers, index_fd: int
+        self,
+        catalog: ShardCatalog,
+        budget: SpaceBudget,
+        tiers: Tiers,
+        header: kernel.Header,
+        index_fd: int,
+        codec: str,
     ) -> None:
         self.catalog, self.budget, self.tiers = catalog, budget, tiers
         self.reader = PlaneReader(lambda: catalog.manifest, self._map, str(tiers.directory.path))
-        self._index_fd, self._rows_after_write = index_fd, 0
+        self._header, self._index_fd, self._codec = header, index_fd, codec
+        self._rows_after_write = 0
+        # By serial, the open shards' files that this process has appended to.
+        self._files: dict[int, OpenFile] = {}
         self.unmap()
 
     def unmap(self) -> None:
         """Drop every mapping. They are made again when needed."""
+        self.catalog.descriptions.clear()
         self.reader.unmap()
+        self._close_files(kept=())
         self._index = DigestIndex(self._index_fd)
-        self._open_in: tuple[Manifest | None, dict[int, _OpenShard]] = (None, {})
         self._mapped_ahead: tuple[ShardRecord, tuple[np.ndarray, str]] | None = None
+
+    def _close_files(self, kept: Container[int]) -> None:
+        """Left to the garbage collector, closing a file could swallow a Ctrl-C."""
+        for serial in [serial for serial in self._files if serial not in kept]:
+            self._files.pop(serial).close()
 
     def _map(self, record: ShardRecord) -> tuple[np.ndarray, str]:
         if self._mapped_ahead is not None and self._mapped_ahead[0] is record:
@@ -79,68 +80,82 @@ class Pool:
         mmap.expect_random_reads(mapped)
         return mapped, self.tiers.label(record)
 
-    def _open_shards(self) -> dict[int, _OpenShard]:
+    def _open_shards(self) -> dict[int, Shard]:
         """By kind."""
-        manifest = self.catalog.manifest
-        if self._open_in[0] is not manifest:
-            self._index.refresh()  # Its goal rises only just before a shard is published.
-            shards = (each for each in self.reader.shards.values() if not each.record.sealed)
-            opened = {each.record.kind: _OpenShard(each, manifest) for each in shards}
-            earlier, self._open_in = self._open_in[1], (manifest, opened)
-            # Left to the garbage collector, closing a file could swallow a Ctrl-C.
-            for file in filter(None, (each.file for each in earlier.values())):
-                file.close()
-        return self._open_in[1]
+        shards = self.reader.shards.values()
+        return {each.record.kind: each for each in shards if not each.record.sealed}
 
-    def find(self, kind: int, digests: bytes) -> tuple[np.ndarray, np.ndarray]:
-        """As `kernel.look_up`: a plane gets 0 if it is not stored, or its shard is leaving."""
-        opened, catalog = self._open_shards().get(kind), self.catalog
-        # The open shard is the kind's latest, and the end of its table may be a hole.
-        end_id = opened.shard.first_id + catalog.fill(kind)[0] if opened else LAST_ID
-        index, shards = self._index.of_kind(kind), self.reader.of_kind(kind).table
-        return kernel.look_up(index, shards, first_id(catalog.leaving), end_id, digests)
+    def for_kernel(self) -> Any:
+        """Return the kernel's description of the present shards."""
+        manifest, descriptions = self.catalog.manifest, self.catalog.descriptions
+        if "pool" not in descriptions:
+            opened = self._open_shards()
+            self._close_files(kept={shard.record.serial for shard in opened.values()})
+            descriptions["pool"] = kernel.describe_pool(
+                self._header,
+                self._index.for_kernel(manifest.next_serial),
+                [self._describe_kind(n, opened.get(n)) for n in range(len(manifest.kinds))],
+                CODECS[self._codec].number,
+                is_on_network=self.tiers.is_on_network,
+            )
+        return descriptions["pool"]
 
-    def append(self, kind: int, new: NewPlanes, placement: Placement) -> Iterator[tuple[int, int]]:
-        """Store planes that nobody else can change, a piece at a time.
+    def _describe_kind(self, number: int, shard: Shard | None) -> kernel.KindShards:
+        manifest, open_shard = self.catalog.manifest, None
+        layouts = (each.layout for each in manifest.columns if each.kind == number)
+        if shard is not None:
+            record, file = shard.record, self._files.get(shard.record.serial)
+            open_shard = kernel.OpenShard(
+                shard.source,
+                record.table_offset,
+                record.data_offset,
+                record.size,
+                record.tier,
+                CODECS[record.codec].number,
+                self.tiers.arena_fd if record.in_ram else file.fd if file else -1,
+                record.ram_offset or 0,
+            )
+        return kernel.KindShards(
+            self.reader.of_kind(number).table,
+            manifest.kinds[number].byte_shape,
+            planes_per_frame(next(layouts, None)),
+            open_shard,
+        )
 
-        It yields the planes and the data bytes of each piece once it is in.
-        After an exception, some of the ids that they were given mean nothing.
-        """
-        left = new.positions
-        while len(left):
-            opened = self._open_shards().get(kind)
-            if opened is None:
-                self._open(kind, new.planes, left, placement)
-            elif added := self._append_some(opened, new, left, placement):
-                left = left[added[0] :]
-                yield added
-            else:
-                self.seal(opened.shard.record)
+    def append(self, kind: int, new: NewPlanes, placement: Placement) -> None:
+        """Store planes for compaction. After an exception, some of their new ids mean nothing."""
+        progress, step, answer = kernel.new_progress(), Step.BEGIN, None
+        while request := kernel.append(
+            self.for_kernel(), progress, kind, new, placement.tier is RAM, step, answer
+        ):
+            step, answer = Step.GO_ON, self.provide(Request(*request), placement)
 
-    def _append_some(
-        self, opened: _OpenShard, new: NewPlanes, left: np.ndarray, placement: Placement
-    ) -> tuple[int, int] | None:
-        """The planes and bytes that fit. None if the shard is full, or unsuited to `placement`."""
-        shard, (tier, codec, use_reserve) = opened.shard, placement
-        record = shard.record
-        if record.tier is not tier or (record.codec != codec and shard.kind.plane_bytes):
-            return None
-        count, data_bytes = fill = self.catalog.fill(record.kind)
-        most = min(record.slots - count, opened.piece)
-        if left is not new.positions or len(left) > most:
-            new = new._replace(positions=left[:most])
-        pieces, added, added_bytes = writing.addition(shard, fill, new, opened.frame_planes)
-        if not added:
-            return None
-        size = added_bytes + added * ENTRY.itemsize
-        self.budget.claim(tier, size, use_reserve=use_reserve)
-        with no_space_as_no_room(tier, size):
-            opened.file = opened.file or self.tiers.open_to_append(record)
-            self.tiers.append(record, opened.file, pieces)
-        self.catalog.set_fill(record.kind, count + added, data_bytes + added_bytes)
-        _, (entries,) = pieces[-1]
-        self._index.add(entries, record.kind, shard.first_id + count)
-        return added, added_bytes
+    def provide(self, request: Request, placement: Placement) -> Encoded | None:
+        """Do what an append has stopped for, and return any answer to it. Raises NoRoom."""
+        reason, shard = request.reason, self._open_shards().get(request.kind)
+        if shard is None:
+            self._open(request.kind, request.planes, placement)
+        elif reason == Reason.NEED_SHARD:
+            self.seal(shard.record)
+        elif reason == Reason.NEED_ENCODE:
+            return shard.codec.encode(request.planes, request.amount)
+        elif reason == Reason.NEED_ROOM:
+            self._make_room(shard.record, request.piece_bytes, placement)
+        elif reason == Reason.APPEND_FAILED:
+            with no_space_as_no_room(placement.tier, request.piece_bytes):
+                raise write_error(request.amount)
+        elif reason == Reason.SHARD_REMOVED:
+            raise removed_error(shard.label)
+        else:
+            raise shard.damaged("a frame cannot be decoded")
+        return None
+
+    def _make_room(self, record: ShardRecord, size: int, placement: Placement) -> None:
+        self.budget.claim(placement.tier, size, use_reserve=placement.use_reserve)
+        if not record.in_ram and record.serial not in self._files:
+            self.catalog.descriptions.clear()
+            with no_space_as_no_room(DISK, size):
+                self._files[record.serial] = self.tiers.open_to_append(record)
 
     @property
     def index_bytes(self) -> int:
@@ -156,19 +171,19 @@ class Pool:
         rows = self._rows_after_write or manifest.max_rows
         return corrected_slots(manifest.kinds[number], planes, rows / manifest.max_rows)
 
-    def _open(self, number: int, planes: Any, positions: np.ndarray, placement: Placement) -> None:
-        """Start a shard of kind `number` that takes at least the first plane of `positions`."""
+    def _open(self, number: int, planes: Sequence[bytes], placement: Placement) -> None:
+        """Start a shard of kind `number` that takes at least the first of `planes`."""
         manifest, tier = self.catalog.manifest, placement.tier
         kind = manifest.kinds[number]
-        codec = placement.codec if kind.plane_bytes else NO_CODEC
+        codec = self._codec if kind.plane_bytes else NO_CODEC
         slots, reference = self._slots_for(number), b""
         most_bytes = min(self.budget.shard_bytes(tier), MAX_SHARD_BYTES)
         if CODECS[codec].has_reference:
-            candidates, reference = self._reference(number, planes, positions, codec)
+            candidates, reference = self._reference(number, planes, codec)
             if candidates < _FEWEST_GOOD_CANDIDATES:
                 slots = min(slots, _SLOTS_WITH_POOR_REFERENCE)
         data_bytes = min(slots * (kind.plane_bytes or _TYPICAL_JSON_BYTES), most_bytes)
-        data_bytes = max(data_bytes, len(planes[positions[0]]))
+        data_bytes = max(data_bytes, len(planes[0]))
         if codec == NO_CODEC and kind.plane_bytes:
             slots = data_bytes // kind.plane_bytes
         slots = min(slots, data_bytes // ENTRY.itemsize + 1)
@@ -186,17 +201,15 @@ class Pool:
         self._index.expect(self._stored_planes() + slots)
         self.publish_new(record)
 
-    def _reference(
-        self, number: int, planes: Any, positions: np.ndarray, name: str
-    ) -> tuple[int, bytes]:
+    def _reference(self, number: int, planes: Sequence[bytes], name: str) -> tuple[int, bytes]:
         """A reference from the latest shard, or from the batch if that offers more candidates."""
         manifest, codec = self.catalog.manifest, CODECS[name]
         kind = manifest.kinds[number]
         earlier = [record for record in manifest.shards if record.kind == number]
         latest = max(earlier[-2:], key=lambda record: record.planes, default=None)
-        if latest is None or latest.planes < min(len(positions), _FEWEST_GOOD_CANDIDATES):
-            count = len(positions)
-            chosen = planes[positions[codec.reference_positions(kind, count)]]
+        if latest is None or latest.planes < min(len(planes), _FEWEST_GOOD_CANDIDATES):
+            count = len(planes)
+            chosen = [planes[at] for at in codec.reference_positions(kind, count)]
         else:
             count, shard = latest.planes, self.reader.shards[latest.serial]
             chosen = shard.planes(codec.reference_positions(kind, count))
@@ -207,10 +220,12 @@ class Pool:
 
     def rebuild_index(self) -> None:
         """File every stored plane, for shards that an earlier store wrote."""
+        self.catalog.descriptions.clear()
         self._index.reset(self._stored_planes())
+        index = self._index.for_kernel(self.catalog.manifest.next_serial)
         for shard in self.reader.shards.values():
             entries = shard.table[: self.catalog.as_sealed(shard.record).planes]
-            self._index.add(entries.view(np.uint8), shard.record.kind, shard.first_id)
+            kernel.file_entries(index, shard.record.kind, entries.view(np.uint8), shard.first_id)
 
     def seal(self, record: ShardRecord) -> None:
         sealed = self.catalog.as_sealed(record)
@@ -218,6 +233,7 @@ class Pool:
             self.retire([record])
             return
         self.catalog.publish_shards(self._listed_with(sealed))
+        self._close_files(kept=self._files.keys() - {record.serial})
         if not sealed.in_ram:
             # A sealed shard is whole even if it keeps its tail.
             with contextlib.suppress(OSError):
@@ -226,8 +242,8 @@ class Pool:
                     self.tiers.directory.start_writeback(sealed.name)
 
     def seal_all(self) -> None:
-        for opened in self._open_shards().values():
-            self.seal(opened.shard.record)
+        for shard in self._open_shards().values():
+            self.seal(shard.record)
 
     def adopt(self, shard: Shard, link_from: Directory | None) -> None:
         """Take another store's sealed shard, with its ids: by a link if it can, else as a copy."""
@@ -274,5 +290,6 @@ class Pool:
         if gone:
             shards = self.catalog.manifest.shards
             self.catalog.publish_shards(each for each in shards if each.serial not in gone)
+            self._close_files(kept=self._files.keys() - gone.keys())
             for record in gone.values():
                 self.tiers.remove(record)

@@ -11,12 +11,15 @@ from rbstorage.system import mmap
 
 _FEWEST_PLANES = 12
 _PLANES_PROBED = 2
+# A read that was asked for at once waits for no fault, so only a probe shows that the next is cold.
+_READS_PROBED = 64
 
 
 class _Faults(threading.local):
-    """A thread's count of waits for the disk, at its last read."""
+    """A thread's count of waits for the disk, at its last read, and how many reads are to probe."""
 
     seen: int | None = None
+    probes_left = _READS_PROBED
 
 
 _faults = _Faults()
@@ -27,13 +30,20 @@ def prefetch_if_cold(shards: Mapping[int, Shard], ids: np.ndarray) -> None:
     if len(ids) <= _FEWEST_PLANES:
         return
     seen = mmap.major_faults() if _faults.seen is None else _faults.seen
+    if _faults.probes_left:
+        _faults.probes_left -= 1
+        _probe(shards, ids)
+    _faults.seen = mmap.major_faults()
+    if _faults.seen > seen:
+        _faults.probes_left = _READS_PROBED
+        _prefetch(shards, np.unique(ids))
+
+
+def _probe(shards: Mapping[int, Shard], ids: np.ndarray) -> None:
     for id_ in ids[:: len(ids) // _PLANES_PROBED][:_PLANES_PROBED].tolist():
         shard = shards.get(serial_of(id_))
         if shard is not None and shard.mapped is not None and slot_of(id_) < shard.source.planes:
             shard.touch(slot_of(id_))
-    _faults.seen = mmap.major_faults()
-    if _faults.seen > seen:
-        _prefetch(shards, np.unique(ids))
 
 
 def _prefetch(shards: Mapping[int, Shard], ids: np.ndarray) -> None:

@@ -1,7 +1,7 @@
 """What the pool needs from the store above it."""
 
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,14 +14,14 @@ from rbstorage.threads import Job
 class ShardCatalog(Protocol):
     """The shards of a store, as every process sees them."""
 
+    # The kernel's descriptions of the store. It is emptied when the manifest changes.
+    descriptions: dict[str, Any]
+
     @property
     def manifest(self) -> Manifest: ...
 
     def as_sealed(self, record: ShardRecord) -> ShardRecord:
         """The record that the shard would have if it were sealed now."""
-
-    def fill(self, kind: int) -> tuple[int, int]:
-        """Planes and data bytes in the open shard of a kind."""
 
     def set_fill(self, kind: int, planes: int, data_bytes: int) -> None: ...
 
@@ -33,10 +33,6 @@ class ShardCatalog(Protocol):
 
     def require_persisted(self) -> None:
         """Raise unless what is on disk may now be changed without making it wrong."""
-
-    @property
-    def leaving(self) -> int:
-        """The serial of a shard whose ids must not be given to writes, or 0."""
 
     def set_leaving(self, serial: int) -> None: ...
 

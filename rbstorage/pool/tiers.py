@@ -1,6 +1,8 @@
 """Making, mapping and freeing shards and columns, on disk or in the RAM arena."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -8,6 +10,7 @@ from rbstorage.errors import CorruptStoreError
 from rbstorage.format import files
 from rbstorage.format.paths import serial_in
 from rbstorage.format.placement import Placed, Tier, arena_extents, free_arena_offset
+from rbstorage.kernel import SHORT_WRITE
 from rbstorage.pool.protocols import ShardCatalog
 from rbstorage.system import io, mmap
 from rbstorage.system.held_directory import HeldDirectory
@@ -24,18 +27,19 @@ class NoRoom(Exception):
         self.tier, self.needed_bytes, self.reason = tier, needed_bytes, reason
 
 
-class no_space_as_no_room:
-    """A context manager. It is a class because every write enters one, and that is quicker."""
+@contextlib.contextmanager
+def no_space_as_no_room(tier: Tier, size: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not io.is_no_space(error):
+            raise
+        raise NoRoom(tier, size, f"a write failed: {error.strerror}") from error
 
-    def __init__(self, tier: Tier, size: int) -> None:
-        self._tier, self._size = tier, size
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, OSError) and io.is_no_space(error):
-            raise NoRoom(self._tier, self._size, f"a write failed: {error.strerror}") from error
+def write_error(number: int) -> OSError:
+    """Return the error for a write of the kernel's that has failed with that error number."""
+    return io.short_write_error() if number == SHORT_WRITE else OSError(number, os.strerror(number))
 
 
 class Tiers:
@@ -49,8 +53,9 @@ class Tiers:
         reads_end: Callable[[], bool],
     ) -> None:
         self._reads_end = reads_end
-        self.directory, self._arena_fd, self._catalog = directory, arena_fd, catalog
+        self.directory, self.arena_fd, self._catalog = directory, arena_fd, catalog
         self._file_system = directory.file_system()
+        self.is_on_network = self._file_system.network
 
     def label(self, item: Placed) -> str:
         is_file = item.ram_offset is None
@@ -74,38 +79,23 @@ class Tiers:
             self.directory.create_allocated(item.name, item.size)
         elif item.size:
             is_clear = self._clear_extent(item.ram_offset, item.size)
-            (io.allocate if is_clear else io.write_zeros)(
-                self._arena_fd, item.ram_offset, item.size
-            )
+            (io.allocate if is_clear else io.write_zeros)(self.arena_fd, item.ram_offset, item.size)
 
     def _clear_extent(self, offset: int, size: int) -> bool:
-        io.grow(self._arena_fd, offset + size)
-        return io.punch(self._arena_fd, offset, round_up(size, PAGE_BYTES))
+        io.grow(self.arena_fd, offset + size)
+        return io.punch(self.arena_fd, offset, round_up(size, PAGE_BYTES))
 
     def write(self, item: Placed, pieces: Iterable[Piece]) -> None:
         if item.ram_offset is None:
             self.directory.write(item.name, pieces)
         else:
-            io.write_pieces(self._arena_fd, pieces, item.ram_offset)
+            io.write_pieces(self.arena_fd, pieces, item.ram_offset)
 
-    def open_to_append(self, shard: Placed) -> OpenFile | None:
-        """None for a shard in RAM."""
+    def open_to_append(self, shard: Placed) -> OpenFile:
         try:
-            return self.directory.open_to_write(shard.name) if shard.ram_offset is None else None
+            return self.directory.open_to_write(shard.name)
         except FileNotFoundError:
             raise removed_error(self.label(shard)) from None
-
-    def append(self, shard: Placed, file: OpenFile | None, pieces: Iterable[Piece]) -> None:
-        if file is None:
-            self.write(shard, pieces)
-            return
-        # Other processes, and `resume`, could not find these planes.
-        if io.is_removed(file.fd):
-            raise removed_error(self.label(shard))
-        io.write_pieces(file.fd, pieces)
-        if self._file_system.network:
-            # A full server would otherwise drop the planes later, after rows refer to them.
-            io.flush(file.fd)
 
     def map(self, item: Placed, *, writable: bool) -> np.ndarray:
         if item.ram_offset is None:
@@ -113,14 +103,14 @@ class Tiers:
                 return self.directory.map(item.name, item.size, writable=writable)
             except FileNotFoundError:
                 raise removed_error(self.label(item)) from None
-        return mmap.map_range(self._arena_fd, item.ram_offset, item.size, writable=writable)
+        return mmap.map_range(self.arena_fd, item.ram_offset, item.size, writable=writable)
 
     def remove(self, shard: Placed) -> None:
         """Free an unlisted shard. Other processes may still map it."""
         if shard.ram_offset is None:
             self._catalog.require_persisted()
             self._remove_file(shard.name)
-        elif not io.punch(self._arena_fd, shard.ram_offset, round_up(shard.size, PAGE_BYTES)):
+        elif not io.punch(self.arena_fd, shard.ram_offset, round_up(shard.size, PAGE_BYTES)):
             self.free_arena_except(self._catalog.manifest.placed)
 
     def _remove_file(self, name: str) -> None:
@@ -148,14 +138,14 @@ class Tiers:
         """Where holes cannot be punched, only the end is freed, and the gaps wait to be reused."""
         offset = self._catalog.arena_floor
         for start, stop in arena_extents(items):
-            io.punch(self._arena_fd, offset, start - offset)
+            io.punch(self.arena_fd, offset, start - offset)
             offset = max(offset, stop)
-        size = io.size_of(self._arena_fd)
-        if not io.punch(self._arena_fd, offset, round_up(size, PAGE_BYTES) - offset):
-            io.truncate(self._arena_fd, min(offset, size))
+        size = io.size_of(self.arena_fd)
+        if not io.punch(self.arena_fd, offset, round_up(size, PAGE_BYTES) - offset):
+            io.truncate(self.arena_fd, min(offset, size))
 
     def arena_bytes(self) -> int:
-        return io.occupied_bytes(self._arena_fd)
+        return io.occupied_bytes(self.arena_fd)
 
 
 def removed_error(label: str) -> CorruptStoreError:

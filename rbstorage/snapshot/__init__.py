@@ -28,7 +28,7 @@ from rbstorage.snapshot.metadata import manifest_in, read_digests
 from rbstorage.snapshot.row_checks import has_checksums, stored_records, true_records
 from rbstorage.snapshot.snapshot import Snapshot
 from rbstorage.snapshot.sources import FileView, Folder
-from rbstorage.snapshot.stats import Stats, pinned_bytes, stats_of
+from rbstorage.snapshot.stats import PinnedShards, Stats, stats_of
 from rbstorage.snapshot.survivors import Left, LostStoreError, Survivors, is_blank
 
 __all__ = [
@@ -40,6 +40,7 @@ __all__ = [
     "Folder",
     "Left",
     "LostStoreError",
+    "PinnedShards",
     "Snapshot",
     "Stats",
     "Survivors",
@@ -57,7 +58,6 @@ __all__ = [
     "manifest_in",
     "no_checkpoint_error",
     "open_live",
-    "pinned_bytes",
     "read_digests",
     "read_live",
     "record_buffer_files",

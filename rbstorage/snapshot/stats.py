@@ -12,6 +12,9 @@ from rbstorage.snapshot.metadata import manifest_in
 from rbstorage.system import paths
 from rbstorage.system.directory import Directory
 
+# The blocks of some files, by device and inode.
+Blocks = dict[tuple[int, int], int]
+
 
 @dataclass(frozen=True)
 class Stats:
@@ -65,23 +68,48 @@ def stats_of(
     )
 
 
-def pinned_bytes(store: Directory, identity: str, checkpoints: set[Path]) -> int:
-    """The bytes of shards that only `checkpoints` hold. It also brings that set up to date."""
-    for path in [path for path in checkpoints if not paths.exists(path)]:
-        checkpoints.remove(path)
-        with contextlib.suppress(OSError, StopIteration):
-            checkpoints.update(_renamed(path, identity))
-    held = {}
-    for path in checkpoints:
-        held.update(_shard_blocks(Directory(path)))
-    if not held:
-        return 0
-    device, live = store.device(), _shard_blocks(store)
-    return 512 * sum(n for file, n in held.items() if file[0] == device and file not in live)
+class PinnedShards:
+    """The shards of the checkpoints that this process has saved or loaded.
+
+    A checkpoint never changes, so its files are listed once. It can only be moved or replaced.
+    """
+
+    def __init__(self) -> None:
+        # By checkpoint, what told its directory apart when it was listed, and its shards' blocks.
+        self._listed: dict[Path, tuple[object, Blocks]] = {}
+        self._all: Blocks | None = None
+        self._total = 0
+
+    def track(self, checkpoint: Path) -> None:
+        self._listed[checkpoint] = "not listed yet", {}
+
+    def size(self, store: Directory, identity: str) -> int:
+        """The bytes of those that `store`, on the same volume, has dropped."""
+        for path, (stamp, _) in list(self._listed.items()):
+            if _stamp(path) != stamp:
+                self._all = None
+                del self._listed[path]
+                with contextlib.suppress(OSError, StopIteration):
+                    for now in [path] if _stamp(path) else _renamed(path, identity):
+                        self._listed[now] = _stamp(now), _shard_blocks(Directory(now))
+        if not self._listed:
+            return 0
+        if self._all is None:
+            device, listed = store.device(), (blocks for _, blocks in self._listed.values())
+            self._all = {f: n for blocks in listed for f, n in blocks.items() if f[0] == device}
+            self._total = sum(self._all.values())
+        return 512 * (self._total - sum(self._all.get(file, 0) for file in _shard_blocks(store)))
 
 
-def _shard_blocks(directory: Directory) -> dict[tuple[int, int], int]:
-    """By device and inode."""
+def _stamp(directory: Path) -> tuple[int, int] | None:
+    try:
+        status = directory.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+def _shard_blocks(directory: Directory) -> Blocks:
     found = (directory.status(name, follow_links=False) for name in files.shard_files(directory))
     return {(status.st_dev, status.st_ino): status.st_blocks for status in found if status}
 

@@ -5,7 +5,7 @@ from rbstorage.format.durability.sync_files import pack_schema
 from rbstorage.format.manifest import Manifest
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.versions import dump_manifest
-from rbstorage.kernel import BUCKET, TAG_SHIFT
+from rbstorage.kernel import BUCKET_BYTES, FEWEST_BUCKETS
 from rbstorage.system.mmap import PAGE_BYTES
 from rbstorage.units import round_up
 
@@ -15,10 +15,8 @@ LISTED_BYTES_PER_KIND = 24_000
 _BLOCKS_WITHOUT_EXTENT_BLOCK = 4
 _BLOCKS_OF_SMALL_FILES = 7
 
-INDEX_HEAD_BYTES = 64
-FEWEST_BUCKETS = 1 << TAG_SHIFT
-# Fuller than this, the buckets of the digest index start to drop planes that are still live.
-_MOST_PLANES_PER_BUCKET = 3
+# Fuller than this, the buckets of the digest index would drop over 0.5% of the planes.
+_MOST_PLANES_PER_BUCKET = 24
 
 
 def manifest_file_bytes(manifest: Manifest) -> int:
@@ -48,7 +46,8 @@ def index_bytes(planes: int) -> int:
 
 
 def index_file_bytes(buckets: int) -> int:
-    return INDEX_HEAD_BYTES + buckets * BUCKET.itemsize
+    """The file starts with a head that is as large as a bucket."""
+    return (1 + buckets) * BUCKET_BYTES
 
 
 def _sealed_bytes(record: ShardRecord, block_bytes: int) -> int:

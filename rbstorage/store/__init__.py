@@ -10,9 +10,9 @@ from rbstorage.store.lock import closed_error, nested_call_error
 from rbstorage.store.read_only.store import ReadOnlyStore
 from rbstorage.store.rows.indexing import flat_rows, in_bounds
 from rbstorage.store.rows.schema import Origin, Patch, RowCopy, Rows, Schema, StaleViewError, View
-from rbstorage.store.rows.write import Write
 from rbstorage.store.scratch.leftovers import find_leftovers
 from rbstorage.store.store import Store
+from rbstorage.store.write import Write
 
 __all__ = [
     "DenseRows",

@@ -42,7 +42,6 @@ from rbstorage.format.state import (
     as_sealed,
     manifest_digest,
     pack_fill,
-    unpack_fill,
 )
 from rbstorage.format.versions import dump_manifest, load_manifest
 from rbstorage.options import Options
@@ -62,6 +61,9 @@ class Catalog:
         self._tally, self._journal = header.table.tally, header.journal
         self._fd, self._directory, self._options = control_fd, directory, options
         self._current, self._files_epoch = (0, self.blank()), 0
+        # The kernel's descriptions of the store. They hold mappings and descriptors, so they are
+        # dropped whenever the manifest changes, and before any of those files is closed.
+        self.descriptions: dict[str, Any] = {}
 
     def blank(self) -> Manifest:
         """A manifest with no columns, and a new identity."""
@@ -74,6 +76,7 @@ class Catalog:
     def manifest(self) -> Manifest:
         own = self._own
         if self._current[0] != own.generation:
+            self.descriptions.clear()
             place = own.generation & 1
             text = io.read_at(self._fd, own.text_offsets[place], own.text_sizes[place])
             self._current = (own.generation, load_manifest(text))
@@ -83,6 +86,10 @@ class Catalog:
     def generation(self) -> int:
         """It changes with the manifest."""
         return int(self._own.generation)
+
+    @property
+    def files_epoch(self) -> int:
+        return int(self._own.files_epoch)
 
     @property
     def is_persisted(self) -> bool:
@@ -107,18 +114,11 @@ class Catalog:
     def as_sealed(self, record: ShardRecord) -> ShardRecord:
         return as_sealed(record, self._fills)
 
-    def fill(self, kind: int) -> tuple[int, int]:
-        return unpack_fill(self._fills[kind])
-
     def set_fill(self, kind: int, planes: int, data_bytes: int) -> None:
         self._fills[kind] = pack_fill(planes, data_bytes)
 
     def set_fills(self, fills: Iterable[int]) -> None:
         self._own.fills[:] = list(fills)
-
-    @property
-    def leaving(self) -> int:
-        return int(self._own.leaving)
 
     def set_leaving(self, serial: int) -> None:
         self._own.leaving = serial
@@ -188,6 +188,7 @@ class Catalog:
             offset = own.text_offsets[now] + own.text_sizes[now]
         io.write_at(self._fd, offset, [text])
         own.text_offsets[1 - now], own.text_sizes[1 - now] = offset, len(text)
+        self.descriptions.clear()
         own.generation += 1
         self._current = (own.generation, manifest)
         self.persist()
@@ -261,6 +262,7 @@ class Catalog:
     def close_moved_files(self) -> None:
         """Before each use, in every process."""
         if self._files_epoch != self._own.files_epoch:
+            self.descriptions.clear()
             self._directory.close_kept_files()
             self._files_epoch = self._own.files_epoch
 

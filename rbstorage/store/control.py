@@ -3,12 +3,16 @@
 They do not depend on /dev/shm, outlive any one worker, and cannot leak. The first starts with the
 *header*, which has one part for each owner. Any code in this package may read a part, but only
 its owner changes it, and only under the store's lock. Everything starts as zero.
+
+The kernel's `commit` works for the owners: it adds to their counts, and counts down the credits and
+deadlines that they leave there. kernel/native/header.h lists the fields that it uses.
 """
 
 import ctypes
 from ctypes import Structure, c_bool, c_double, c_int64, c_uint64
 from typing import Any, NamedTuple
 
+from rbstorage import kernel
 from rbstorage.format.schema import MAX_COLUMNS
 from rbstorage.format.state import Fills, Tally
 from rbstorage.system import io, mmap
@@ -156,8 +160,8 @@ class MaintenancePart(Structure):
         ("live_bytes", c_int64),
         # Names the latest work on the round under way, or is 0 if there is no round.
         ("round_stamp", c_uint64),
-        # `grown_bytes` at that work, and the amount by which the round must be over.
-        ("worked_at_bytes", c_int64),
+        # The `grown_bytes` past which more work is due, and that by which the round must be over.
+        ("due_bytes", c_int64),
         ("deadline_bytes", c_int64),
     )
 
@@ -235,6 +239,13 @@ class Header(Structure):
 
 
 HEADER_BYTES = round_up(ctypes.sizeof(Header), mmap.PAGE_BYTES)
+# By "part.name", the offset and size of each field.
+_PLACES = {
+    f"{part}.{name}": (getattr(Header, part).offset + field.offset, field.size)
+    for part, kind, *_ in Header._fields_
+    for name, field in vars(kind).items()
+    if hasattr(field, "offset")
+}
 
 
 def clear(part: Structure) -> None:
@@ -263,6 +274,7 @@ class Control:
             io.allocate(self.files.control, 0, HEADER_BYTES)
         memory: Any = mmap.map_range(self.files.control, 0, HEADER_BYTES, writable=True)
         self.header = Header.from_buffer(memory)
+        self.header_for_kernel = kernel.Header(memory, _PLACES)
         self.is_open = True
         self._kept: set[int] = set()
 

@@ -15,9 +15,10 @@ is between two of them.
 import contextlib
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rbstorage.store.control import Control, LockPart
+from rbstorage.store.readers import Readers
 from rbstorage.system import locks
 
 T = TypeVar("T")
@@ -48,21 +49,22 @@ class StoreLock:
         self,
         own: LockPart,
         control: Control,
+        readers: Readers,
         recover: Callable[[], None],
         join: Callable[[], None],
         refresh: Callable[[], None],
         guard: Callable[[], None],
     ) -> None:
         self._own, self._control, self._recover, self._refresh = own, control, recover, refresh
-        self._join, self._guard = join, guard
-        self._unlock_processes = locks.record_unlocker(control.files.control)
+        self._readers, self._join, self._guard = readers, join, guard
+        self._lock_processes, self._unlock_processes = locks.record_locker(control.files.control)
         self.reset_after_fork()
 
     def reset_after_fork(self) -> None:
         """A forked child holds no record lock, and must not wait for its parent's threads."""
         self._thread_lock = threading.RLock()
         self._holder: int | None = None
-        self._is_lent = self._is_closing = False
+        self._is_lent = self._is_closing = self._has_caught_up = False
 
     @property
     def is_closed(self) -> bool:
@@ -72,22 +74,32 @@ class StoreLock:
     def is_held_by_this_thread(self) -> bool:
         return self._holder == threading.get_ident()
 
-    def hold(self, action: Callable[[], T], *, catch_up: bool = True) -> T:
-        """Run `action` under the lock.
+    @property
+    def is_in_call(self) -> bool:
+        """Whether this thread holds the lock or is decoding, as a signal handler's may be."""
+        thread = threading.get_ident()
+        read = self._readers.latest.get(thread)
+        return self._holder == thread or (read is not None and read.locked())
+
+    def hold(self, action: Callable[..., T], *arguments: Any, catch_up: bool = True) -> T:
+        """Call `action` under the lock.
 
         Not a context manager: Ctrl-C between its enter and exit methods would leave the lock held.
         """
         with self._thread_lock:
             if self._holder is not None:
-                return self._borrow(action)
+                return self._borrow(lambda: action(*arguments))
             if not self._control.is_open:
                 raise closed_error()
             try:
-                self._holder = threading.get_ident()
-                locks.lock_records(self._control.files.control)
+                self._holder, self._has_caught_up = threading.get_ident(), False
+                try:
+                    self._lock_processes()
+                except OSError:
+                    locks.lock_records(self._control.files.control)
                 if catch_up:
                     self.catch_up()
-                return action()
+                return action(*arguments)
             finally:
                 self._holder, self._is_lent = None, False
                 self._unlock_processes()
@@ -114,12 +126,16 @@ class StoreLock:
         return self.hold(lambda: self.change_while_held(action))
 
     def catch_up(self) -> None:
+        """Take in what other processes have done, once for each time that the lock is taken."""
+        if self._has_caught_up:
+            return
         if self._own.closed:
             raise closed_error()
         self._join()
         if self._own.dirty:
             self._clean_up()
         self._refresh()
+        self._has_caught_up = True
 
     def change_while_held(self, action: Callable[[], T]) -> T:
         if self._own.dirty:

@@ -35,13 +35,8 @@ class Readers:
 
     def reset_after_fork(self) -> None:
         # By thread, a lock that is held for as long as its latest read lasts.
-        self._latest: dict[int, threading.Lock] = {}
+        self.latest: dict[int, threading.Lock] = {}
         self._had_ended = True
-
-    @property
-    def is_this_thread_reading(self) -> bool:
-        latest = self._latest.get(threading.get_ident())
-        return latest is not None and latest.locked()
 
     def read(self, hold: Callable[[Any], Any], prepare: Callable[[], Callable[[], T]]) -> T:
         """Have `hold` call `prepare` under the lock, and then call what that returns.
@@ -52,7 +47,7 @@ class Readers:
         share, unshare = locks.byte_sharer(self._fd, thread)
 
         def locked() -> Callable[[], T]:
-            self._latest[thread] = this_read
+            self.latest[thread] = this_read
             share()
             return prepare()
 
@@ -81,10 +76,10 @@ class Readers:
     def _poll(self, seconds: float, others_have_ended: Callable[[], bool]) -> bool:
         deadline = time.monotonic() + seconds
         while True:
-            self._latest = {thread: each for thread, each in self._latest.items() if each.locked()}
-            if not self._latest and others_have_ended():
+            self.latest = {thread: each for thread, each in self.latest.items() if each.locked()}
+            if not self.latest and others_have_ended():
                 return True
             # This thread's own read, which a signal handler has interrupted, cannot end meanwhile.
-            if threading.get_ident() in self._latest or time.monotonic() >= deadline:
+            if threading.get_ident() in self.latest or time.monotonic() >= deadline:
                 return False
             time.sleep(_POLL_SECONDS)

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing.context
 import multiprocessing.reduction
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,7 +19,6 @@ from rbstorage.format.manifest import CHECKSUMS, Column
 from rbstorage.format.paths import PRIVATE_DIR
 from rbstorage.format.placement import DISK
 from rbstorage.format.schema import show_keys
-from rbstorage.kernel import warn_if_not_compiled
 from rbstorage.options import Options
 from rbstorage.pool import EncodedRows, NoRoom, Pool, RowDecoder, Tiers, removed_error
 from rbstorage.snapshot import Snapshot, Stats, Survivors, stats_of
@@ -39,9 +39,9 @@ from rbstorage.store.rows.indexing import flat_rows
 from rbstorage.store.rows.journal import Journal
 from rbstorage.store.rows.schema import Origin, RowCopy, Rows, Schema, View
 from rbstorage.store.rows.table import Table
-from rbstorage.store.rows.write import Write, find_planes
 from rbstorage.store.scratch.directory import ScratchDirectory
 from rbstorage.store.scratch.location import Location, Run
+from rbstorage.store.write import Write
 from rbstorage.store.writer import Writer
 from rbstorage.system import process
 from rbstorage.system.held_directory import DirectoryLostError
@@ -68,12 +68,13 @@ class Store:
 
         header, fds, directory = control.header, control.files, location.directory
         limits = replace(options.limits, runs=location.run.on_machine)
+        self._table_part = header.table
         self._readers = Readers(fds.digests)
         catalog = Catalog(header, fds.control, directory, options)
         tiers = Tiers(directory, fds.arena, catalog, self._readers.wait)
         scratch = ScratchDirectory(header, location, catalog, options)
         budget = Budget(header, catalog, directory, limits)
-        pool = Pool(catalog, budget, tiers, fds.digests)
+        pool = Pool(catalog, budget, tiers, control.header_for_kernel, fds.digests, options.codec)
         journal = Journal(header.journal, fds.journal, directory, catalog, budget)
         table = Table(header, fds.hidden_rows, catalog, journal, budget, pool)
         space = SpaceManager(header, catalog, budget, pool, table, options)
@@ -82,9 +83,15 @@ class Store:
         )
         recovery = Recovery(scratch, catalog, table, space, tiers, replacement)
         lock = StoreLock(
-            header.lock, control, recovery.recover, scratch.join, table.refresh, scratch.guard
+            header.lock,
+            control,
+            self._readers,
+            recovery.recover,
+            scratch.join,
+            table.refresh,
+            scratch.guard,
         )
-        writer = Writer(scratch, catalog, table, space, replacement, options)
+        writer = Writer(lock, scratch, catalog, table, journal, pool, space, replacement, options)
 
         self._lock, self._scratch, self._catalog = lock, scratch, catalog
         self._table, self._pool, self._space, self._writer = table, pool, space, writer
@@ -113,7 +120,6 @@ class Store:
     @classmethod
     def create(cls, options: Options) -> "Store":
         """A store with no rows. An earlier run's files stay as they are until the first write."""
-        warn_if_not_compiled()
         location = Location.open(options)
         return cls(options, Control(), location, is_new=True)
 
@@ -174,12 +180,15 @@ class Store:
     @property
     def schema(self) -> Schema:
         """A new object whenever a key is added or the rows are replaced."""
-        return self._table.current_schema() or self._lock.hold(lambda: self._table.schema)
+        table = self._table
+        schema = table.schema
+        # Without the lock it may be changing. Its epoch tells, since that is raised first.
+        if schema.epoch == self._table_part.epoch and len(schema.columns) == table.tally.columns:
+            return schema
+        return self._lock.hold(lambda: table.schema)
 
-    @property
-    def is_in_call(self) -> bool:
-        """Whether this thread is inside one of the store's calls, as a signal handler may be."""
-        return self._lock.is_held_by_this_thread or self._readers.is_this_thread_reading
+    # Whether this thread is inside one of the store's calls, as a signal handler may be.
+    is_in_call = property(operator.attrgetter("_lock.is_in_call"))
 
     def _begin_outer_call(self) -> None:
         """For what is never part of a sequence of calls, and so never borrows the lock."""
@@ -188,9 +197,12 @@ class Store:
         self._begin_call()
 
     def _begin_call(self) -> None:
-        if self._readers.is_this_thread_reading:
-            raise nested_call_error()
-        if self._syncer.failure is not None and not self._lock.is_held_by_this_thread:
+        lock = self._lock
+        if (
+            lock.is_in_call or self._syncer.failure is not None
+        ) and not lock.is_held_by_this_thread:
+            if lock.is_in_call:
+                raise nested_call_error()
             self._syncer.raise_failure()
 
     def exclusively(self, action: Callable[[], T]) -> T:
@@ -205,16 +217,8 @@ class Store:
     def write(self, write: Write, origin: Origin | None = None) -> None:
         """Write all of the rows or none. `origin` is that of the view that is written through."""
         self._begin_call()
-        schema = self.schema
-        planes = find_planes(write, schema, self._pool.reader.recycler.empty)
-
-        def locked() -> None:
-            self._table.check_origin(origin)
-            is_current = self._table.schema is schema
-            self._writer.write(write, planes if is_current else None)
-
         try:
-            self._lock.change(locked)
+            self._lock.hold(self._writer.write, write, origin, catch_up=False)
         except DirectoryLostError:
             raise removed_error(str(self.root)) from None
 
@@ -222,13 +226,13 @@ class Store:
         """Take back a write that was `is_undoable`. False if the store has changed since."""
 
         def locked() -> None:
-            if self._writer.undo(write):
-                self._recovery.recover()  # It applies the redo record that the undo has made.
+            self._writer.undo(write)
+            self._recovery.recover()
 
-        if write.landed:
-            with contextlib.suppress(OSError, RuntimeError):
+        if write.receipts:
+            with contextlib.suppress(OSError, RuntimeError, NoRoom):
                 self._lock.change(locked)
-        return not write.landed
+        return not write.receipts
 
     def remove_earlier_store(self) -> None:
         """After a write that `has_replaced_store`, once it will not be undone."""
@@ -245,11 +249,14 @@ class Store:
 
         def locked() -> Callable[[], list[np.ndarray]]:
             nonlocal schema, shape
-            schema = self._table.schema
-            rows = flat_rows(coordinates, (self.length // schema.width, *schema.shape[1:]))
-            shape = rows.shape
-            schema.decoder.check_memory(rows.size)
-            return self._start_reading(rows.reshape(-1), schema.decoder, threads)
+            table, rows = self._table, coordinates[0]
+            schema, length = table.schema, table.tally.length
+            if len(schema.shape) > 1:
+                rows = flat_rows(coordinates, (length // schema.width, *schema.shape[1:]))
+            shape, decoder = rows.shape, schema.decoder
+            decoder.check_memory(rows.size)
+            stored = table.take(rows, decoder.columns, length)
+            return decoder.prepare(stored, self._pool.reader, threads)
 
         arrays = self._readers.read(self._lock.hold, locked)
         return Rows(schema, shape, arrays)
@@ -272,14 +279,9 @@ class Store:
 
         def locked() -> Callable[[], list[np.ndarray]]:
             self._table.check_origin(origin)
-            return self._start_reading(rows, decoder, threads)
+            return decoder.prepare(self._table.take(rows, columns), self._pool.reader, threads)
 
         return self._readers.read(self._lock.hold, locked)
-
-    def _start_reading(
-        self, rows: np.ndarray, decoder: RowDecoder, threads: int
-    ) -> Callable[[], list[np.ndarray]]:
-        return decoder.prepare(self._table.take(rows, decoder.columns), self._pool.reader, threads)
 
     def view(self) -> View:
         self._begin_call()
@@ -394,7 +396,7 @@ class Store:
 
     def track_checkpoint(self, path: Path) -> None:
         """Count the shards that the checkpoint at `path` shares with this store in `stats`."""
-        self._saver.checkpoints.add(path)
+        self._saver.pinned.track(path)
 
     def warn_if_ring_cannot_turn(self, checkpoint: Path) -> None:
         """Warn if the shards that a new checkpoint keeps leave the ring too little disk."""
@@ -558,6 +560,7 @@ class Store:
         finally:
             self._table.unmap()
             self._pool.unmap()
+            self._writer.free_memory()
             self._packed = {}
             if self.is_maker and location.directory.lock.is_open:
                 location.release()

@@ -186,7 +186,7 @@ class Directory:
             return
         with opened as fd:
             self.remove(name)
-            if io.is_removed(fd):
+            if not os.fstat(fd).st_nlink:
                 io.truncate(fd, 0)
 
     def remove_if_empty(self, folder: str) -> None:

@@ -113,6 +113,10 @@ class HeldDirectory(Directory):
             self._kept[name] = self.open_to_write(name, create=True)
         return self._kept[name].fd
 
+    def kept_fd(self, name: str) -> int:
+        """Return the descriptor that `kept_open` has given, or -1 if it has given none."""
+        return self._kept[name].fd if name in self._kept else -1
+
     def close_kept_files(self) -> None:
         while self._kept:
             self._kept.popitem()[1].close()

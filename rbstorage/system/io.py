@@ -96,10 +96,14 @@ def write_at(fd: int, offset: int, buffers: Sequence[Bytes]) -> None:
             buffers, offset, size = _rest(buffers, written), offset + written, size - written
 
 
+def short_write_error() -> OSError:
+    return OSError(errno.ENOSPC, "Short write")
+
+
 def _rest(buffers: Sequence[Bytes], written: int) -> list[Bytes]:
     """Return what a short write has left of `buffers`. Raise if it took nothing at all."""
     if not written:
-        raise OSError(errno.ENOSPC, "Short write")
+        raise short_write_error()
     whole = 0
     while written >= len(buffers[whole]):
         written, whole = written - len(buffers[whole]), whole + 1
@@ -152,10 +156,6 @@ def touch(fd: int) -> None:
 def size_and_links(fd: int) -> tuple[int, int]:
     status = os.fstat(fd)
     return status.st_size, status.st_nlink
-
-
-def is_removed(fd: int) -> bool:
-    return os.fstat(fd).st_nlink == 0
 
 
 def occupied_bytes(fd: int) -> int:

@@ -10,9 +10,9 @@ from typing import Any
 
 _LIBRARY = ctypes.CDLL(None, use_errno=True)
 _NUMBERS = {
-    "x86_64": {"futex": 202, "memfd_create": 319},
-    "aarch64": {"futex": 98, "memfd_create": 279},
-    "ppc64le": {"futex": 221, "memfd_create": 360},
+    "x86_64": {"memfd_create": 319},
+    "aarch64": {"memfd_create": 279},
+    "ppc64le": {"memfd_create": 360},
 }
 
 
@@ -34,7 +34,7 @@ def _bind(name: str, *argument_types: Any, result_type: Any = c_int) -> Any:
 
 
 def _bind_by_number(name: str) -> Any:
-    """For what an old C library has no function, or none has."""
+    """For what an old C library has no function."""
     number = _NUMBERS.get(platform.machine(), {}).get(name) if sys.platform == "linux" else None
     call = _bind("syscall" if number else f"system call {name}", *[c_long] * 7, result_type=c_long)
     return lambda *arguments: call(number, *arguments, *[0] * (6 - len(arguments)))
@@ -52,7 +52,6 @@ _memfd_create = (
     else _bind_by_number("memfd_create")
 )
 fallocate = _bind("fallocate", c_int, c_int, c_int64, c_int64)
-futex = _bind_by_number("futex")
 madvise = _bind("madvise", c_void_p, c_size_t, c_int)
 mmap = _bind("mmap", c_void_p, c_size_t, c_int, c_int, c_int, c_int64, result_type=c_ssize_t)
 munmap = _bind("munmap", c_void_p, c_size_t)

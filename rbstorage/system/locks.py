@@ -34,9 +34,15 @@ def _try_lock_records(fd: int) -> bool:
     return True
 
 
-def record_unlocker(fd: int) -> Callable[[], object]:
-    """Undoes `lock_records` without running any Python, so Ctrl-C cannot strike before it."""
-    return functools.partial(fcntl.lockf, fd, fcntl.LOCK_UN)
+def record_locker(fd: int) -> tuple[Callable[[], object], Callable[[], object]]:
+    """Return one attempt at `lock_records`, and a call that undoes that.
+
+    Neither runs any Python, so Ctrl-C cannot strike before the lock is given back.
+    """
+    return (
+        functools.partial(fcntl.lockf, fd, fcntl.LOCK_EX),
+        functools.partial(fcntl.lockf, fd, fcntl.LOCK_UN),
+    )
 
 
 def byte_sharer(fd: int, offset: int) -> tuple[Callable[[], object], Callable[[], object]]:

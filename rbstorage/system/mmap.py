@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import errno
 import functools
 import mmap
 import operator
@@ -19,8 +18,6 @@ PAGE_BYTES = mmap.PAGESIZE
 
 _WRITABLE = mmap.PROT_READ | mmap.PROT_WRITE
 _MAP_NORESERVE = 0x4000
-_MADV_POPULATE_WRITE = 23
-_FUTEX_WAKE_OP_PRIVATE, _FUTEX_ADD_ZERO = 5 | 128, 1 << 28
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 
@@ -92,24 +89,6 @@ def prefetch(mapped: np.ndarray, extents: Iterable[tuple[int, int]]) -> None:
 def major_faults() -> int:
     """How often this thread has waited for the disk to fill a page."""
     return resource.getrusage(_THIS_THREAD).ru_majflt
-
-
-def can_write(part: np.ndarray) -> bool:
-    """Make a contiguous part of a mapping writable now, while a full disk is not yet SIGBUS."""
-    address, size = part.ctypes.data, part.nbytes
-    try:
-        try:
-            _advise(address, size, _MADV_POPULATE_WRITE)
-        except OSError as error:
-            if error.errno != errno.EINVAL:
-                raise
-            # Linux before 5.14. The kernel adds 0 to a word of each page for us, atomically, and
-            # what would be a signal in our own code is an error in its.
-            for page in range(address - address % PAGE_BYTES, address + size, PAGE_BYTES):
-                libc.futex(page, _FUTEX_WAKE_OP_PRIVATE, 0, 0, page, _FUTEX_ADD_ZERO)
-    except OSError as error:
-        return error.errno not in (errno.EFAULT, errno.ENOMEM)
-    return True
 
 
 def _mapping_of(mapped: np.ndarray) -> _Mapping:

@@ -17,8 +17,8 @@ import rbstorage
 from rbstorage import CorruptStoreError, SafeMemmapStorage, SchemaError, StorageWarning
 from rbstorage.adapter.compat import locks
 from rbstorage.format import files
-from rbstorage.store.rows.table import Table
 from tests.buffers import assert_holds, buffer, die, exit_code, fork, ring, rows_of, write
+from tests.injection import when_column_is_written
 from tests.oracle import assert_same, assert_same_rows, reference, skip_on_torchrl_0_13, steps
 from tests.runs import THOROUGH
 
@@ -229,7 +229,7 @@ def test_a_worker_that_dies_holding_the_lock_is_an_error(call, tmp_path, monkeyp
     rb = write(data.TensorDictReplayBuffer(storage=SafeMemmapStorage(64), shared=True), 0, 20)
 
     def die_in_a_write():
-        Table._apply = lambda *arguments: die()
+        when_column_is_written(rb, 0, die)
         write(rb, 20, 25)
 
     worker = fork(die_in_a_write)

@@ -15,6 +15,7 @@ from rbstorage import SafeMemmapStorage
 from rbstorage.pool import Pool
 from rbstorage.store.lifecycle.close import Closer
 from rbstorage.store.rows.table import Table
+from tests.injection import before_next_write
 from tests.oracle import assert_same, assert_same_rows, reference, steps
 
 
@@ -70,16 +71,17 @@ def test_ctrl_c_before_the_storage_is_reached_leaves_no_gap(monkeypatch, ndim, c
 
 @pytest.mark.parametrize("action", ["saved", "closed"])
 def test_a_signal_handler_cannot_save_half_a_write(tmp_path, monkeypatch, action):
-    rb, apply = buffer(), Table._apply
+    rb, refusals = buffer(), []
     rb.extend(steps(0, 50))
 
-    def interrupted(*args):
-        with pytest.raises(RuntimeError, match="from inside one of its own calls"):
+    def handler():
+        with pytest.raises(RuntimeError, match="from inside one of its own calls") as caught:
             rbstorage.save(rb, tmp_path / "torn") if action == "saved" else rb.storage.close()
-        apply(*args)
+        refusals.append(caught.value)
 
-    monkeypatch.setattr(Table, "_apply", interrupted)
+    before_next_write(monkeypatch, "redo", handler)
     rb.extend(steps(50, 100))
+    assert refusals
     assert_same(rb[:].exclude("index"), steps(50, 100))
     assert not list(tmp_path.iterdir())
 

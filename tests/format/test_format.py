@@ -5,7 +5,6 @@ import shutil
 import pytest
 
 import rbstorage
-from rbstorage.store.rows.table import Table
 from tests.buffers import ON_DISK, SNAPSHOT, die, killed_after, rows_of
 from tests.format import plain_reader
 from tests.format.samples import (
@@ -18,6 +17,7 @@ from tests.format.samples import (
     sample_buffer,
     sample_rows,
 )
+from tests.injection import when_column_is_written
 from tests.oracle import CONFIGS
 
 pytestmark = pytest.mark.usefixtures("cleaned_up")
@@ -36,7 +36,7 @@ def test_another_reader_reads_a_checkpoint_and_a_closed_store(config, tmp_path):
 def test_another_reader_finishes_a_write_that_a_kill_cut_off(config, tmp_path):
     def script():
         rb = filled(tmp_path, **CONFIGS[config])
-        Table._apply = lambda *arguments: die()
+        when_column_is_written(rb, -2, die)
         rb.extend(sample_rows(WRITTEN, WRITTEN + 3))
 
     killed_after(script)

@@ -1,12 +1,14 @@
 """The compiled kernel, with and without vectors, gives the bytes that the numpy reference does."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from rbstorage import kernel
-from rbstorage.kernel import ENTRY, NewPlanes, Source, selection
+from rbstorage.kernel import ENTRY, NewPlanes, Source, library
+from tests import reference
 
-pytestmark = pytest.mark.skipif(not kernel.is_compiled(), reason="the kernel is not built")
 # Rows and the bytes in each. Some planes are smaller than a group, and few are whole groups.
 SHAPES = [(1, 1), (1, 7), (1, 40), (3, 5), (16, 16), (17, 19), (84, 84), (33, 256), (3, 4500)]
 FIRST_ID = 2**24
@@ -21,10 +23,11 @@ def restored():
 
 def with_each(action):
     results = []
-    for name in kernel.IMPLEMENTATIONS:
+    for name in kernel.INSTRUCTION_SETS:
         kernel.select(name)
         results.append(action())
-    return results
+    with mock.patch.object(library, "functions", reference):
+        return [*results, action()]
 
 
 def film(rng, shape, count):
@@ -74,7 +77,7 @@ def encoded(planes, row_bytes, bases, pieces=1, colours=1, room=2**30):
 def decoded(source, shape, slots, threads=1):
     out = np.empty((len(slots), shape[0] * shape[1]), np.uint8)
     shards, byte_shape = kernel.shard_table([source]), (out.shape[1], shape[1])
-    kernel.gather(shards, byte_shape, FIRST_ID + slots, slots.argsort(), [out], 1, threads)
+    kernel.gather(shards, byte_shape, FIRST_ID + slots, None, [out], 1, threads)
     return out
 
 
@@ -174,12 +177,12 @@ def test_arguments_of_the_wrong_size_are_refused():
     kernel.select("portable")
     arrays, out = (np.zeros((3, 4, 4), np.uint8),), np.zeros((3, 16), np.uint8)
     one, two, three = (np.zeros(count, np.int64) for count in (1, 2, 3))
-    native, shards = selection.functions, kernel.shard_table([])
+    native, shards = library.functions, kernel.shard_table([])
     for call in (
-        lambda: native.find_distinct(arrays, 2, 16, one, out, two, three),
-        lambda: native.find_distinct(arrays, 2, 15, one, out, three, three),
-        lambda: native.find_distinct(arrays, 2, 16, two, out, three, three),
-        lambda: native.find_distinct(arrays, 2, 16, one, out, three, two),
+        lambda: native.find_distinct(arrays, 2, 16, one, two, three),
+        lambda: native.find_distinct(arrays, 2, 15, one, three, three),
+        lambda: native.find_distinct(arrays, 2, 16, two, three, three),
+        lambda: native.find_distinct(arrays, 2, 16, one, three, two),
         lambda: native.gather(shards, (16, 4), three, one + 3, arrays, 2, 1),
         lambda: native.gather(shards, (16, 4), two, one, arrays, 2, 1),
         lambda: kernel.check_planes(shards, one[:0], out, two, arrays, (2, 16)),
@@ -188,8 +191,8 @@ def test_arguments_of_the_wrong_size_are_refused():
         lambda: kernel.encode(
             source_of(b"", b""), (16, 4, 1), NewPlanes(out, bytes(48), three, one + 3, three), 0, 9
         ),
-        lambda: kernel.look_up((bytearray(96), 2, 0), shards, 0, 9, bytes(16)),
-        lambda: kernel.file_entries((bytearray(96), 1, 0), bytes(25), 1),
+        lambda: kernel.look_up((bytearray(300), -1, 0), 0, shards, 0, 9, bytes(16)),
+        lambda: kernel.file_entries((bytearray(512), -1, 0), 0, bytes(25), 1),
     ):
         with pytest.raises(ValueError, match="do not agree"):
             call()
@@ -210,9 +213,10 @@ def there_and_back(arrays):
     data = bytes(plane.nbytes) + distinct.planes.tobytes()
     shards = kernel.shard_table([Source(0, len(distinct.planes) + 1, data, None, False)])
     ids = np.concatenate(np.hsplit(distinct.which + 1, len(arrays)), axis=None)
-    outs = [np.ones_like(array) if array.strides[0] > 0 else array * 0 for array in arrays]
-    kernel.gather(shards, (plane.nbytes, plane[0].nbytes), ids, ids.argsort(), outs, 2)
-    assert all(map(np.array_equal, outs, arrays))
+    for order in (None, ids.argsort()):
+        outs = [np.ones_like(array) if array.strides[0] > 0 else array * 0 for array in arrays]
+        kernel.gather(shards, (plane.nbytes, plane[0].nbytes), ids, order, outs, 2)
+        assert all(map(np.array_equal, outs, arrays))
     return distinct.which.tolist(), distinct.likes.tolist()
 
 
@@ -229,7 +233,7 @@ def test_distinct_planes_go_back_to_their_places(different, dtype, view):
     assert len(likes) == len({*picks.flat} - {0})
 
 
-@pytest.mark.parametrize("channels", [2, 3, 4, 5, 12, 16, 17])
+@pytest.mark.parametrize("channels", [2, 3, 4, 5, 9, 12, 16, 17])
 @pytest.mark.parametrize("shape", [(1, 1), (4, 8), (7, 7), (70, 67)], ids=str)
 def test_any_number_of_interleaved_channels(channels, shape):
     pixels = np.random.default_rng(5).integers(0, 256, (6, *shape, channels), np.uint8)
@@ -247,10 +251,35 @@ def test_interleaved_patches_are_right_whether_or_not_they_are_colours(colours):
     def read():
         out, ids = np.zeros((50, 90, 90, 3), np.uint8), FIRST_ID + np.arange(150)
         outs = [np.moveaxis(out, -1, 1)]
-        kernel.gather(kernel.shard_table([source]), (8100, 90), ids, ids.argsort(), outs, 2)
+        kernel.gather(kernel.shard_table([source]), (8100, 90), ids, None, outs, 2)
         return outs[0].tobytes()
 
     assert all_alike(with_each(read)) == planes.tobytes()
+
+
+@pytest.mark.parametrize("view", [(9,), (3, 3)], ids=str)
+def test_interleaved_stacks_that_overlap_are_right_on_several_threads(view):
+    planes = coloured(film(np.random.default_rng(7), (90, 90), 50))
+    source = source_of(*encoded(planes, 90, np.arange(150) - 3, colours=3))
+    slots = 3 * np.random.default_rng(8).integers(0, 48, (100, 1)) + np.arange(9)
+
+    def read():
+        out = np.zeros((100, 90, 90, *view), np.uint8)
+        outs, ids = [np.moveaxis(out, (1, 2), (-2, -1))], FIRST_ID + slots.ravel()
+        kernel.gather(kernel.shard_table([source]), (8100, 90), ids, None, outs, 2, threads=3)
+        return outs[0].tobytes()
+
+    assert all_alike(with_each(read)) == planes[slots].tobytes()
+
+
+def test_take_copies_rows_only_if_all_are_written():
+    columns = [np.arange(300).reshape(100, 3), np.zeros((100, 0)), np.arange(100) % 3 == 0]
+    rows = np.random.default_rng(9).integers(0, 90, 200, np.int32)[::2]
+    assert all(map(np.array_equal, kernel.take(columns, rows, 90), [c[rows] for c in columns]))
+    assert kernel.take(columns, np.array([3, 90]), 90) is None
+    assert kernel.take(columns, np.array([-1]), 90) is None
+    with pytest.raises(ValueError, match="do not agree"):
+        kernel.take(columns, rows, 101)
 
 
 def test_a_plane_is_like_the_one_in_its_place_a_step_earlier():
@@ -261,37 +290,14 @@ def test_a_plane_is_like_the_one_in_its_place_a_step_earlier():
         assert distinct.likes.tolist() == [-1, 0, 1, 0, 3, 4]
 
 
-def test_a_large_batch_at_any_alignment(monkeypatch):
-    """It is streamed past the cache, and its planes are too many for the first guess."""
-    monkeypatch.setattr("rbstorage.kernel.distinct._ALWAYS_ROOM_BYTES", 2**20)
+def test_a_large_batch_at_any_alignment():
+    """It is streamed past the cache."""
     planes, lags = np.random.default_rng(4).integers(0, 256, (700, 7001), np.uint8), np.array([1])
-    for distinct in with_each(lambda: kernel.find_distinct([planes], 700, (1, 7001), lags, 0.25)):
+    for distinct in with_each(lambda: kernel.find_distinct([planes], 700, (1, 7001), lags)):
         assert np.array_equal(distinct.planes, planes)
     source, slots = Source(FIRST_ID, 700, planes.reshape(-1), None, False), np.arange(699, -1, -1)
     for out in with_each(lambda: decoded(source, (1, 7001), slots)):
         assert np.array_equal(out, planes[::-1])
-
-
-@pytest.mark.parametrize("buckets", [0, 256, 300])
-def test_the_index_finds_only_what_a_shard_confirms(buckets):
-    table = np.zeros(3000, ENTRY)
-    table["digest"] = np.random.default_rng(7).integers(0, 2**64, (3000, 2), np.uint64)
-    digests, filed = table["digest"].tobytes(), table.tobytes()
-    table["digest"][2500:2600, 1] += 1
-    parts = np.split(table.view(np.uint8), 3)
-    sources = [Source(1 + 1000 * at, 1000, b"", part, False) for at, part in enumerate(parts)]
-
-    def search():
-        index = (bytearray(300 * kernel.BUCKET.itemsize), buckets, 5)
-        kernel.file_entries(index, filed, 1)
-        ids, missing = kernel.look_up(index, kernel.shard_table(sources), 1001, 2901, digests)
-        assert missing.tolist() == np.flatnonzero(ids[:-1] == 0).tolist()
-        return index[0], ids.tolist()
-
-    ids = np.array(all_alike(with_each(search))[1])
-    found = np.flatnonzero(ids)
-    assert np.array_equal(ids[found], found + 1) and (len(found) > 500) == bool(buckets)
-    assert not ids[np.r_[1000:2000, 2500:2600, 2900:3001]].any()
 
 
 @pytest.mark.parametrize("threads", [2, 3, 64])

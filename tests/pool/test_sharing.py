@@ -111,6 +111,20 @@ def test_nothing_is_shared_without_frames(make_storage):
     assert stored(make_storage(COUNT, frames=None), steps(0, COUNT)).planes == 0
 
 
+@pytest.mark.parametrize(
+    ("frames", "planes"),
+    [
+        ({"latent": None}, COUNT + 4),
+        ({"latent": "null"}, COUNT + 4),
+        ({"next": {"latent": None}}, 2 * COUNT + 4),
+    ],
+)
+def test_a_key_can_be_left_out_of_the_frames(make_storage, frames, planes):
+    data = steps(0, COUNT)
+    data["latent"], data["next", "latent"] = torch.randn(2, COUNT, 32, 32)
+    assert stored(make_storage(COUNT, frames=frames), data).planes == planes
+
+
 def test_a_frame_stack_that_does_not_divide_its_axis_is_refused():
     with SafeMemmapStorage(COUNT, frames={"state": FrameStack(n=5)}) as storage:
         with pytest.raises(SchemaError, match=r'"state" has shape \(68,\).* 5 frames'):

@@ -21,13 +21,12 @@ from rbstorage import SafeMemmapStorage, StorageFullError
 from rbstorage.store.catalog import Catalog
 from rbstorage.system import atomic_dir, io, libc, process
 from tests.buffers import assert_holds, buffer, contents, exit_code, fork, killed_after, write
-from tests.injection import Intercepted, Quota, failure, inject, real
+from tests.injection import Intercepted, Quota, failure, inject, real, replace_kernel_call
 from tests.oracle import assert_same_rows
 from tests.runs import FRAME_BYTES, Run, noise, states
 from tests.volumes import MB, fill, overlay, volume
 
 pytestmark = pytest.mark.filterwarnings("ignore::rbstorage.StorageWarning")
-MADV_POPULATE_WRITE = 23
 
 
 def survives(action):
@@ -77,15 +76,8 @@ def test_without_memfd_a_full_temporary_directory_is_no_signal(filled_at, tmp_pa
 
 @pytest.fixture(params=["Linux 5.14", "older"])
 def any_kernel(request, monkeypatch):
-    madvise = libc.madvise
-
-    def older(address, size, advice):
-        if advice == MADV_POPULATE_WRITE:
-            raise failure(errno.EINVAL)
-        return madvise(address, size, advice)
-
     if request.param == "older":
-        monkeypatch.setattr(libc, "madvise", older)
+        replace_kernel_call(monkeypatch, "populate", refusing(errno.EINVAL))
 
 
 @pytest.mark.usefixtures("any_kernel")

@@ -16,14 +16,13 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 import torchrl
+from torch.compiler import is_compiling
 from torchrl import data
 
-from rbstorage.adapter.compat import buffers, locks, restore
+from rbstorage.adapter.compat import buffers, locks, restore, writes
 from rbstorage.adapter.compat.locks import CALLS
 from rbstorage.adapter.compat.storage_attrs import StoreBacked, StoreReading
-from rbstorage.adapter.compat.writers import ATTEMPTS, WriteAttempt
 from rbstorage.errors import SchemaError
 from rbstorage.format.paths import SNAPSHOT_DIR
 from rbstorage.snapshot import (
@@ -52,10 +51,10 @@ _IS_WRAPPER = "_wraps_for_rbstorage"
 
 def install() -> None:
     for kinds, names, wrap in (
-        (_WRITERS, ("add", "extend", "write_at"), _attempting),
-        ((*_BUFFERS, data.ReplayBufferEnsemble), ("add", "extend"), _undoing),
+        (_WRITERS, ("add", "extend", "write_at"), writes.wrap_writer_method),
+        ((*_BUFFERS, data.ReplayBufferEnsemble), ("add", "extend"), writes.wrap_buffer_method),
         (_BUFFERS[:1], ("empty",), _finishing),
-        (_BUFFERS, ("add", "extend", "update_priority", "empty"), _refusing_nested),
+        (_BUFFERS, ("update_priority", "empty"), _refusing_nested),
         (
             _BUFFERS[:1],
             ("sample", "update_if_present", "state_dict"),
@@ -102,57 +101,13 @@ def _our_storages(rb: Any) -> list[StoreBacked]:
     return [each for each in buffers.member_storages(rb.storage) if isinstance(each, StoreBacked)]
 
 
-def _attempting(method: Method, name: str) -> Method:
-    @torch.compiler.disable
-    def attempt(self: Any, *args: Any, **kwargs: Any) -> Any:
-        self._storage._check_before_write()
-        return WriteAttempt(self, name == "write_at").run(method, *args, **kwargs)
-
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return (attempt if isinstance(self._storage, StoreBacked) else method)(
-            self, *args, **kwargs
-        )
-
-    return wrapper
-
-
-def _undoing(method: Method, name: str) -> Method:
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not _our_storages(self):
-            return method(self, *args, **kwargs)
-        outer_rb, outer = ATTEMPTS.buffer, ATTEMPTS.finished
-        finished: list[WriteAttempt] = []
-        try:
-            ATTEMPTS.buffer, ATTEMPTS.finished = self, finished
-            result = method(self, *args, **kwargs)
-        except BaseException:
-            for attempt in reversed(finished):
-                with locks.locked(
-                    rb
-                    for rb in (self, *buffers.member_buffers(self))
-                    if rb._writer is attempt.writer
-                ):
-                    attempt.roll_back()
-            raise
-        finally:
-            ATTEMPTS.buffer, ATTEMPTS.finished = outer_rb, outer
-        if outer_rb is self or any(self is each for each in buffers.member_buffers(outer_rb)):
-            outer += finished  # The call that this one is a part of may still fail.
-        else:
-            for attempt in finished:
-                attempt.settle()
-        return result
-
-    return wrapper
-
-
 def _refusing_nested(method: Method, name: str) -> Method:
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        storage = self.storage
-        if not isinstance(storage, StoreBacked) or torch.compiler.is_compiling():
+        storage, depth = self.storage, CALLS.depth
+        if not getattr(storage, "_is_store_backed", False) or is_compiling():
             return method(self, *args, **kwargs)
-        locks.refuse_nested_call(self, storage)
-        depth = CALLS.depth
+        if depth or storage._store.is_in_call:
+            locks.refuse_nested_call(self, storage)
         try:
             CALLS.depth = depth + 1
             return method(self, *args, **kwargs)

@@ -23,6 +23,11 @@ class _Calls(threading.local):
     depth = 0
     # The buffer that it holds still for a save.
     paused: Any = None
+    # The buffer whose `add` or `extend` is under way, and its writers' calls that have succeeded.
+    buffer: Any = None
+    attempts: Any = None
+    # The writer's call that is under way.
+    running: Any = None
 
 
 CALLS = _Calls()

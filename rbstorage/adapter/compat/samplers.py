@@ -232,10 +232,10 @@ def give_stored_priorities(rb: Any, storage: StoreReading, steps: np.ndarray) ->
         rb._sampler.update_priority(rows[is_given], priorities[is_given], storage=storage)
 
 
-def undoer(sampler: Any, rows: np.ndarray, high: int) -> Callable[[], None] | None:
-    """Before a write of `rows`, all below `high`: a call that makes the sampler forget it."""
+def undoer(sampler: Any, rows: np.ndarray) -> Callable[[], None] | None:
+    """Before a write of `rows`: a call that makes the sampler forget it."""
     if isinstance(sampler, PrioritizedSampler):
-        check_capacity(sampler, high)
+        check_capacity(sampler, int(rows.max(initial=-1)) + 1)
         index = torch.from_numpy(rows).to(getattr(sampler, "device", "cpu"))
         before = sampler._sum_tree[index], sampler._min_tree[index], sampler._max_priority
 

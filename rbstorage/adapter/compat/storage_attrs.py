@@ -139,6 +139,8 @@ class StoreBacked(StoreReading):
     """The base of `SafeMemmapStorage`, which supplies `_store` and the abstract methods."""
 
     _store: Store
+    # Quicker to ask for than `isinstance`, which runs Python code for torchrl's abstract classes.
+    _is_store_backed = True
     # One of torchrl's own checkpointers is filling the columns in place.
     _is_being_filled = False
 
@@ -163,16 +165,6 @@ class StoreBacked(StoreReading):
     @abc.abstractmethod
     def _show_restarts(self, rb: Any) -> None:
         """If `rb` reads episodes, mark the cuts of restarts at which no buffer did."""
-
-    @abc.abstractmethod
-    def _check_before_write(self) -> None:
-        """Raise if no write may start now."""
-
-    def _note_cursor(self, cursor: Any) -> None:
-        """For the samplers of this process. The write itself has told the store."""
-        # A writer makes its cursor on the device of the data.
-        is_on_gpu = isinstance(cursor, torch.Tensor) and not cursor.is_cpu
-        self._last_cursor = cursor.cpu() if is_on_gpu else cursor
 
     @property
     def max_size(self) -> int:

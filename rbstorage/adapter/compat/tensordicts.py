@@ -1,16 +1,14 @@
 """Building and taking apart tensordicts without the checks that make the public ways slow."""
 
+import operator
 from typing import Any
 
 import torch
 from tensordict import NonTensorData, TensorDict
 
 CPU = torch.device("cpu")
-
-
-def entries(data: TensorDict) -> dict[str, Any]:
-    """A plain TensorDict's own dict of values."""
-    return data._tensordict
+# Gives a plain TensorDict's own dict of values.
+entries = operator.attrgetter("_tensordict")
 
 
 def from_entries(items: dict[str, Any], batch_size: torch.Size) -> TensorDict:

@@ -1,11 +1,5 @@
-"""Keeping torchrl's writers in step with the store: after a failed write, a load or a resume.
+"""Keeping torchrl's writers in step with the store, after a load or a resume."""
 
-A writer moves its cursor and its write count before it calls `storage.set`, and the buffer still
-has work to do afterwards. If any of that raises, all of it is undone.
-"""
-
-import threading
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,117 +7,10 @@ import torch
 from torchrl.data import ImmutableDatasetWriter, RoundRobinWriter, TensorDictMaxValueWriter
 from torchrl.data.replay_buffers.utils import _reduce
 
-from rbstorage.adapter.compat import samplers
-from rbstorage.adapter.compat.buffers import buffers_of, is_consuming
+from rbstorage.adapter.compat.buffers import buffers_of
 from rbstorage.adapter.compat.storage_attrs import StoreBacked, StoreReading
-from rbstorage.errors import warn
-from rbstorage.store import Write
 
-_GENERATIONS = "_slot_generations"
-
-
-class WriteAttempt:
-    """One call of a writer's `add`, `extend` or `write_at`. Callers hold the buffer's locks."""
-
-    def __init__(self, writer: Any, is_write_at: bool) -> None:
-        self.storage: StoreBacked = writer._storage
-        self.writer, self.is_write_at = writer, is_write_at
-        self._cursor, self._write_count = writer._cursor, writer._write_count
-        # The writer's own write, which is its first. Any later one comes from a callback.
-        self.write: Write | None = None
-        self._undoers: list[Callable[[], None] | None] = []
-        self._index: Any = None
-
-    def run(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        outer = ATTEMPTS.running
-        if self.is_write_at:
-            self._index = args[0] if args else kwargs.get("index")
-        try:
-            ATTEMPTS.running = self
-            result = method(self.writer, *args, **kwargs)
-        except BaseException:
-            self.roll_back()
-            raise
-        finally:
-            ATTEMPTS.running = outer
-        if ATTEMPTS.buffer is None:
-            self.settle()
-        elif self.write is not None:
-            ATTEMPTS.finished.append(self)
-        return result
-
-    def settle(self) -> None:
-        """The call has succeeded, so its write will not be undone."""
-        if self.write is not None and self.write.has_replaced_store:
-            self.storage._store.remove_earlier_store()
-
-    def prepare(self, write: Write) -> None:
-        """Note what `write` is about to change."""
-        storage = self.storage
-        self.write, write.is_undoable = write, True
-        for rb in buffers_of(storage):
-            self._undoers.append(samplers.undoer(rb._sampler, write.rows, write.high))
-        last_cursor, generations = storage._last_cursor, getattr(storage, _GENERATIONS, None)
-        self._undoers.append(lambda: setattr(storage, "_last_cursor", last_cursor))
-        if generations is None:
-            self._undoers.append(lambda: setattr(storage, _GENERATIONS, None))
-        else:
-            steps = torch.from_numpy(write.rows // storage._width)
-            steps = steps[steps < len(generations)]
-            before = generations[steps]
-            self._undoers.append(lambda: getattr(storage, _GENERATIONS).__setitem__(steps, before))
-
-    def roll_back(self) -> None:
-        """Undo the attempt. If the store has changed since, the rows stay, whole and counted."""
-        writer, storage = self.writer, self.storage
-        if self.write is not None and not storage._store.undo(self.write):
-            warn("This write's rows stay in the buffer, whole: it has changed since they landed.")
-            return
-        for undo in filter(None, self._undoers):
-            undo()
-        # With no lock between processes another may have written, and a gap is the lesser harm.
-        if not storage._store.is_maker and not any(rb.shared for rb in buffers_of(storage)):
-            count = len(self.write.rows) // storage._width if self.write else None
-            if count is not None and writer._write_count - self._write_count > count:
-                return
-        writer._cursor, writer._write_count = self._cursor, self._write_count
-        if isinstance(writer, TensorDictMaxValueWriter) and not storage._store.is_closed:
-            rank_rows(writer, storage)
-        if self.is_write_at:
-            self._give_back_consumed(torch.as_tensor(self._index).flatten().tolist())
-
-    def _give_back_consumed(self, steps: list[int]) -> None:
-        """A consuming buffer takes slots from its sampler's free list, then from the cursor."""
-        for rb in buffers_of(self.storage):
-            if rb._writer is not self.writer or not is_consuming(rb):
-                continue
-            sampler, length = rb._sampler, len(self.storage)
-            live = sampler._live_mask
-            freed = [
-                step for step in steps if step < length and live is not None and not live[step]
-            ]
-            if len(freed) < len(steps):
-                self.writer._cursor = steps[len(freed)]
-            if sampler._free_indices is not None:
-                freed += sampler._free_indices[sampler._free_head :].tolist()
-            if freed:
-                sampler._free_indices, sampler._free_head = torch.tensor(freed), 0
-
-
-class _Attempts(threading.local):
-    running: WriteAttempt | None = None
-    # The buffer whose `add` or `extend` is under way, and its attempts that have succeeded so far.
-    buffer: Any = None
-    finished: list[WriteAttempt] = []  # noqa: RUF012
-
-
-ATTEMPTS = _Attempts()
-
-
-def attempt_awaiting(storage: StoreBacked) -> WriteAttempt | None:
-    """This thread's attempt on `storage`, if it has yet to make its write."""
-    attempt = ATTEMPTS.running
-    return attempt if attempt and attempt.storage is storage and attempt.write is None else None
+GENERATIONS = "_slot_generations"
 
 
 def has_state_in_rows(writer: Any) -> bool:
@@ -161,7 +48,7 @@ def restore_write_count(writer: Any, storage: StoreReading) -> None:
 
 def generations_of(storage: StoreBacked) -> torch.Tensor | None:
     """How often each time step has been written, less one. All writers share them."""
-    return getattr(storage, _GENERATIONS, None)
+    return getattr(storage, GENERATIONS, None)
 
 
 def count_rewrites(storage: StoreBacked, times: np.ndarray) -> None:
@@ -175,4 +62,4 @@ def count_rewrites(storage: StoreBacked, times: np.ndarray) -> None:
     generations[: len(times)] += torch.from_numpy(times)
     gone = generations[len(times) :]
     gone[gone >= 0] += 1
-    setattr(storage, _GENERATIONS, generations)
+    setattr(storage, GENERATIONS, generations)

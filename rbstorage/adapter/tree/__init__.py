@@ -7,7 +7,6 @@ that is needed to build the same structure again.
 from rbstorage.adapter.tree.checks import check_containers
 from rbstorage.adapter.tree.classes import GivenClasses, pickle_classes, unpickle_classes
 from rbstorage.adapter.tree.flatten import Flattener
-from rbstorage.adapter.tree.known_keys import flatten_if_known
 from rbstorage.adapter.tree.tensors import TORCH_DTYPES, LazyTensor, cast, to_array, to_tensor
 from rbstorage.adapter.tree.unflatten import Unflattener
 
@@ -19,7 +18,6 @@ __all__ = [
     "Unflattener",
     "cast",
     "check_containers",
-    "flatten_if_known",
     "pickle_classes",
     "to_array",
     "to_tensor",

@@ -16,7 +16,6 @@ from rbstorage.system.io import Bytes
 _FRAME = struct.Struct("<8sQ")
 _COUNTS = struct.Struct("<QQQ")
 _STATE_BYTES = ctypes.sizeof(State)
-_JOINED_BELOW_BYTES = 2**16
 
 
 def record_bytes(row_count: int, column_count: int, value_bytes: int) -> int:
@@ -34,24 +33,16 @@ class Change:
     # How the rows count as written. It matters only to the run that made the record.
     written: int
 
-    @property
-    def record_bytes(self) -> int:
-        value_bytes = sum([array.nbytes for array in self.values.values()])
-        return record_bytes(len(self.rows), len(self.values), value_bytes)
-
     def packed(self) -> list[Bytes]:
+        """Return the record, in parts. The kernel makes those of ordinary writes."""
         counts = _COUNTS.pack(len(self.rows), len(self.values), self.written)
         arrays = [np.fromiter(self.values, ID), self.rows, *self.values.values()]
         parts: list[Bytes] = [bytes(self.state), counts]
-        size = self.record_bytes - _FRAME.size
-        if size < _JOINED_BELOW_BYTES:
-            parts = [b"".join(parts + [array.tobytes() for array in arrays])]
-        else:
-            parts += [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays]
+        parts += [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays]
         digest = xxhash.xxh3_64()
         for part in parts:
             digest.update(part)
-        return [_FRAME.pack(digest.digest(), size), *parts]
+        return [_FRAME.pack(digest.digest(), sum(map(len, parts))), *parts]
 
 
 def unpack(read: Callable[[int, int], bytes], commits: int, manifest: Manifest) -> Change | None:

@@ -4,13 +4,9 @@ To add one: subclass `Codec`, list it in `CODECS`, and give it a name in a new f
 Loops over bytes that it needs go in `rbstorage.kernel`.
 """
 
-import bisect
-import itertools
-import struct
 import threading
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import zstandard
@@ -38,33 +34,8 @@ _REFERENCE_PLANES = 16
 _REFERENCE_BYTES = 2**17
 _MAX_WINDOW_BYTES = 2**24
 
-_ENTRY, _DIGEST = struct.Struct("<16sII"), np.dtype(f"V{DIGEST_BYTES}")
-
-
-class ShardEnd(NamedTuple):
-    """Where new planes go: after those of `earlier`, in `room_bytes` from `offset` on."""
-
-    earlier: Source
-    offset: int
-    room_bytes: int
-    # 3 if the planes come in threes, as colours do; else 1.
-    frame_planes: int
-
-
-# The bytes to lay end to end, and those of the table's entries for them.
-Encoded = tuple[list[Bytes], Bytes]
-
-
-def _fitted(blobs: list[Bytes], encodings: list[int], new: NewPlanes, end: ShardEnd) -> Encoded:
-    """As many of the first planes' `blobs` as fit, and their entries. It gives them their ids."""
-    sizes = list(map(len, blobs))
-    offsets = list(itertools.accumulate(sizes, initial=end.offset))
-    count = bisect.bisect_right(offsets, end.offset + end.room_bytes) - 1
-    positions, first_id = new.positions[:count], end.earlier.first_id + end.earlier.planes
-    new.ids[positions] = np.arange(first_id, first_id + count)
-    digests = np.frombuffer(new.digests, _DIGEST).take(positions).tolist()
-    sizes = [size | each << ENCODING_SHIFT for size, each in zip(sizes, encodings, strict=True)]
-    return blobs[:count], b"".join(map(_ENTRY.pack, digests, offsets, sizes))
+# Encoded planes end to end, and each one's size with its encoding, as in an entry.
+Encoded = tuple[bytes, np.ndarray]
 
 
 class CodecError(Exception):
@@ -95,10 +66,9 @@ class Codec:
     def pack_reference(planes: Sequence[Bytes], kind: PlaneKind) -> bytes:
         return b""
 
-    def encode(self, new: NewPlanes, end: ShardEnd) -> Encoded:
-        """As many of the planes as fit."""
-        planes = list(map(new.planes.__getitem__, new.positions.tolist()))
-        return _fitted(planes, [RAW] * len(planes), new, end)
+    def encode(self, planes: Sequence[Bytes], room_bytes: int) -> Encoded:
+        """Encode planes until they fill `room_bytes`. The kernel does so for the other codecs."""
+        raise NotImplementedError
 
     def decode(self, blobs: Sequence[Bytes], encoding: int, out: np.ndarray) -> None:
         """Decode entries of one encoding into the rows of contiguous uint8 `out`."""
@@ -172,20 +142,20 @@ class ZstdCodec(Codec):
             made["decompressor"] = zstandard.ZstdDecompressor(self._dictionary(), _MAX_WINDOW_BYTES)
         return made["decompressor"]
 
-    def encode(self, new: NewPlanes, end: ShardEnd) -> Encoded:
-        compress, blobs, encodings, room_bytes = self._compressor.compress, [], [], end.room_bytes
-        for plane in map(new.planes.__getitem__, new.positions.tolist()):
+    def encode(self, planes: Sequence[Bytes], room_bytes: int) -> Encoded:
+        compress, blobs, sizes = self._compressor.compress, [], []
+        for plane in planes:
             levels = kernel.to_levels(plane, self._kind.dtype)
             blob, encoding = (
                 (compress(plane), ZSTD) if levels is None else (compress(levels.data), LEVELS)
             )
             if len(blob) >= len(plane):
                 blob, encoding = plane, RAW
-            blobs.append(blob)
-            encodings.append(encoding)
             if (room_bytes := room_bytes - len(blob)) < 0:
                 break
-        return _fitted(blobs, encodings, new, end)
+            blobs.append(blob)
+            sizes.append(len(blob) | encoding << ENCODING_SHIFT)
+        return b"".join(blobs), np.array(sizes, np.int64)
 
     def decode(self, blobs: Sequence[Bytes], encoding: int, out: np.ndarray) -> None:
         if encoding == ZSTD:
@@ -213,11 +183,6 @@ class DeltaCodec(Codec):
 
     number, has_bases = 2, True
 
-    def encode(self, new: NewPlanes, end: ShardEnd) -> Encoded:
-        shape = (*self._kind.byte_shape, end.frame_planes)
-        data, entries = kernel.encode(end.earlier, shape, new, end.offset, end.room_bytes)
-        return [data], entries
-
 
 CODECS: dict[str, type[Codec]] = {NO_CODEC: Codec, "zstd": ZstdCodec, "delta": DeltaCodec}
 
@@ -242,14 +207,15 @@ def trial_ratio(
         chunks = (b"".join(planes[at : at + step]) for at in range(0, len(planes), step))
         return sum(len(compress(chunk)) for chunk in chunks) / raw_bytes
     codec = CODECS[name]
-    split = len(planes) // 2 if codec.has_reference else 0
-    earlier, later = planes[:split], planes[split:]
+    if codec.has_bases:
+        joined, slots = np.frombuffer(b"".join(planes), np.uint8), np.arange(len(planes))
+        new = NewPlanes(joined, bytes(DIGEST_BYTES * len(planes)), slots - lag, slots, slots.copy())
+        blank, shape = Source(0, 0, b"", b"", has_patches=True), (*kind.byte_shape, frame_planes)
+        return len(kernel.encode(blank, shape, new, 0, raw_bytes)[0]) / raw_bytes
+    if not codec.has_reference:
+        return 1.0
+    earlier, later = planes[: len(planes) // 2], planes[len(planes) // 2 :]
     chosen = [earlier[at] for at in codec.reference_positions(kind, len(earlier))]
     reference = codec.pack_reference(chosen, kind)
-    joined, slots = np.frombuffer(b"".join(later), np.uint8), np.arange(len(later))
-    new = NewPlanes(
-        joined.reshape(len(later), -1), kernel.digests_of(later), slots - lag, slots, slots.copy()
-    )
-    end = ShardEnd(Source(0, 0, b"", b"", has_patches=True), 0, raw_bytes, frame_planes)
-    blobs, _ = codec(kind, reference).encode(new, end)
-    return (sum(map(len, blobs)) / len(later) + len(reference) / kind.slots) / kind.plane_bytes
+    encoded, _ = codec(kind, reference).encode(later, raw_bytes)
+    return (len(encoded) / len(later) + len(reference) / kind.slots) / kind.plane_bytes

@@ -103,10 +103,6 @@ class Shard:
         has_patches = self.is_direct and record.compressed
         return kernel.Source(self.first_id, record.planes or record.slots, data, table, has_patches)
 
-    def first_planes(self, count: int) -> kernel.Source:
-        """Of a mapped shard, for the planes that follow them to be patches on."""
-        return kernel.Source(self.first_id, count, *self.source[2:])
-
     @cached_property
     def table(self) -> np.ndarray:
         """Only the entries of stored planes may be touched: the others can be a hole."""
@@ -189,7 +185,7 @@ class Shard:
             source = with_bases(self.first_id, slots, self._places, self._blobs)
         shards, ids = kernel.shard_table([source]), self.first_id + slots.astype(np.int64)
         try:
-            kernel.gather(shards, self.kind.byte_shape, ids, ids.argsort(), [out], 1)
+            kernel.gather(shards, self.kind.byte_shape, ids, None, [out], 1)
         except kernel.DamageError as error:
             raise self.damaged(str(error)) from None
 

@@ -1,4 +1,4 @@
-"""The bytes that start a shard, add planes to it, or copy it. The callers write them."""
+"""The bytes that start a shard, or copy it. The callers write them."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,7 +16,6 @@ from rbstorage.format.shards.record import (
 )
 from rbstorage.format.shards.shard import PIECE_BYTES, Shard, header_bytes
 from rbstorage.format.shards.zarr_index import shard_index
-from rbstorage.kernel import DamageError, NewPlanes
 from rbstorage.system.io import Bytes, Piece
 
 
@@ -27,27 +26,6 @@ def new_record(
     table_offset = table_offset_after(len(reference))
     size = table_offset + slots * ENTRY.itemsize + data_bytes
     return ShardRecord(serial, kind, slots, codec, table_offset, planes=0, size=size)
-
-
-def addition(
-    shard: Shard, fill: tuple[int, int], new: NewPlanes, frame_planes: int
-) -> tuple[list[Piece], int, int]:
-    """What to write to add planes after the planes and data bytes of `fill`, the table last.
-
-    Also returns how many of them fit, and their data bytes. The caller has left enough slots.
-    """
-    record, (count, data_bytes) = shard.record, fill
-    start = record.data_offset + data_bytes
-    end = codecs.ShardEnd(shard.first_planes(count), start, record.size - start, frame_planes)
-    try:
-        blobs, entries = shard.codec.encode(new, end)
-    except DamageError as error:
-        raise shard.damaged(str(error)) from None
-    pieces: list[Piece] = [
-        (start, blobs),
-        (record.table_offset + count * ENTRY.itemsize, [entries]),
-    ]
-    return pieces, len(entries) // ENTRY.itemsize, sum(map(len, blobs))
 
 
 class Copy:

@@ -4,7 +4,7 @@
 
 void measure_array(Array *array) {
     int first = array->ndim - array->plane_ndim;
-    ptrdiff_t step = array->item_bytes == 1 ? array->strides[array->ndim - 1] : 1;
+    ptrdiff_t step = array->item_bytes == 1 && array->ndim ? array->strides[array->ndim - 1] : 1;
     array->channels = step >= 1 && step <= MOST_CHANNELS ? (size_t)step : 0;
     array->planes = 1, array->plane_bytes = array->item_bytes;
     for (int axis = array->ndim - 1; axis >= first; axis--) {
@@ -19,6 +19,8 @@ void measure_array(Array *array) {
 
 uint8_t *plane_at(const Array *array, size_t plane) {
     uint8_t *at = array->data;
+    if (!array->strides)
+        return at + plane * array->plane_bytes;
     for (int axis = array->ndim - array->plane_ndim - 1; axis > 0; axis--) {
         at += (ptrdiff_t)(plane % (size_t)array->shape[axis]) * array->strides[axis];
         plane /= (size_t)array->shape[axis];

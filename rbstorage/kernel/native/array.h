@@ -4,7 +4,7 @@
 
 #include "loops/loops.h"
 
-/* Its last `plane_ndim` axes make a plane. */
+/* Its last `plane_ndim` axes make a plane. With no `strides`, the planes lie end to end. */
 typedef struct {
     uint8_t *data;
     const ptrdiff_t *shape, *strides;

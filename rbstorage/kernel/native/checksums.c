@@ -46,7 +46,10 @@ static void add_digests(const Shards *shards, const Blocks *blocks, uint64_t *su
 
 static void add_column(const Loops *loops, const Summand *column, size_t first_row, size_t position,
                        size_t count, uint64_t *sums) {
-    uint8_t *first = column->data + first_row * column->row_bytes;
+    size_t size = column->row_bytes;
+    uint8_t *first = column->data + (column->is_by_position ? position : first_row) * size;
+    if (column->shards && column->source)
+        memcpy(first, column->source + position * size, count * size);
     Blocks blocks = {.stride = column->row_bytes, .count = count, .keys = keys};
     for (size_t at = 0; at < column->row_bytes; at += sizeof keys) {
         blocks.data = first + at, blocks.size = at_most(column->row_bytes - at, sizeof keys);
@@ -60,19 +63,19 @@ static void add_column(const Loops *loops, const Summand *column, size_t first_r
     }
 }
 
-void checksum_rows(const Loops *loops, const Summand *columns, size_t column_count,
-                   const int64_t *rows, size_t count, uint64_t first_number, RowRecord *records) {
+void checksum_rows(const Loops *loops, const Checksumming *job) {
     uint64_t sums[MOST_ROWS_AT_A_TIME];
-    for (size_t done = 0, run; done < count; done += run) {
-        size_t first = (size_t)rows[done], most = at_most(count - done, MOST_ROWS_AT_A_TIME);
+    const int64_t *rows = job->rows;
+    for (size_t done = 0, run; done < job->count; done += run) {
+        size_t first = (size_t)rows[done], most = at_most(job->count - done, MOST_ROWS_AT_A_TIME);
         for (run = 1; run < most && (size_t)rows[done + run] == first + run; run++)
             ;
         memset(sums, 0, run * sizeof *sums);
-        for (size_t at = 0; at < column_count; at++)
-            add_column(loops, &columns[at], first, done, run, sums);
+        for (size_t at = 0; at < job->column_count; at++)
+            add_column(loops, &job->columns[at], first, done, run, sums);
         for (size_t at = 0; at < run; at++) {
-            RowRecord *record = &records[first + at];
-            uint64_t number = first_number ? first_number + done + at : record->number;
+            RowRecord *record = &job->records[(job->are_records_by_position ? done : first) + at];
+            uint64_t number = job->first_number ? job->first_number + done + at : record->number;
             *record = (RowRecord){number, mix(sums[at] + number * GOLDEN)};
         }
     }

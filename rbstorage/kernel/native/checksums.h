@@ -1,4 +1,4 @@
-/* The checksums of rows. docs/format.md defines them, and ../checksums.py has the arguments. */
+/* The checksums of rows. docs/format.md defines them, and ../planes.py has the arguments. */
 #ifndef RBSTORAGE_CHECKSUMS_H
 #define RBSTORAGE_CHECKSUMS_H
 
@@ -13,6 +13,8 @@ typedef struct {
     size_t row_bytes;
     uint64_t seed;
     const Shards *shards;
+    /* `data` has only the rows that are asked for, in that order. */
+    bool is_by_position;
 } Summand;
 
 typedef struct {
@@ -22,7 +24,17 @@ typedef struct {
 /* Once, before `checksum_rows`. */
 void fill_checksum_keys(void);
 
-void checksum_rows(const Loops *loops, const Summand *columns, size_t column_count,
-                   const int64_t *rows, size_t count, uint64_t first_number, RowRecord *records);
+/* Given a `first_number`, the rows are numbered from it. Otherwise they keep their numbers. */
+typedef struct {
+    const Summand *columns;
+    size_t column_count;
+    const int64_t *rows;
+    size_t count;
+    uint64_t first_number;
+    RowRecord *records;
+    bool are_records_by_position;
+} Checksumming;
+
+void checksum_rows(const Loops *loops, const Checksumming *job);
 
 #endif

@@ -159,8 +159,3 @@ Status decode_plane(Decoder *decoder, const Shard *shard, size_t slot, const uin
     *plane = status == OK ? decoded->plane : NULL;
     return status;
 }
-
-bool still_has(Decoder *decoder, const Shard *shard, size_t slot, const uint8_t *plane) {
-    const Decoded *decoded = decoder->shard == shard ? find_decoded(decoder, slot) : NULL;
-    return decoded && decoded->plane == plane;
-}

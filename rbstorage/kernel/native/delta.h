@@ -46,18 +46,16 @@ void decoder_init(Decoder *decoder, const Loops *loops, size_t plane_bytes, size
 bool decoder_reserve(Decoder *decoder);
 void decoder_free(Decoder *decoder);
 void pad_copy(const Decoder *decoder, uint8_t *padded, const uint8_t *plane);
-/* The plane, padded to whole groups, is good until the next call, and after that for as long as
- * the decoder `still_has` it. */
+/* The plane, padded to whole groups, is good until the next call. */
 Status decode_plane(Decoder *decoder, const Shard *shard, size_t slot, const uint8_t **plane);
-bool still_has(Decoder *decoder, const Shard *shard, size_t slot, const uint8_t *plane);
 
 /* `count` planes that are to follow those of a shard: the rows `positions` of `planes`, `digests`,
- * `likes` and `ids`. `NewPlanes` in ../coding.py explains them. */
+ * `likes` and `ids`. `NewPlanes` in ../planes.py explains them. */
 typedef struct {
     const uint8_t *planes, *digests;
     const int64_t *positions, *likes;
     int64_t *ids;
-    size_t count, id_count, frame_planes;
+    size_t count, plane_count, id_count, frame_planes;
     /* Filled in: the stored bytes, which will lie from `offset` on, and their entries. */
     uint8_t *out, *entries;
     size_t offset, room, encoded, used;

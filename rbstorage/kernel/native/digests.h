@@ -1,4 +1,4 @@
-/* Comparing planes with their digests. ../digests.py has the arguments. */
+/* Comparing planes with their digests. ../planes.py has the arguments. */
 #ifndef RBSTORAGE_DIGESTS_H
 #define RBSTORAGE_DIGESTS_H
 

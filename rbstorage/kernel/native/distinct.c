@@ -21,22 +21,17 @@ typedef struct {
     /* By position, the plane of the batch that had it last. By place in a row, how far back the
      * previous row found an equal plane: rows repeat a pattern, so that is the first guess. */
     size_t *last_seen, *distances;
-    uint8_t *spare;
 } Finder;
 
-/* Where the next distinct plane is copied to. */
-static uint8_t *next_copy(const Finder *finder) {
-    const Search *search = finder->search;
-    bool has_room = search->found < search->capacity;
-    return has_room ? search->out + search->found * search->plane_bytes : finder->spare;
+static uint8_t *copy_at(const Search *search, size_t position) {
+    return (uint8_t *)search->out->data + position * search->plane_bytes;
 }
 
 static bool equals(const Search *search, int64_t position, const uint8_t *plane) {
-    return !memcmp(search->out + (size_t)position * search->plane_bytes, plane,
-                   search->plane_bytes);
+    return !memcmp(copy_at(search, (size_t)position), plane, search->plane_bytes);
 }
 
-/* The position of the plane at `next_copy`, which stays there if it is new. */
+/* The position of the plane that was just copied, which stays there if it is new. */
 static int64_t position_of_copy(Finder *finder, const uint8_t *plane) {
     Search *search = finder->search;
     uint64_t fingerprint = finder->loops->fingerprint(plane, search->plane_bytes);
@@ -57,7 +52,9 @@ static int64_t position_of_copy(Finder *finder, const uint8_t *plane) {
 }
 
 static int64_t position_of(Finder *finder, const Array *array, size_t plane, int64_t guess) {
-    uint8_t *at = plane_at(array, plane), *copy = next_copy(finder);
+    if (!array->item_bytes)
+        return -1;
+    uint8_t *at = plane_at(array, plane), *copy = copy_at(finder->search, finder->search->found);
     if (array->channels == 1 && guess >= 0 && equals(finder->search, guess, at))
         return guess;
     read_plane(finder->loops, array, at, copy);
@@ -66,14 +63,14 @@ static int64_t position_of(Finder *finder, const Array *array, size_t plane, int
     return position_of_copy(finder, copy);
 }
 
-/* Take in plane `index` of the batch, which is at `place` in its row. False if there is no room. */
+/* Take in plane `index` of the batch, which is at `place` in its row. False without memory. */
 static bool take(Finder *finder, const Array *array, size_t plane, size_t index, size_t place) {
     Search *search = finder->search;
     size_t distance = finder->distances[place], found = search->found;
     int64_t guess = distance ? search->which[index - distance] : -1;
-    int64_t position = search->which[index] = position_of(finder, array, plane, guess);
-    if (search->found > search->capacity)
+    if (!reserve(search->out, (found + 1) * search->plane_bytes))
         return false;
+    int64_t position = search->which[index] = position_of(finder, array, plane, guess);
     if (position < 0)
         return true;
     bool is_new = search->found > found;
@@ -86,7 +83,7 @@ static bool take(Finder *finder, const Array *array, size_t plane, size_t index,
     return true;
 }
 
-static void take_all(Finder *finder) {
+static bool take_all(Finder *finder) {
     const Search *search = finder->search;
     for (size_t row = 0, index = 0; row < search->rows; row++)
         for (size_t number = 0, place = 0; number < search->array_count; number++) {
@@ -94,30 +91,24 @@ static void take_all(Finder *finder) {
             size_t count = array->planes / search->rows;
             for (size_t plane = row * count; plane < (row + 1) * count; plane++)
                 if (!take(finder, array, plane, index++, place++))
-                    return;
+                    return false;
         }
+    return true;
 }
 
 Status find_distinct(const Loops *loops, Search *search) {
-    size_t bucket_count = 4;
-    while (bucket_count < 2 * search->capacity + 2)
+    size_t planes = search->rows * search->row_planes, bucket_count = 4;
+    while (bucket_count < planes + planes / 2 + 1)
         bucket_count *= 2;
-    Finder finder = {
-        .loops = loops,
-        .search = search,
-        .buckets = calloc(bucket_count, sizeof(Bucket)),
-        .bucket_mask = bucket_count - 1,
-        .last_seen = calloc(search->capacity + 1, sizeof(size_t)),
-        .distances = calloc(search->row_planes + 1, sizeof(size_t)),
-        .spare = malloc(search->plane_bytes),
-    };
-    bool has_memory = finder.buckets && finder.last_seen && finder.distances && finder.spare;
+    Finder finder = {.loops = loops, .search = search, .bucket_mask = bucket_count - 1};
+    finder.buckets =
+        calloc(1, bucket_count * sizeof(Bucket) + (planes + search->row_planes) * sizeof(size_t));
+    if (!finder.buckets)
+        return NO_MEMORY;
+    finder.last_seen = (size_t *)(finder.buckets + bucket_count);
+    finder.distances = finder.last_seen + planes;
     search->found = 0;
-    if (has_memory)
-        take_all(&finder);
+    bool is_done = take_all(&finder);
     free(finder.buckets);
-    free(finder.last_seen);
-    free(finder.distances);
-    free(finder.spare);
-    return has_memory ? OK : NO_MEMORY;
+    return is_done ? OK : NO_MEMORY;
 }

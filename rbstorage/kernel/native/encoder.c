@@ -60,10 +60,21 @@ static const uint8_t *new_plane(const Encoder *encoder, size_t slot) {
     return encoder->addition->planes + position * encoder->decoder->plane_bytes;
 }
 
-static Status load_base(Encoder *encoder, size_t slot, const uint8_t **base) {
-    if (slot < encoder->shard->count)
-        return decode_plane(encoder->decoder, encoder->shard, slot, base);
-    *base = new_plane(encoder, slot);
+/* The plane that the caller suggests for `slot`, if it has that plane's bytes too. A row brings the
+ * frames before its newest, so this usually saves decoding the base's chain. */
+static const uint8_t *given_base(const Encoder *encoder, size_t slot, size_t base_slot) {
+    const Addition *addition = encoder->addition;
+    size_t like = (size_t)addition->likes[addition->positions[slot - encoder->shard->count]];
+    bool is_given = like < addition->plane_count &&
+                    addition->ids[like] == encoder->shard->first_id + (int64_t)base_slot;
+    return is_given ? addition->planes + like * encoder->decoder->plane_bytes : NULL;
+}
+
+static Status load_base(Encoder *encoder, size_t slot, size_t base_slot, const uint8_t **base) {
+    *base = base_slot < encoder->shard->count ? given_base(encoder, slot, base_slot)
+                                              : new_plane(encoder, base_slot);
+    if (!*base)
+        return decode_plane(encoder->decoder, encoder->shard, base_slot, base);
     if (encoder->decoder->plane_bytes % GROUP_BYTES) {
         pad_copy(encoder->decoder, encoder->base, *base);
         *base = encoder->base;
@@ -119,7 +130,7 @@ static Status try_colour(Encoder *encoder, size_t slot, size_t to_beat, Chain *c
         return DAMAGED;
     if (other.colour_links >= MOST_COLOUR_LINKS)
         return OK;
-    Status status = load_base(encoder, slot - 1, &base);
+    Status status = load_base(encoder, slot, slot - 1, &base);
     if (status != OK)
         return status;
     for (size_t at = 0, size = encoder->decoder->groups * GROUP_BYTES; at < size; at++)
@@ -154,7 +165,7 @@ static Status encode_plane(Encoder *encoder, size_t slot, size_t *base_slot) {
             return DAMAGED;
         if ((starts_chain = is_full(encoder, chain)))
             *base_slot = chain->root, chain->patches = chain->weight = 0;
-        if ((status = load_base(encoder, *base_slot, &base)) != OK)
+        if ((status = load_base(encoder, slot, *base_slot, &base)) != OK)
             return status;
         try_patches(encoder, base);
         chain->patches++;

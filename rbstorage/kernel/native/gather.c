@@ -2,13 +2,14 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 
 /* A batch this large leaves the processor's own cache before anything can read it. */
 enum { STREAMED_BYTES = 1 << 20 };
 /* Starting a thread costs about as much as writing a megabyte. More than a few gain little, since
  * they share the memory's bandwidth. */
 enum { BYTES_FOR_A_THREAD = 1 << 21, MOST_THREADS = 4, STRETCHES = 8, STACK_BYTES = 1 << 20 };
-enum { COLOURS = 3, PIECE_PIXELS = 4096 };
+enum { PIECE_PIXELS = 1024, ROWS_AHEAD = 32 };
 /* How many planes ahead table entries are fetched, and then the bytes that they point to. */
 enum { ENTRIES_AHEAD = 32, STORED_AHEAD = 16 };
 /* A plane's bases are usually among the slots just before it. Of a large patch only the start is
@@ -39,6 +40,19 @@ static bool move(Cursor *cursor, const Gathering *gathering, size_t position) {
 static void prefetch(const uint8_t *bytes, size_t start, size_t stop) {
     for (; start < stop; start += CACHE_LINE_BYTES)
         __builtin_prefetch(bytes + start, 0, 2);
+}
+
+/* Rows are scattered, so they are asked for well before they are copied. */
+void take(const Taking *columns, size_t column_count, const int64_t *rows, size_t count) {
+    for (const Taking *each = columns; each < columns + column_count; each++)
+        for (size_t at = 0; at < at_most(count, ROWS_AHEAD); at++)
+            prefetch(each->data + (size_t)rows[at] * each->row_bytes, 0, 1);
+    for (const Taking *each = columns; each < columns + column_count; each++)
+        for (size_t at = 0, size = each->row_bytes; size && at < count; at++) {
+            if (at + ROWS_AHEAD < count)
+                prefetch(each->data + (size_t)rows[at + ROWS_AHEAD] * size, 0, 1);
+            memcpy(each->out + at * size, each->data + (size_t)rows[at] * size, size);
+        }
 }
 
 static void prefetch_entries(const Cursor *at) {
@@ -81,35 +95,6 @@ static void put_bytes(const Decoder *decoder, const Gathering *gathering, uint8_
         memcpy(target, bytes, size);
 }
 
-/* If the next three planes are the interleaved colours at `pixels`, write them in one pass. */
-static bool put_colours(Decoder *decoder, const Gathering *gathering, size_t position,
-                        uint8_t *pixels) {
-    Cursor at[COLOURS] = {0};
-    const uint8_t *planes[COLOURS];
-    for (size_t colour = 0; colour < COLOURS; colour++) {
-        uint8_t *start;
-        if (!move(&at[colour], gathering, position + colour) ||
-            target_of(gathering, position + colour, &start)->channels != COLOURS ||
-            start != pixels + colour)
-            return false;
-    }
-    for (size_t colour = 0; colour < COLOURS; colour++)
-        if (read_at(decoder, &at[colour], &planes[colour]) != OK)
-            return false;
-    for (size_t colour = 0; colour < COLOURS; colour++)
-        if (at[colour].shard->has_patches &&
-            !still_has(decoder, at[colour].shard, at[colour].slot, planes[colour]))
-            return false;
-    uint8_t piece[COLOURS * PIECE_PIXELS];
-    for (size_t done = 0; done < decoder->plane_bytes; done += PIECE_PIXELS) {
-        size_t count = at_most(decoder->plane_bytes - done, PIECE_PIXELS);
-        decoder->loops->interleave(piece, planes[0] + done, planes[1] + done, planes[2] + done,
-                                   count);
-        put_bytes(decoder, gathering, pixels + COLOURS * done, piece, COLOURS * count);
-    }
-    return true;
-}
-
 /* One thread's part in a gathering. Threads take stretches of the order until none is left, so one
  * that starts late, or on a busy core, only does less. */
 typedef struct {
@@ -119,7 +104,36 @@ typedef struct {
     Status status;
     Decoder decoder;
     pthread_t thread;
+    /* With more than one channel, the planes of the last image, and the id of each. */
+    size_t channels;
+    uint8_t *image;
+    int64_t image_ids[MOST_CHANNELS];
 } Worker;
+
+/* Put a plane in its channel of the worker's image. The image before often has it, in a later
+ * channel, and the decoder would have to start again from the root. */
+static Status read_channel(Worker *worker, const Cursor *at, size_t channel) {
+    size_t size = worker->decoder.plane_bytes, found = channel;
+    while (found < worker->channels && worker->image_ids[found] != at->id)
+        found++;
+    const uint8_t *bytes = worker->image + found * size;
+    Status status = found < worker->channels ? OK : read_at(&worker->decoder, at, &bytes);
+    if (status == OK && found != channel)
+        memcpy(worker->image + channel * size, bytes, size), worker->image_ids[channel] = at->id;
+    return status;
+}
+
+static void put_image(const Worker *worker, uint8_t *pixels) {
+    const Decoder *decoder = &worker->decoder;
+    size_t channels = worker->channels;
+    uint8_t piece[(PIECE_PIXELS + 1) * MOST_CHANNELS];
+    for (size_t done = 0; done < decoder->plane_bytes; done += PIECE_PIXELS) {
+        size_t count = at_most(decoder->plane_bytes - done, PIECE_PIXELS);
+        decoder->loops->interleave(piece, worker->image + done, decoder->plane_bytes, count,
+                                   channels);
+        put_bytes(decoder, worker->gathering, pixels + channels * done, piece, channels * count);
+    }
+}
 
 /* Returns the position that failed, or `stop`. */
 static size_t fill(Worker *worker, size_t position, size_t stop) {
@@ -134,18 +148,19 @@ static size_t fill(Worker *worker, size_t position, size_t stop) {
             if (move(&stored, gathering, read) && stored.shard->has_patches && stored.step)
                 prefetch_stored(&stored, decoder->plane_bytes);
         uint8_t *target;
-        const uint8_t *bytes;
+        const uint8_t *bytes = NULL;
         const Array *out = target_of(gathering, position, &target);
-        if (out->channels == COLOURS && put_colours(decoder, gathering, position, target)) {
-            position += COLOURS - 1;
-            continue;
-        }
-        worker->status = move(&at, gathering, position) ? read_at(decoder, &at, &bytes) : DAMAGED;
+        size_t channel = worker->image ? position % worker->channels : 0;
+        worker->status = !move(&at, gathering, position) ? DAMAGED
+                         : worker->image                 ? read_channel(worker, &at, channel)
+                                                         : read_at(decoder, &at, &bytes);
         if (worker->status != OK)
             return position;
-        if (out->channels == 1)
+        if (worker->image && channel == worker->channels - 1)
+            put_image(worker, target - channel);
+        else if (!worker->image && out->channels == 1)
             put_bytes(decoder, gathering, target, bytes, out->plane_bytes);
-        else
+        else if (!worker->image)
             write_plane(decoder->loops, out, target, bytes);
     }
     return stop;
@@ -161,9 +176,9 @@ static void *work(void *argument) {
     return NULL;
 }
 
-static size_t useful_threads(const Gathering *gathering) {
+static size_t useful_threads(const Gathering *gathering, size_t channels) {
     for (size_t at = 0; at < gathering->out_count; at++)
-        if (gathering->outs[at].channels > 1)
+        if (gathering->outs[at].channels > channels)
             return 1; /* Inserting a channel rewrites the others. */
     if (gathering->plane_bytes > BYTES_FOR_A_THREAD)
         return 1; /* Each thread would need room for several of them. */
@@ -183,14 +198,24 @@ static bool start(Worker *worker) {
     return has_started;
 }
 
-Status gather(const Loops *loops, const Gathering *gathering, size_t *failed) {
+/* `order` has the `channels` planes of each image side by side. */
+static Status gather_in_order(const Loops *loops, const Gathering *gathering, size_t channels,
+                              size_t *failed) {
     Worker workers[MOST_THREADS];
     atomic_size_t next = 0;
-    size_t count = useful_threads(gathering), started = 1, failed_at = SIZE_MAX;
-    size_t stretch = count == 1 ? gathering->count : divide_up(gathering->count, STRETCHES * count);
+    size_t count = useful_threads(gathering, channels), started = 1, failed_at = SIZE_MAX;
+    size_t stretches = count == 1 ? 1 : STRETCHES * count;
+    size_t stretch = divide_up(gathering->count / channels, stretches) * channels;
+    size_t image_bytes = channels * gathering->plane_bytes;
+    uint8_t *images = channels > 1 ? malloc(count * image_bytes) : NULL;
+    if (channels > 1 && !images)
+        return NO_MEMORY;
     for (size_t at = 0; at < count; at++) {
-        workers[at] = (Worker){.gathering = gathering, .next = &next, .stretch = stretch};
-        decoder_init(&workers[at].decoder, loops, gathering->plane_bytes, gathering->row_bytes);
+        Worker *worker = &workers[at];
+        *worker = (Worker){.gathering = gathering, .next = &next, .stretch = stretch};
+        worker->channels = channels, worker->image = images ? images + at * image_bytes : NULL;
+        memset(worker->image_ids, -1, sizeof worker->image_ids);
+        decoder_init(&worker->decoder, loops, gathering->plane_bytes, gathering->row_bytes);
     }
     while (started < count && start(&workers[started]))
         started++;
@@ -203,6 +228,67 @@ Status gather(const Loops *loops, const Gathering *gathering, size_t *failed) {
             status = workers[at].status, failed_at = workers[at].failed_at;
         decoder_free(&workers[at].decoder);
     }
+    free(images);
     *failed = status == OK ? 0 : (size_t)gathering->order[failed_at];
+    return status;
+}
+
+/* n, if in every output each n planes in turn are all the interleaved channels of one image. */
+static size_t interleaved_channels(const Gathering *gathering) {
+    size_t channels = gathering->count ? gathering->outs->channels : 1;
+    for (const Array *out = gathering->outs; out < gathering->outs + gathering->out_count; out++) {
+        size_t side_by_side = 1;
+        for (int axis = out->ndim - out->plane_ndim - 1; axis >= 0; axis--)
+            if (side_by_side < channels && out->shape[axis] > 1) {
+                if (out->strides[axis] != (ptrdiff_t)side_by_side)
+                    return 1;
+                side_by_side *= (size_t)out->shape[axis];
+            }
+        if (out->channels != channels || side_by_side != channels)
+            return 1;
+    }
+    return channels;
+}
+
+/* A radix sort of `planes` by their ids. Returns whichever of the two arrays then has them. */
+static int64_t *sort_by_id(const int64_t *ids, int64_t *planes, int64_t *spare, size_t count) {
+    uint64_t varying = 0;
+    for (size_t at = 0; at < count; at++)
+        varying |= (uint64_t)(ids[planes[at]] ^ ids[planes[0]]);
+    for (int shift = 0; shift < 64; shift += 8) {
+        if (!(varying >> shift & 255))
+            continue;
+        size_t starts[257] = {0};
+        for (size_t at = 0; at < count; at++)
+            starts[((uint64_t)ids[planes[at]] >> shift & 255) + 1]++;
+        for (size_t byte = 1; byte < 256; byte++)
+            starts[byte] += starts[byte - 1];
+        for (size_t at = 0; at < count; at++)
+            spare[starts[(uint64_t)ids[planes[at]] >> shift & 255]++] = planes[at];
+        int64_t *sorted = spare;
+        spare = planes, planes = sorted;
+    }
+    return planes;
+}
+
+/* In the order of their ids, planes are decoded once each, and after their bases. */
+Status gather(const Loops *loops, const Gathering *gathering, size_t *failed) {
+    if (gathering->order)
+        return gather_in_order(loops, gathering, 1, failed);
+    size_t channels = interleaved_channels(gathering), images = gathering->count / channels;
+    int64_t *order = malloc((gathering->count + 2 * images + 1) * sizeof *order);
+    if (!order)
+        return NO_MEMORY;
+    int64_t *firsts = order + gathering->count;
+    for (size_t image = 0; image < images; image++)
+        firsts[image] = (int64_t)(image * channels);
+    firsts = sort_by_id(gathering->ids, firsts, firsts + images, images);
+    for (size_t image = 0; image < images; image++)
+        for (size_t channel = 0; channel < channels; channel++)
+            order[image * channels + channel] = firsts[image] + (int64_t)channel;
+    Gathering ordered = *gathering;
+    ordered.order = order;
+    Status status = gather_in_order(loops, &ordered, channels, failed);
+    free(order);
     return status;
 }

@@ -1,12 +1,22 @@
-/* Filling a batch with planes from shards. */
+/* Filling a batch: first its rows from the columns, and then its planes from the shards. */
 #ifndef RBSTORAGE_GATHER_H
 #define RBSTORAGE_GATHER_H
 
 #include "array.h"
 #include "delta.h"
 
-/* Plane `i`, counting through all the outputs, has the id `ids[i]`. `order` lists the planes to
- * fill, and the caller has checked that they exist. */
+/* A column, and the memory that gets some of its rows. */
+typedef struct {
+    const uint8_t *data;
+    uint8_t *out;
+    size_t row_bytes;
+} Taking;
+
+/* The caller has checked the rows. */
+void take(const Taking *columns, size_t column_count, const int64_t *rows, size_t count);
+
+/* Plane `i`, counting through all the outputs, has the id `ids[i]`. `order` lists `count` planes to
+ * fill, and the caller has checked that they exist. If it is NULL, `count` is that of all. */
 typedef struct {
     const Shards *shards;
     const Array *outs;

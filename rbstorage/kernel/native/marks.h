@@ -1,4 +1,4 @@
-/* Marking the ids that rows use. `mark` in ../marks.py says what for. */
+/* Marking the ids that rows use. `mark` in ../planes.py says what for. */
 #ifndef RBSTORAGE_MARKS_H
 #define RBSTORAGE_MARKS_H
 

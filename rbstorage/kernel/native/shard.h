@@ -6,6 +6,8 @@
 
 #include "loops/loops.h"
 
+/* An id is a shard's serial, and then a slot. */
+enum { SLOT_BITS = 24, SLOT_MASK = (1 << SLOT_BITS) - 1 };
 enum { DIGEST_BYTES = 16, ENCODING_SHIFT = 30, SIZE_MASK = (1 << ENCODING_SHIFT) - 1 };
 
 /* One slot of a shard's table. The top two bits of `size` are the encoding. */

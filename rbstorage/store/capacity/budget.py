@@ -8,8 +8,8 @@ Part of each tier is a *reserve*, as large as its largest shard. Ordinary writes
 compaction always has room to copy a shard before freeing it, and a full ring can go on turning.
 
 A probe costs more than a small write. So a probe grants a *credit*, an eighth of what is spare,
-which later claims draw on for a tenth of a second. Others may fill the disk meanwhile: the write
-then fails with an error, which callers treat like a refused claim.
+which later claims and the kernel draw on for a tenth of a second. Others may fill the disk
+meanwhile: the write then fails with an error, which callers treat like a refused claim.
 """
 
 import errno
@@ -19,6 +19,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from rbstorage import kernel
 from rbstorage.format.placement import DISK, RAM, Tier
 from rbstorage.format.shards.record import MAX_SHARD_BYTES, ShardRecord
 from rbstorage.pool import NoRoom
@@ -43,8 +44,6 @@ from rbstorage.units import format_size
 
 _MOST_CREDIT_BYTES = 2**25
 _CREDIT_SECONDS = 0.1
-# More than others can fill while a credit lasts.
-_AMPLE_BYTES = 2**32
 _SHARDS_PER_ROOM = 32
 
 
@@ -58,7 +57,6 @@ class Budget:
         self.directory = directory
         self.limits = limits if io.HAS_MEMFD else replace(limits, ram_budget=0)
         self._probed = (-math.inf, Room())
-        self._had_room_at = -math.inf
         self._measured: Footprint | None = None
         self._freed_soon_bytes = 0
         self._file_system = directory.file_system()
@@ -75,7 +73,7 @@ class Budget:
 
     def share(self, runs: int, runs_on_disk: int) -> None:
         self.limits = replace(self.limits, runs=runs, runs_on_disk=runs_on_disk)
-        self._probed, self._had_room_at = (-math.inf, Room()), -math.inf
+        self._probed = (-math.inf, Room())
 
     def _footprint(self) -> Footprint:
         manifest = self._catalog.manifest
@@ -186,22 +184,9 @@ class Budget:
 
     def before_writing(self, part: np.ndarray) -> None:
         """Rewriting blocks that are shared, or copied on write, takes new space."""
-        if not self.rewrites_in_place and not mmap.can_write(part):
+        if not self.rewrites_in_place and not kernel.can_write(part):
             reason = f"{self._file_system.name} has no room to rewrite a column"
             raise NoRoom(DISK, part.nbytes, reason)
-
-    def is_full_and_copies_on_write(self) -> bool:
-        if not self._file_system.copy_on_write:
-            return False
-        if (now := time.monotonic()) < self._had_room_at + _CREDIT_SECONDS:
-            return False
-        try:
-            free_bytes = self.directory.probe().free_bytes
-        except OSError:
-            return True  # Callers are past the point where they may fail.
-        if free_bytes > _AMPLE_BYTES:
-            self._had_room_at = now
-        return free_bytes < _MOST_CREDIT_BYTES
 
     def _option_for(self, tier: Tier) -> int | None:
         return self.limits.ram_budget if tier is RAM else self.limits.disk_budget

@@ -43,19 +43,19 @@ class Growth:
         now.raw_bytes += raw_bytes
         now.stored_bytes += stored_bytes
 
-    def count_rows(self, rows: int, max_rows: int, *, is_one_write: bool = True) -> None:
-        """After they have landed. The first write always gets a mark: it has whole stacks."""
-        own, now, is_due = self._own, self._now, self.is_mark_due(rows)
-        now.rows += rows
-        if is_one_write and rows > own.largest_batch:
-            own.largest_batch = rows
-        if is_due:
-            own.marks[own.mark_count % MARKS] = now
-            own.mark_count += 1
-            fewest = min(_FEWEST_ROWS_A_MARK, max_rows // _FEWEST_MARKS_A_LAP)
-            most = min(now.rows // _ROWS_SO_FAR_A_MARK, max_rows // _MOST_MARKS_A_LAP)
-            own.due_rows = now.rows + max(fewest, most)
-            own.due_bytes = now.stored_bytes + own.room_bytes // _MARKS_IN_THE_ROOM
+    def count_rows(self, rows: int) -> None:
+        """For rows that an earlier run wrote. The kernel counts those of a write."""
+        self._now.rows += rows
+
+    def mark(self, max_rows: int) -> None:
+        """After a write for which one was due. The first always gets one: it has whole stacks."""
+        own, now = self._own, self._now
+        own.marks[own.mark_count % MARKS] = now
+        own.mark_count += 1
+        fewest = min(_FEWEST_ROWS_A_MARK, max_rows // _FEWEST_MARKS_A_LAP)
+        most = min(now.rows // _ROWS_SO_FAR_A_MARK, max_rows // _MOST_MARKS_A_LAP)
+        own.due_rows = now.rows + max(fewest, most)
+        own.due_bytes = now.stored_bytes + own.room_bytes // _MARKS_IN_THE_ROOM
 
     def note_room(self, room_bytes: int) -> None:
         self._own.room_bytes = room_bytes

@@ -24,7 +24,6 @@ import numpy as np
 
 from rbstorage.format.placement import DISK, RAM, Tier
 from rbstorage.format.shards.record import ENTRY, ShardRecord
-from rbstorage.options import Options
 from rbstorage.pool import NoRoom, Placement, Pool, Usage, compact, finalize, sweep
 from rbstorage.space.forecast import GARBAGE_SHARE, SWEEP_GROWTH
 from rbstorage.store.capacity.barriers import Barriers
@@ -65,10 +64,9 @@ class Maintenance:
         pool: Pool,
         rows: IdColumns,
         barriers: Barriers,
-        options: Options,
     ) -> None:
         self._own, self._catalog, self._budget, self._pool = own, catalog, budget, pool
-        self._rows, self._barriers, self._codec = rows, barriers, options.codec
+        self._rows, self._barriers = rows, barriers
         self._round: Round | None = None
         self._stamp = 0
 
@@ -84,9 +82,6 @@ class Maintenance:
         """True once, until the disk has had plenty of room again."""
         warned, self._own.warned_of_spill = self._own.warned_of_spill, True
         return not warned
-
-    def placement(self, tier: Tier, *, use_reserve: bool = False) -> Placement:
-        return Placement(tier, self._codec, use_reserve)
 
     @property
     def may_have_garbage(self) -> bool:
@@ -104,9 +99,6 @@ class Maintenance:
     def expect_garbage(self) -> None:
         self._own.may_have_garbage = True
 
-    def count_growth(self, raw_bytes: int) -> None:
-        self._own.grown_bytes += raw_bytes
-
     def reset(self) -> None:
         self._drop_round()
         clear(self._own)
@@ -117,6 +109,7 @@ class Maintenance:
         self._own.may_have_garbage, self._own.sweep_after_bytes = True, _OVERDUE
 
     def before_write(self, row_count: int) -> None:
+        """Do the work that is due, and tell the kernel when more will be."""
         own = self._own
         if not own.may_have_garbage:
             own.grown_bytes = 0
@@ -124,6 +117,10 @@ class Maintenance:
             self._continue_round()
         elif own.grown_bytes > max(own.sweep_after_bytes, 0):
             self._start_round()
+        if not own.round_stamp:
+            own.due_bytes = max(own.sweep_after_bytes, 0)
+        elif self._round is not None and self._stamp == own.round_stamp:
+            own.due_bytes = self._round.due_bytes()
         own.rows_until_due -= row_count
         if own.rows_until_due <= 0:
             interval = self._catalog.manifest.max_rows // _CHECKS_PER_LAP
@@ -158,14 +155,12 @@ class Maintenance:
         if self._round is not None and self._stamp == own.round_stamp:
             if self._round.is_behind(own.grown_bytes):
                 self._work_on(self._round)
-            else:
-                own.worked_at_bytes = own.grown_bytes
             return
         self._round = None
-        idle_bytes = own.grown_bytes - own.worked_at_bytes
+        idle_bytes = own.grown_bytes - own.due_bytes
         if own.grown_bytes >= own.deadline_bytes:
             self.reclaim(GARBAGE_SHARE)
-        elif idle_bytes > _IDLE_SHARE * (own.deadline_bytes - own.worked_at_bytes):
+        elif idle_bytes > _IDLE_SHARE * (own.deadline_bytes - own.due_bytes):
             self._drop_round()
             self._work_on(Round(self._pool, self._barriers, own.grown_bytes, own.deadline_bytes))
 
@@ -175,10 +170,9 @@ class Maintenance:
             return
         own, self._round = self._own, None
         own.round_stamp = self._stamp = secrets.randbits(63) + 1
-        own.worked_at_bytes = own.grown_bytes
         try:
             # The reserve is left whole, so that `reclaim` can always take over.
-            current.catch_up(own.grown_bytes, self._rows.id_columns(), self.placement(self.tier))
+            current.catch_up(own.grown_bytes, self._rows.id_columns(), Placement(self.tier))
         except NoRoom:
             self.reclaim(GARBAGE_SHARE)
             return
@@ -190,7 +184,7 @@ class Maintenance:
 
     def _drop_round(self) -> None:
         """In every process. Call it before freeing any shard: a round's copies look dead."""
-        self._round, self._own.round_stamp = None, 0
+        self._round, self._own.round_stamp, self._own.due_bytes = None, 0, -1
         self._catalog.set_leaving(0)
 
     def reclaim(
@@ -249,7 +243,7 @@ class Maintenance:
                         self._pool,
                         usage,
                         self._rows.id_columns(),
-                        self.placement(tier),
+                        Placement(tier),
                         self._barriers,
                     )
                     return True

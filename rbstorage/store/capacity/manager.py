@@ -3,15 +3,11 @@
 from collections.abc import Container, Iterator, Mapping
 from typing import Protocol
 
-import numpy as np
-
 from rbstorage import trial
 from rbstorage.errors import StorageFullError, warn
 from rbstorage.format.manifest import Manifest
 from rbstorage.format.placement import DISK, RAM, Tier
 from rbstorage.format.schema import Batch, show_keys
-from rbstorage.format.shards.record import ENTRY
-from rbstorage.kernel import Distinct, NewPlanes
 from rbstorage.options import Options
 from rbstorage.pool import NoRoom, Placement, Pool
 from rbstorage.space.verdict import ADDRESS_LIMIT
@@ -30,10 +26,6 @@ from rbstorage.units import format_size
 _GARBAGE_SHARE_WHEN_SHORT = 0.03
 
 Shortages = dict[Tier, NoRoom]
-# By kind.
-Wanted = Mapping[int, Distinct]
-# By kind, the planes of a write that `Growth` has yet to count, and all its new planes.
-Uncounted = dict[int, tuple[int, int]]
 
 
 class StoredRows(IdColumns, NumberedRows, WrittenRows, Protocol):
@@ -55,7 +47,7 @@ class SpaceManager:
         self.budget, self._catalog, self._pool, self._rows = budget, catalog, pool, rows
         self.barriers = Barriers(header.barriers, catalog, budget.directory, rows)
         self._maintenance = Maintenance(
-            header.maintenance, catalog, budget, pool, rows, self.barriers, options
+            header.maintenance, catalog, budget, pool, rows, self.barriers
         )
         self._growth = growth = Growth(header.growth)
         self.outlook = Outlook(growth, budget, pool, rows, self._maintenance, options)
@@ -68,23 +60,13 @@ class SpaceManager:
         self._pool.expect_rows(self._rows.tally.high)
         self._maintenance.before_write(row_count)
 
-    def place(self, wanted: Wanted, row_count: int, overwrites: bool) -> dict[int, np.ndarray]:
-        """Store the planes that are new. Returns, for each kind, the ids of each row's planes."""
-        shortages: Shortages = {}
-        self._pool.expect_rows(self._rows.tally.high + row_count)
-        try:
-            return self._place(wanted, row_count, overwrites, shortages)
-        finally:
-            shortages.clear()  # Their tracebacks hold this frame, the batch and some mappings.
-            self.budget.reservation.refill()
-
     def check(self, row_count: int) -> None:
         """Before a write lands, refuse or warn if a full ring will not fit."""
         self._preflight.check(row_count)
 
-    def count_rows(self, row_count: int) -> None:
-        """After a write has landed."""
-        self._growth.count_rows(row_count, self._catalog.manifest.max_rows)
+    def mark_growth(self) -> None:
+        """After a write that was checked has landed."""
+        self._growth.mark(self._catalog.manifest.max_rows)
 
     @property
     def round_stamp(self) -> int:
@@ -116,8 +98,8 @@ class SpaceManager:
         # Their rows count as the first write.
         self._growth.count_planes(*map(int, totals_of(self._pool)))
         self._growth.note_room(self.budget.room().total_bytes)
-        length, max_rows = self._rows.tally.length, self._catalog.manifest.max_rows
-        self._growth.count_rows(length, max_rows, is_one_write=False)
+        self._growth.count_rows(self._rows.tally.length)
+        self.mark_growth()
 
     def drop_garbage(self, spared: Container[int]) -> None:
         """All of it, but for that in the shards whose serials are `spared`."""
@@ -133,78 +115,42 @@ class SpaceManager:
     def finalize_shards(self) -> None:
         self._maintenance.finalize_all()
 
-    def _place(
-        self, wanted: Wanted, row_count: int, overwrites: bool, shortages: Shortages
-    ) -> dict[int, np.ndarray]:
-        uncounted: Uncounted = {}
-        for placement in self._attempts(overwrites, shortages):
-            # Reclaiming moves planes and frees this batch's own, so each attempt starts afresh.
-            try:
-                ids = {
-                    kind: self._store(kind, wanted[kind], placement, uncounted) for kind in wanted
-                }
-            except NoRoom as shortage:
-                shortages[shortage.tier] = shortage
-                continue
-            self._maintenance.use_tier(placement.tier)
-            if placement.tier is RAM and DISK in shortages and self._maintenance.is_first_spill():
-                self._warn_of_spill(shortages[DISK], row_count)
-            return ids
-        raise self.full_error(
-            shortages, frame_keys(self._catalog.manifest), _placed_rows(uncounted, row_count)
-        )
-
-    def _store(
-        self, kind: int, distinct: Distinct, placement: Placement, uncounted: Uncounted
-    ) -> np.ndarray:
-        ids, missing = self._pool.find(kind, distinct.digests)
-        if len(missing):
-            plane_bytes = self._catalog.manifest.kinds[kind].plane_bytes
-            new = NewPlanes(distinct.planes, distinct.digests, distinct.likes, missing, ids)
-            # However many attempts it takes, a plane counts once.
-            left, _ = uncounted.setdefault(kind, (len(missing), len(missing)))
-            for count, data_bytes in self._pool.append(kind, new, placement):
-                self._maintenance.count_growth(count * (plane_bytes + ENTRY.itemsize))
-                counted = min(count, left)
-                stored_bytes = data_bytes * counted // count + counted * ENTRY.itemsize
-                raw_bytes = (
-                    counted * (plane_bytes + ENTRY.itemsize) if plane_bytes else stored_bytes
-                )
-                self._growth.count_planes(counted, raw_bytes, stored_bytes)
-                left -= counted
-                uncounted[kind] = (left, uncounted[kind][1])
-        # The all-zero plane's position is -1, and `find` ends the ids with its id for that.
-        return ids.take(distinct.which)
-
-    def _attempts(self, overwrites: bool, shortages: Shortages) -> Iterator[Placement]:
-        """Each placement is asked for only after the one before has failed."""
+    def attempts(self, overwrites: bool, shortages: Shortages) -> Iterator[Placement]:
+        """Yield the placements to try, making room before each. Callers note the `shortages`."""
         work = self._maintenance
         tier = work.tier
-        yield work.placement(tier)
+        yield Placement(tier)
         while tier is DISK and self._shrink_reservation(shortages[DISK]):
-            yield work.placement(tier)
+            yield Placement(tier)
         if work.may_have_garbage and work.reclaim(_GARBAGE_SHARE_WHEN_SHORT):
-            yield work.placement(tier)
+            yield Placement(tier)
         # Trying a tier seals the open shards of the other, so RAM is not tried if there is none.
         tiers = [each for each in (tier.other, tier) if each is DISK or self.budget.spare(RAM) > 0]
-        yield work.placement(tiers[0])
+        yield Placement(tiers[0])
         if work.reclaim(0, seal=True):
-            yield from map(work.placement, tiers)
+            yield from map(Placement, tiers)
         if overwrites:
             # The rows that it replaces will give the reserve back.
-            yield from (work.placement(each, use_reserve=True) for each in tiers)
+            yield from (Placement(each, use_reserve=True) for each in tiers)
 
     def _shrink_reservation(self, shortage: NoRoom) -> bool:
         write_failed = shortage.__cause__ is not None
         return write_failed and self.budget.reservation.make_more_room(shortage.needed_bytes)
 
-    def _warn_of_spill(self, shortage: NoRoom, row_count: int) -> None:
-        warn(
-            f"{self.budget.directory.path} has no room for more frames "
-            f"({self.budget.explain(shortage)}), so they go to RAM, where "
-            f"{self.outlook.how_long_ram_lasts(row_count)}. Free some disk and they move back; "
-            "until then, the rows in RAM would not survive a kill."
-        )
+    def change_tier(self, tier: Tier, shortages: Shortages, row_count: int) -> None:
+        """A write's planes have found room in the other tier, which later ones then try first."""
+        self._maintenance.use_tier(tier)
+        if tier is RAM and DISK in shortages and self._maintenance.is_first_spill():
+            warn(
+                f"{self.budget.directory.path} has no room for more frames "
+                f"({self.budget.explain(shortages[DISK])}), so they go to RAM, where "
+                f"{self.outlook.how_long_ram_lasts(row_count)}. Free some disk and they move back; "
+                "until then, the rows in RAM would not survive a kill."
+            )
+
+    def no_room_for_planes(self, shortages: Shortages, placed_rows: int) -> StorageFullError:
+        """`placed_rows` are the share of the write that the planes which found room stand for."""
+        return self.full_error(shortages, frame_keys(self._catalog.manifest), placed_rows)
 
     def full_error(
         self, shortages: Mapping[Tier, NoRoom], keys: str, pending_rows: int = 0
@@ -243,9 +189,3 @@ class SpaceManager:
             return StorageFullError(message)
         keys = show_keys(column.field.key for column in wanted.columns[known:])
         return self.full_error({shortage.tier: shortage}, keys)
-
-
-def _placed_rows(uncounted: Uncounted, row_count: int) -> int:
-    """The share of a failed write's rows that the planes which did find room stand for."""
-    left, new = (sum(each[at] for each in uncounted.values()) for at in (0, 1))
-    return row_count * (new - left) // max(new, 1)

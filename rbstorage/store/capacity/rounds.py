@@ -75,6 +75,10 @@ class Round:
             return False
         return passed_bytes > min(self._progress, 1) * self._span_bytes
 
+    def due_bytes(self) -> int:
+        """Return the growth up to which it is certain not to be behind."""
+        return self._start_bytes + int(min(self._progress, 1) * self._span_bytes)
+
     def catch_up(
         self, grown_bytes: int, id_columns: Sequence[np.ndarray], placement: Placement
     ) -> None:

@@ -31,8 +31,8 @@ from rbstorage.store.capacity.manager import SpaceManager
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.replacement import Replacement
 from rbstorage.store.rows.table import Table
-from rbstorage.store.rows.write import Write
 from rbstorage.store.scratch.directory import ScratchDirectory
+from rbstorage.store.write import Write
 from rbstorage.store.writer import Writer
 from rbstorage.terminal import progress_bar
 from rbstorage.units import format_size

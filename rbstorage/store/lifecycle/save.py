@@ -25,7 +25,7 @@ from rbstorage.format.state import MAGIC, State, Tally, manifest_digest
 from rbstorage.format.versions import dump_manifest
 from rbstorage.options import Options
 from rbstorage.pool import NoRoom, Pool
-from rbstorage.snapshot import Snapshot, pinned_bytes
+from rbstorage.snapshot import PinnedShards, Snapshot
 from rbstorage.space.footprint import bookkeeping_bytes
 from rbstorage.space.room import min_free_of
 from rbstorage.store.capacity.manager import SpaceManager
@@ -48,7 +48,7 @@ class SaveRequest(NamedTuple):
 
 
 class Saver:
-    """Callers hold the lock. `checkpoints` are those that this process has saved or loaded."""
+    """Callers hold the lock."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class Saver:
         self._lock = lock
         self._catalog, self._table, self._pool, self._space = catalog, table, pool, space
         self._directory, self._options = pool.tiers.directory, options
-        self.checkpoints: set[Path] = set()
+        self.pinned = PinnedShards()
         # The count of commits when this process last saved to a directory.
         self.saved_commits = -1
 
@@ -199,7 +199,7 @@ class Saver:
             put(name, [(0, [text])])
 
     def pinned_bytes(self) -> int:
-        return pinned_bytes(self._directory, self._catalog.manifest.identity, self.checkpoints)
+        return self.pinned.size(self._directory, self._catalog.manifest.identity)
 
     def warn_if_ring_cannot_turn(self, checkpoint: Path) -> None:
         """A linked shard frees nothing when the ring drops it, so one more lap needs new space."""

@@ -27,7 +27,7 @@ from rbstorage.store.read_only.column_checks import ColumnChecks
 from rbstorage.store.read_only.files import MappedFiles
 from rbstorage.store.rows.indexing import flat_rows
 from rbstorage.store.rows.schema import Origin, Patch, RowCopy, Rows, Schema, View
-from rbstorage.store.rows.write import Write
+from rbstorage.store.write import Write
 from rbstorage.system import memory, process
 from rbstorage.system.directory import Directory
 from rbstorage.units import format_size

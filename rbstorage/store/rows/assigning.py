@@ -1,22 +1,16 @@
 """Writing to a mapped column, so that a full disk is an error and never a signal or a hang."""
 
-import math
-import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from rbstorage import kernel
 from rbstorage.format.manifest import Column
 from rbstorage.pool import NoRoom
 from rbstorage.store.capacity.budget import Budget
 from rbstorage.system.mmap import PAGE_BYTES
 
 Where = slice | np.ndarray
-
-
-def assigner(budget: Budget) -> Callable[..., None]:
-    """How to set rows now, once their space has been made sure of."""
-    return assign_singly if budget.is_full_and_copies_on_write() else operator.setitem
 
 
 def make_sure_of(array: np.ndarray, where: Where, budget: Budget) -> None:
@@ -29,7 +23,17 @@ def make_sure_of(array: np.ndarray, where: Where, budget: Budget) -> None:
 def set_rows(array: np.ndarray, where: Where, values: np.ndarray | int, budget: Budget) -> None:
     """`array[where] = values`. Raises NoRoom, and has then changed nothing."""
     make_sure_of(array, where, budget)
-    assigner(budget)(array, where, values)
+    assign(array, where, values, budget)
+
+
+def assign(array: np.ndarray, where: Where, values: np.ndarray | int, budget: Budget) -> None:
+    """`array[where] = values`, once the space has been made sure of."""
+    if budget.rewrites_in_place or not array.size:
+        array[where] = values
+        return
+    rows = np.arange(*where.indices(len(array))) if isinstance(where, slice) else where
+    given = np.broadcast_to(values, (len(rows), *array.shape[1:])).astype(array.dtype, order="C")
+    kernel.put_rows(array, array[:1].nbytes, np.ascontiguousarray(rows, np.int64), given)
 
 
 def zero_rows(array: np.ndarray, start: int, stop: int, budget: Budget) -> None:
@@ -54,24 +58,6 @@ def unwritable(
         except NoRoom as shortage:
             stuck[number] = shortage
     return stuck
-
-
-def assign_singly(array: np.ndarray, where: Where, values: np.ndarray | int) -> None:
-    """`array[where] = values`, an element at a time, so that no instruction stores to two pages.
-
-    On a full btrfs, making one page writable flushes the others and protects them again. An
-    instruction that needs two would fault on each in turn for ever. Alternate elements are not
-    contiguous, so numpy does not use `memcpy` for them.
-    """
-    rows = len(array[where]) if isinstance(where, slice) else len(where)
-    given, row_size = np.broadcast_to(values, (rows, *array.shape[1:])), math.prod(array.shape[1:])
-    for part in (slice(0, None, 2), slice(1, None, 2)):
-        if isinstance(where, slice):
-            array[where].reshape(-1)[part] = given.reshape(-1)[part]
-        else:
-            array.reshape(len(array), row_size)[where, part] = given.reshape(rows, row_size)[
-                :, part
-            ]
 
 
 def runs_of(where: Where, gap: int) -> list[slice]:

@@ -15,12 +15,8 @@ class HiddenRows:
         self._fd, self._max_rows = fd, max_rows
         self._mapped: np.ndarray | None = None
 
-    def prepare(self) -> None:
-        """Raise now, if `mark` would."""
-        self.mark(slice(0, 0), PARTLY)
-
     @property
-    def _marks(self) -> np.ndarray:
+    def marks(self) -> np.ndarray:
         if self._mapped is None:
             if io.size_of(self._fd) < self._max_rows:
                 (io.grow if io.HAS_MEMFD else io.reserve)(self._fd, self._max_rows)
@@ -28,23 +24,17 @@ class HiddenRows:
         return self._mapped
 
     def mark(self, where: slice | np.ndarray, how: int) -> None:
-        self._marks[where] = how
+        self.marks[where] = how
 
     def forget(self, where: slice | np.ndarray) -> None:
         if io.occupied_bytes(self._fd):
-            self._marks[where] = PARTLY
+            self.marks[where] = PARTLY
 
     def unwritten(self, start: int, stop: int) -> np.ndarray:
         """The rows in that range that no writer has written."""
         rows = np.arange(start, stop)
-        return rows[self._marks[start:stop] == PARTLY] if io.occupied_bytes(self._fd) else rows
+        return rows[self.marks[start:stop] == PARTLY] if io.occupied_bytes(self._fd) else rows
 
     def first_unwritten(self, start: int, stop: int) -> int:
         """The first row from `start` that nothing has written whole; `stop` if there is none."""
-        return start + int(np.append(self._marks[start:stop], PARTLY).argmin())
-
-    def first_gap(self, start: int, stop: int, new_rows: np.ndarray) -> int:
-        """The first row from `start` that no writer will have written, once `new_rows` are."""
-        written = np.append(self._marks[start:stop] == BY_WRITER, False)
-        written[new_rows[new_rows >= start] - start] = True
-        return start + int(written.argmin())
+        return start + int(np.append(self.marks[start:stop], PARTLY).argmin())

@@ -14,7 +14,6 @@ from rbstorage.pool import NoRoom
 from rbstorage.store.capacity.budget import Budget
 from rbstorage.store.catalog import Catalog
 from rbstorage.store.control import JournalPart
-from rbstorage.store.rows.schema import Schema
 from rbstorage.system import io
 from rbstorage.system.held_directory import HeldDirectory
 from rbstorage.system.mmap import PAGE_BYTES
@@ -35,17 +34,18 @@ class Journal:
         catalog: Catalog,
         budget: Budget,
     ) -> None:
-        self._own, self._ram_fd, self._directory = own, ram_fd, directory
+        self._own, self.ram_fd, self._directory = own, ram_fd, directory
         self._catalog, self._budget = catalog, budget
 
     @property
     def _fd(self) -> int:
         return self._directory.kept_open(REDO_FILE)
 
-    def _worth_keeping(self, size: int) -> bool:
-        if size <= _ALWAYS_KEPT_BYTES:
-            return True
-        return size <= sum(column.size for column in self._catalog.manifest.all_columns) // 8
+    @property
+    def most_kept_bytes(self) -> int:
+        """A larger record's space is given back after its write."""
+        column_bytes = sum(column.size for column in self._catalog.manifest.all_columns)
+        return max(_ALWAYS_KEPT_BYTES, column_bytes // 8)
 
     def _reserve(self, size: int) -> None:
         if size > self._own.file_bytes:
@@ -54,12 +54,28 @@ class Journal:
             io.reserve(self._fd, size)
             self._own.file_bytes = size
 
-    def prepare_for(self, row_count: int, schema: Schema) -> None:
-        """Take the space that a write of so many rows will need once the ring turns."""
-        size = record_bytes(row_count, len(schema.columns) + 1, row_count * schema.stored_row_bytes)
-        if size > self._own.file_bytes and self._worth_keeping(size):
-            with contextlib.suppress(NoRoom, OSError):
-                self._reserve(size)
+    def prepare(self, size: int) -> None:
+        """Take the space that a record of `size` bytes will need once the ring turns, if it can."""
+        with contextlib.suppress(NoRoom, OSError):
+            self._reserve(size)
+
+    def make_room(self, size: int) -> bool:
+        """Get the file ready for a record. False if the disk is full, and it must go to RAM."""
+        try:
+            self._reserve(size)
+            self._directory.kept_open(REDO_FILE)
+        except (NoRoom, OSError) as error:
+            self.fall_back_on_ram(error)
+            return False
+        return True
+
+    def fall_back_on_ram(self, error: NoRoom | OSError) -> None:
+        """Raise `error` unless the disk is full. If so, say on disk that the rows are in doubt."""
+        if isinstance(error, OSError) and not io.is_disk_full(error):
+            raise error
+        self._own.in_doubt = True
+        self._catalog.persist()
+        self._catalog.require_persisted()
 
     def record(self, change: Change) -> None:
         """From here on the change will land, even if this process is killed."""
@@ -69,13 +85,14 @@ class Journal:
             io.write_at(self._fd, 0, packed)
             self._own.place = _ON_DISK
         except (NoRoom, OSError) as error:
-            if isinstance(error, OSError) and not io.is_disk_full(error):
-                raise
-            io.write_at(self._ram_fd, 0, packed)
-            self._own.in_doubt = True
-            self._catalog.persist()
-            self._catalog.require_persisted()
+            self.fall_back_on_ram(error)
+            io.write_at(self.ram_fd, 0, packed)
             self._own.place = _IN_RAM
+
+    @property
+    def is_in_ram(self) -> bool:
+        """Whether the write under way has had to fall back on RAM for its record."""
+        return bool(self._own.in_doubt)
 
     def pending(self, commits: int) -> Change | None:
         """The recorded change, unless so many `commits` include it."""
@@ -84,18 +101,18 @@ class Journal:
         return unpack(self._read, commits, self._catalog.manifest)
 
     def _read(self, offset: int, size: int) -> bytes:
-        return io.read_at(self._fd if self._own.place == _ON_DISK else self._ram_fd, offset, size)
+        return io.read_at(self._fd if self._own.place == _ON_DISK else self.ram_fd, offset, size)
 
     def clear(self) -> None:
         """Persist the state that follows the change, and give back what a large record took."""
         own = self._own
         was, own.place, own.in_doubt = own.place, NOWHERE, own.stays_in_doubt
         self._catalog.persist()
-        if was == NOWHERE or (was == _ON_DISK and self._worth_keeping(own.file_bytes)):
+        if was == NOWHERE or (was == _ON_DISK and own.file_bytes <= self.most_kept_bytes):
             return
         with contextlib.suppress(OSError):
             if was == _IN_RAM:
-                io.truncate(self._ram_fd, 0)
+                io.truncate(self.ram_fd, 0)
             else:
                 self._catalog.require_persisted()  # Until then, `resume` needs the record.
                 io.truncate(self._fd, _ALWAYS_KEPT_BYTES)
@@ -130,6 +147,7 @@ class Journal:
 
     def remove_file(self) -> None:
         self._catalog.require_persisted()
+        self._catalog.descriptions.clear()
         self._directory.close_kept_files()
         self._directory.remove(REDO_FILE)
         self._own.file_bytes = 0

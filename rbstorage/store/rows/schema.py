@@ -1,38 +1,55 @@
 """What the table hands out: its schema, copies of rows, and views."""
 
+import functools
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from rbstorage import kernel
 from rbstorage.format.manifest import Column, Manifest
-from rbstorage.format.schema import Key
+from rbstorage.format.schema import is_next
 from rbstorage.pool import RowDecoder
-from rbstorage.store.rows.plan import WritePlan
-
-_MOST_PLANS = 64
 
 
 class Schema:
-    """The keys of a store, and the shape of its ring."""
+    """The keys of a store, and the shape of its ring, while its table has `epoch`."""
 
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest, epoch: int = 0) -> None:
+        self.epoch = epoch
         self.identity, self.shape, self.width = manifest.identity, manifest.shape, manifest.width
         self.columns, self.kinds = manifest.columns, manifest.kinds
         self.by_key = {column.field.key: column for column in self.columns}
         self.with_values = [each for each in self.columns if not each.field.is_empty_container]
-        self.stored_row_bytes = manifest.stored_row_bytes
         self.decoder = RowDecoder(self.with_values)
-        self._manifest = manifest
-        self._plans: dict[tuple[Key, ...], WritePlan] = {}
+        # By column number, the layouts whose planes are not simply the last axes of a value.
+        self.rearranged = {
+            column.number: layout
+            for column in self.columns
+            if (layout := column.layout)
+            and (layout.view, layout.order) != (column.field.shape, tuple(range(len(layout.view))))
+        }
 
-    def plan_for(self, keys: tuple[Key, ...]) -> WritePlan | None:
-        """None if a key is not in the schema."""
-        plan = self._plans.get(keys)
-        if plan is None and self.by_key.keys() >= set(keys):
-            if len(self._plans) == _MOST_PLANS:
-                self._plans = {}
-            plan = self._plans[keys] = WritePlan([self.by_key[key] for key in keys], self._manifest)
-        return plan
+    @functools.cached_property
+    def columns_by_kind(self) -> list[kernel.KindColumns]:
+        return [self._columns_of(number) for number in range(len(self.kinds))]
+
+    def _columns_of(self, kind: int) -> kernel.KindColumns:
+        """Order a kind's columns, and choose where each plane's delta base is looked for.
+
+        For a plane under "next", that is the same row, under the key without "next". For any other,
+        it is the plane's own place in the previous time step.
+        """
+        own = (column for column in self.columns if column.kind == kind)
+        columns = sorted(own, key=lambda column: is_next(column.field.key))
+        edges = np.cumsum([0, *(column.row_shape[0] for column in columns)]).tolist()
+        parts = {c.field.key: slice(*edges[at : at + 2]) for at, c in enumerate(columns)}
+        lags = np.full(edges[-1], self.width * edges[-1])
+        for key, part in parts.items():
+            earlier = parts.get(key[1:]) if is_next(key) else None
+            if earlier and earlier.stop <= part.start and len(lags[earlier]) == len(lags[part]):
+                lags[part] = part.start - earlier.start
+        numbers = np.array([column.number for column in columns], np.int64)
+        return kernel.KindColumns(numbers, lags, len(self.kinds[kind].shape))
 
 
 class Rows(NamedTuple):

@@ -1,25 +1,26 @@
-"""The rows of a live store, and the commit that changes them all or not at all.
+"""The rows of a live store: its columns and its tally.
 
-The table alone changes the columns and the tally, and its callers hold the lock. By the time of a
-commit the new planes are in the pool, so what is left is to copy values and ids into the columns:
+The kernel's `commit` writes rows. The table makes and maps the columns for it, and makes the rare
+changes: it finishes a change from its redo record, undoes a write, and fills, moves or drops rows
+for a load, a resume or `empty`. Its callers hold the lock.
 
-1. If the write replaces rows, a redo record of it is written first. From then on it is certain to
-   land: whoever finds it cut off makes it again from the record.
-2. The values are copied, and the rows get their checksums. Rows that replace nothing need no
-   record, because nobody reads them until the length covers them.
-3. One assignment of the tally shows the new length, and counts the commit and any new columns.
-4. The state file is brought up to date, which also makes the record obsolete.
+Two others write to columns. Compaction replaces ids with others that mean the same planes, and
+`resume` mends an earlier run's files before the table takes them over.
 """
 
 import contextlib
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from rbstorage.format.durability.checksums import NUMBER
+from rbstorage import kernel
+from rbstorage.format import owners
+from rbstorage.format.durability.checksums import NUMBER, seed_of
 from rbstorage.format.durability.redo import Change
 from rbstorage.format.manifest import CHECKSUMS, Column, Manifest
+from rbstorage.format.paths import REDO_FILE, STATE_FILE
 from rbstorage.format.state import Tally
 from rbstorage.pool import NoRoom, Pool
 from rbstorage.store.capacity.budget import Budget
@@ -27,19 +28,18 @@ from rbstorage.store.catalog import Catalog
 from rbstorage.store.control import Header
 from rbstorage.store.rows.allocation import ColumnAllocator, map_rows
 from rbstorage.store.rows.assigning import (
-    assign_singly,
-    assigner,
+    assign,
     make_sure_of,
     set_rows,
     unwritable,
     zero_rows,
 )
 from rbstorage.store.rows.checksums import Checksums
-from rbstorage.store.rows.hidden import BY_PATCH, BY_WRITER, PARTLY, HiddenRows
-from rbstorage.store.rows.journal import NOWHERE, Journal
+from rbstorage.store.rows.hidden import BY_PATCH, PARTLY, HiddenRows
+from rbstorage.store.rows.indexing import in_bounds
+from rbstorage.store.rows.journal import Journal
 from rbstorage.store.rows.notices import Notices, warn_of_ram
 from rbstorage.store.rows.schema import Origin, Schema, StaleViewError, View
-from rbstorage.store.rows.write import Before, Write
 
 _UNMAPPED = -1
 
@@ -54,17 +54,17 @@ class Table:
         budget: Budget,
         pool: Pool,
     ) -> None:
-        self._own, self._recorded, self._hidden_fd = header.table, header.journal, hidden_rows_fd
+        self._own, self._hidden_fd = header.table, hidden_rows_fd
         self._catalog, self._journal, self._budget = catalog, journal, budget
-        self._tiers, self._reader = pool.tiers, pool.reader
+        self._pool, self._tiers, self._reader = pool, pool.tiers, pool.reader
         self.tally: Tally = header.table.tally
-        self._notices = Notices(header.table.notices)
+        self.notices = Notices(header.table.notices)
         self.unmap()
 
     def unmap(self) -> None:
         """Drop every mapping; `refresh` makes them again."""
-        self._epoch = _UNMAPPED
-        self.schema = Schema(Manifest("", "", "", ""))
+        self._catalog.descriptions.clear()
+        self.schema = Schema(Manifest("", "", "", ""), _UNMAPPED)
         # By column number. Other owners only read them, but for the pool's compaction of ids.
         self.arrays: list[np.ndarray] = []
         self._checksums = Checksums((), (), self._reader)
@@ -72,24 +72,18 @@ class Table:
 
     def refresh(self) -> None:
         """Map the columns again if any process has added, moved or dropped some."""
-        if self._epoch != self._own.epoch:
+        if self.schema.epoch != self._own.epoch:
             self.unmap()
             manifest = self._catalog.manifest
             self.arrays = [map_rows(column, self._tiers) for column in manifest.all_columns]
             self._checksums = Checksums(manifest.columns, self.arrays, self._reader)
             self._hidden = HiddenRows(self._hidden_fd, manifest.max_rows)
-            self.schema, self._epoch = Schema(manifest), self._own.epoch
+            self.schema = Schema(manifest, self._own.epoch)
 
     def _publish(self, manifest: Manifest) -> None:
         self._own.epoch += 1
         self._catalog.publish(manifest)
         self.refresh()
-
-    def current_schema(self) -> Schema | None:
-        """For use without the lock. None if the schema may be changing, or has changed."""
-        epoch, schema = self._epoch, self.schema
-        is_current = epoch == self._epoch == self._own.epoch
-        return schema if is_current and len(schema.columns) == self.tally.columns else None
 
     @property
     def revision(self) -> int:
@@ -109,8 +103,19 @@ class Table:
     def oldest_number(self) -> int:
         return int(self.arrays[CHECKSUMS][: self.tally.length, NUMBER].min())
 
-    def take(self, rows: np.ndarray, columns: Sequence[Column]) -> list[np.ndarray]:
-        return [self.arrays[column.number].take(rows, axis=0) for column in columns]
+    def take(
+        self, rows: np.ndarray, columns: Sequence[Column], length: int | None = None
+    ) -> list[np.ndarray]:
+        """Copy `rows`. They must lie below `length` if that is given, or else within the ring.
+
+        A negative one counts from there. Raises IndexError.
+        """
+        arrays = self.arrays
+        wanted = [arrays[column.number] for column in columns]
+        length = len(arrays[CHECKSUMS]) if length is None else length
+        while (copies := kernel.take(wanted, rows, length)) is None:
+            rows = in_bounds(rows, length, 0)
+        return copies
 
     def id_columns(self) -> list[np.ndarray]:
         """Flat views of the plane ids of every row that was ever touched."""
@@ -128,95 +133,53 @@ class Table:
             how_long = f", which is enough for all {wanted.max_rows:,} steps"
             warn_of_ram(self._tiers.directory.path, in_ram, reason, how_long)
 
-    def overwrites(self, write: Write) -> bool:
-        return len(write.rows) > 0 and write.low < self.tally.high
-
-    def commit(self, write: Write, values: dict[int, np.ndarray]) -> None:
-        """`values` are the write's stored rows, by column number. Raises NoRoom."""
-        own, tally, catalog = self._own, self.tally, self._catalog
-        is_complete = len(values) == len(self.schema.columns)
-        if write.whole and not is_complete:
-            self._add_missing(values, len(write.rows))
-        written = BY_WRITER if write.whole else BY_PATCH if is_complete else PARTLY
-        after = self._tally_after(write)
-        first_number = after.rows_written - len(write.rows) + 1 if write.whole else 0
-        if not self._budget.rewrites_in_place:
-            self.make_writable(write.where, [*values, CHECKSUMS])
-        if written and after.high > after.length:
-            self._hidden.prepare()
-        catalog.require_persisted()
-        if not catalog.is_persisted:
-            self._notices.metadata(self._tiers.directory.path)
-        try:
-            if self.overwrites(write):
-                # The input may be a view of these very rows, or change between its two uses.
-                values = self._checksums.copied_with_records(write.where, values, first_number)
-                # Made only now, because it must name the manifest as it is on disk.
-                self._journal.record(Change(catalog.state(after), write.rows, values, written))
-            else:
-                self._journal.prepare_for(len(write.rows), self.schema)
-                tally.high = after.high
-            self._apply(write.rows, write.where, values, written, after, first_number)
-        finally:
-            # No call here: Ctrl-C could strike after it, before the assignment.
-            write.landed = self._recorded.place != NOWHERE or tally.commits == after.commits
-        own.revision += 1
-        self._journal.clear()
-
-    def before(self, write: Write, upkeep: tuple[int, int]) -> Before:
-        values = {}
-        if self.overwrites(write):
-            numbers = (*range(len(self.arrays) - 1), CHECKSUMS)
-            values = {number: self.arrays[number].take(write.rows, axis=0) for number in numbers}
-        return Before(Tally.from_buffer_copy(self.tally), values, upkeep)
-
-    def undo(self, write: Write, before: Before) -> bool:
-        """False unless `write` was the last commit. Recovery must follow, to drop any new keys."""
-        if self.tally.commits != before.tally.commits + 1:
-            return False
-        # Without their checksums, rows do not count as written.
-        values = before.values or {CHECKSUMS: np.zeros((len(write.rows), 2), np.uint64)}
-        for number in values:
-            make_sure_of(self.arrays[number], write.where, self._budget)
-        after = Tally.from_buffer_copy(before.tally)
-        after.high, after.commits = self.tally.high, self.tally.commits + 1
-        self._catalog.require_persisted()
-        try:
-            self._journal.record(Change(self._catalog.state(after), write.rows, values, PARTLY))
-        finally:
-            write.landed = self._recorded.place == NOWHERE
-        self._hidden.forget(write.rows[write.rows >= after.length])
-        return True
-
-    def _add_missing(self, values: dict[int, np.ndarray], row_count: int) -> None:
-        missing = [column for column in self.schema.columns if column.number not in values]
-        for column in missing:
-            values[column.number] = np.zeros((row_count, *column.row_shape), column.dtype)
-        self._notices.missing(missing)
-
-    def _tally_after(self, write: Write) -> Tally:
-        now, is_whole = self.tally, write.whole
-        moves = write.moves_cursor and write.given_rows
-        return Tally(
-            len(self.schema.columns),
-            self._length_after(write) if is_whole else now.length,
-            max(now.high, write.high),
-            write.rows.item(-1) // self.schema.width if moves else now.last_step,
-            now.rows_written + write.given_rows * is_whole,
-            now.commits + 1,
+    def for_kernel(self) -> Any:
+        """Return the kernel's description of the store, from which it commits."""
+        catalog, directory = self._catalog, self._tiers.directory
+        manifest, may_copy = catalog.manifest, not self._budget.rewrites_in_place
+        columns = [
+            kernel.ColumnRows(
+                rows,
+                seed_of(column),
+                kernel.NO_KIND if column.kind is None else column.kind,
+                may_copy and not column.in_ram,
+            )
+            for column, rows in zip(manifest.all_columns, self.arrays, strict=True)
+        ]
+        return kernel.describe_ring(
+            self._pool.for_kernel(),
+            columns,
+            self.schema.columns_by_kind,
+            hidden=self._hidden.marks,
+            width=manifest.width,
+            generation=catalog.generation,
+            files_epoch=catalog.files_epoch,
+            version=manifest.version,
+            state_fd=directory.kept_fd(STATE_FILE),
+            redo_fd=directory.kept_fd(REDO_FILE),
+            ram_redo_fd=self._journal.ram_fd,
+            lock_fd=directory.lock.fd,
+            most_kept_record_bytes=self._journal.most_kept_bytes,
+            lease_seconds=owners.HEARTBEAT_SECONDS,
         )
 
-    def _length_after(self, write: Write) -> int:
-        """The written prefix: rows past a gap stay hidden until the gap is filled."""
-        length, top = self.tally.length, max(self.tally.high, write.high)
-        if write.high <= length:
-            return length
-        if isinstance(write.where, slice) and write.low <= length and write.high == top:
-            return write.high
-        length = self._hidden.first_gap(length, top, write.rows)
-        if length < write.high:
-            self._notices.gap(write.high - 1, length)
-        return length
+    def undo(self, rows: np.ndarray, before: Tally, replaced: memoryview) -> None:
+        """Record a change that takes the last commit back. Recovery must follow, to make it.
+
+        `replaced` has what the `rows` held, a column at a time, or nothing if they were new.
+        """
+        # Without their checksums, rows do not count as written.
+        values: dict[int, np.ndarray] = {CHECKSUMS: np.zeros((len(rows), 2), np.uint64)}
+        for column in self._catalog.manifest.all_columns if len(replaced) else ():
+            size, shape = len(rows) * column.row_bytes, (len(rows), *column.row_shape)
+            values[column.number] = np.frombuffer(replaced[:size], column.dtype).reshape(shape)
+            replaced = replaced[size:]
+        for number in values:
+            make_sure_of(self.arrays[number], rows, self._budget)
+        before.high, before.commits = self.tally.high, self.tally.commits + 1
+        self._catalog.require_persisted()
+        self._journal.record(Change(self._catalog.state(before), rows, values, PARTLY))
+        self._hidden.forget(rows[rows >= before.length])
 
     def make_writable(self, where: slice | np.ndarray, numbers: Collection[int]) -> None:
         """Move to RAM the columns whose file system has no room to rewrite rows. Raises NoRoom."""
@@ -239,35 +202,20 @@ class Table:
             self._tiers.directory.path, moved, shortage.reason, " until the storage is closed"
         )
 
-    def _apply(
-        self,
-        rows: np.ndarray,
-        where: slice | np.ndarray,
-        values: dict[int, np.ndarray],
-        written: int,
-        after: Tally,
-        first_number: int = 0,
-    ) -> None:
-        """`where` is `rows`, or the same as a slice. `values` may bring the rows' checksums."""
-        arrays, assign = self.arrays, assigner(self._budget)
-        needs_checksums = CHECKSUMS not in values
-        may_copy = needs_checksums and assign is not assign_singly
-        sources = self._checksums.to_copy_on_the_way(values, len(rows)) if may_copy else {}
-        for number, array in values.items():
-            if number not in sources:
-                assign(arrays[number], where, array)
-        if needs_checksums:
-            self._checksums.number_in_place(rows, first_number, sources)
-        if written and after.high > after.length:
-            self._hidden.mark(rows[rows >= after.length], written)
+    def _apply(self, change: Change) -> None:
+        rows, after = change.rows, change.state.tally
+        for number, values in change.values.items():
+            assign(self.arrays[number], rows, values, self._budget)
+        if change.written and after.high > after.length:
+            self._hidden.mark(rows[rows >= after.length], change.written)
         self._own.tally = after
+        self._own.revision += 1
 
     def finish_recorded_change(self) -> None:
         change = self._journal.pending(self.tally.commits)
         if change is not None:
             self.refresh()
-            self._apply(change.rows, change.rows, change.values, change.written, change.state.tally)
-            self._own.revision += 1
+            self._apply(change)
 
     def end_cut_off_write(self) -> None:
         """Undo what a write that did not land has left, and clear the journal."""
@@ -298,7 +246,7 @@ class Table:
         """Rows that only an assignment or a view has filled count as written now."""
         rows = start + np.flatnonzero(self.arrays[CHECKSUMS][start:stop, NUMBER] == 0)
         self.make_writable(rows, [CHECKSUMS])
-        self._checksums.number_in_place(rows, self.tally.rows_written + 1, {})
+        self._checksums.number_in_place(rows, self.tally.rows_written + 1)
         return len(rows)
 
     def set_position(self, last_step: int, rows_written: int) -> None:
@@ -313,7 +261,7 @@ class Table:
         self._hidden.forget(slice(tally.high))
         own.times_emptied += 1
         own.tally = Tally(tally.columns, 0, tally.high, -1, 0, tally.commits + 1)
-        self._notices.forget_rows()
+        self.notices.forget_rows()
         self._catalog.persist()
         # After a failure, the frames stay until their rows are overwritten.
         with contextlib.suppress(NoRoom, OSError):
@@ -331,7 +279,7 @@ class Table:
         self._journal.discard()
         # A redo record applies if it is one commit ahead, so skip past the one on disk.
         own.tally = Tally(last_step=-1, commits=self.tally.commits + 2)
-        self._notices.forget_keys()
+        self.notices.forget_keys()
         self._publish(replace(catalog.blank(), next_serial=catalog.manifest.next_serial))
 
     def load_rows(self, number: int, start: int, stored: np.ndarray) -> None:
@@ -342,7 +290,7 @@ class Table:
         """Give the loaded rows these write numbers, and their checksums. Raises NoRoom."""
         length, records = len(numbers), np.column_stack([numbers, numbers]).astype(np.uint64)
         self.load_rows(CHECKSUMS, 0, records)
-        self._checksums.number_in_place(np.arange(length), 0, {})
+        self._checksums.number_in_place(np.arange(length), 0)
         rows_written, commits = max(rows_written, int(numbers.max(initial=0))), self.tally.commits
         columns = len(self.schema.columns)
         self._own.tally = Tally(columns, length, length, last_step, rows_written, commits + 1)
@@ -359,20 +307,19 @@ class Table:
 
     def replace_durably(self, rows: np.ndarray, values: dict[int, np.ndarray]) -> None:
         """Change some columns of `rows`, all or none even in a power cut. Raises NoRoom."""
-        values = self._checksums.copied_with_records(rows, values)
+        values = self._checksums.with_records(rows, values)
         for number in values:
             make_sure_of(self.arrays[number], rows, self._budget)
         after = Tally.from_buffer_copy(self.tally)
         after.commits += 1
         self._catalog.require_persisted()
-        self._journal.record(Change(self._catalog.state(after), rows, values, PARTLY))
+        self._journal.record(change := Change(self._catalog.state(after), rows, values, PARTLY))
         manifest = self._catalog.manifest
         if syncs := manifest.role != "temporary":
             self._journal.sync()
-        self._apply(rows, rows, values, PARTLY, after)
+        self._apply(change)
         if syncs:
             self._tiers.directory.sync_all(manifest.all_columns[number].name for number in values)
-        self._own.revision += 1
         self._journal.clear()
 
     def end_doubt(self, length: int, last_step: int) -> None:

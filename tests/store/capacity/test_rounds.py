@@ -184,7 +184,7 @@ def test_emptying_that_is_cut_off_ends_the_round(monkeypatch, work):
 
     with rb.storage:
         turns = iter(range(300))
-        while not rb.storage._store._pool.catalog.leaving:
+        while not rb.storage._store._control.header.catalog.leaving:
             overwrite(rb, next(turns))
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(Pool, "retire", retire_and_fail)

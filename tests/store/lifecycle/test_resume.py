@@ -41,7 +41,7 @@ from tests.buffers import (
     with_text,
     write,
 )
-from tests.injection import Intercepted, inject, real
+from tests.injection import Intercepted, inject, real, when_column_is_written
 from tests.oracle import assert_same, assert_same_rows, reference, steps
 from tests.store.lifecycle.histories import between, checked_steps, resume_for_slices
 from tests.volumes import MB, fill, free, volume
@@ -132,15 +132,13 @@ def test_a_run_that_was_emptied_resumes_empty(ended_after, tmp_path):
 
 
 @pytest.mark.parametrize(("written", "expected"), [(0, 0), (30, 30), (64, 74)])
-def test_a_write_that_was_half_applied_is_whole_or_absent(written, expected, tmp_path):
-    def apply_one_column(self, rows, where, values, *others):
-        number, array = next(iter(values.items()))
-        self.arrays[number][where] = array
-        die()
-
+@pytest.mark.parametrize("column", [0, 1, -2, -1])
+def test_a_write_that_was_half_applied_is_whole_or_absent(written, expected, column, tmp_path):
     def script():
         rb = write(buffer(scratch_dir=tmp_path), 0, written)
-        Table._apply = apply_one_column
+        if not written:
+            rb.storage._init(steps(0, 1).set("index", torch.zeros(1, dtype=torch.long))[0])
+        when_column_is_written(rb, column, die)
         write(rb, written, written + 10)
 
     killed_after(script)
@@ -326,13 +324,10 @@ def test_a_kill_with_no_redo_record_on_disk_costs_only_the_rows_that_it_replaced
     def no_room(journal, size):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    def apply_one_column(self, rows, where, values, *others):
-        self.arrays[0][where] = values[0]
-        die()
-
     def script():
         rb = write(buffer(scratch_dir=tmp_path), 0, 64, between)
-        Journal._reserve, Table._apply = no_room, apply_one_column
+        Journal._reserve, rb.storage._store._control.header.journal.file_bytes = no_room, 0
+        when_column_is_written(rb, 1, die)
         write(rb, 64, 70, between)
 
     killed_after(script)
@@ -369,10 +364,10 @@ def test_a_kill_at_any_point_of_resume_costs_no_row(tmp_path, monkeypatch):
     apply = Table._apply
 
     def script(number):
-        def apply_in_two_halves(self, rows, where, values, *others):
-            self.arrays[-1][where] = values[-1]
+        def apply_in_two_halves(self, change):
+            self.arrays[-1][change.rows] = change.values[-1]
             stand_in.count()
-            apply(self, rows, where, values, *others)
+            apply(self, change)
 
         inject(monkeypatch, stand_in := DiesAtCall(number))
         Table._apply = apply_in_two_halves

@@ -17,6 +17,7 @@ from torchrl.data import (
 
 import rbstorage
 from rbstorage import StorageFullError, StorageWarning, terminal
+from rbstorage.format import files
 from rbstorage.store.lifecycle.save import Saver
 from rbstorage.system import atomic_dir, io
 from tests.buffers import (
@@ -168,6 +169,18 @@ def test_a_kill_between_two_renames_loses_nothing(renames, tmp_path, monkeypatch
     rbstorage.save(rb, path)
     assert sorted(os.listdir(tmp_path)) == ["run", "saved"]
     assert (path / "model.pt").read_text() == "weights"
+
+
+def test_stats_lists_a_checkpoint_only_once(tmp_path, monkeypatch):
+    rb = write(buffer(scratch_dir=tmp_path / "run"), 0, 40)
+    for number in range(5):
+        rbstorage.save(rb, tmp_path / f"saved-{number}")
+    before, listed, shard_files = rb.storage.stats(), [], files.shard_files
+    monkeypatch.setattr(
+        files, "shard_files", lambda folder: listed.append(folder.path) or shard_files(folder)
+    )
+    assert rb.storage.stats() == before
+    assert listed == [tmp_path / "run"]
 
 
 def test_pinned_bytes_are_what_removing_the_checkpoint_frees():

@@ -185,6 +185,43 @@ LOOP void insert(uint8_t *pixels, const uint8_t *plane, size_t size, size_t chan
     insert_bytewise(pixels, plane + at, size - at, channels);
 }
 
+/* Each half of the vectors is a square of 16 bytes by 16. Four perfect shuffles transpose it. */
+LOOP void transpose_bytes(__m256i rows[16]) {
+#pragma GCC unroll 4
+    for (int round = 0; round < 4; round++) {
+        __m256i mixed[16];
+#pragma GCC unroll 8
+        for (int at = 0; at < 8; at++) {
+            mixed[2 * at] = _mm256_unpacklo_epi8(rows[at], rows[at + 8]);
+            mixed[2 * at + 1] = _mm256_unpackhi_epi8(rows[at], rows[at + 8]);
+        }
+#pragma GCC unroll 16
+        for (int at = 0; at < 16; at++)
+            rows[at] = mixed[at];
+    }
+}
+
+/* Each pixel is written as 16 bytes, and the next one overwrites those that are too many. */
+LOOP void interleave(uint8_t *pixels, const uint8_t *planes, size_t stride, size_t size,
+                     size_t channels) {
+    size_t at = 0;
+    for (; channels > 4 && at + 32 <= size; at += 32) {
+        __m256i rows[16];
+#pragma GCC unroll 16
+        for (size_t row = 0; row < 16; row++)
+            rows[row] = _mm256_loadu_si256(
+                (const __m256i *)(planes + at_most(row, channels - 1) * stride + at));
+        transpose_bytes(rows);
+#pragma GCC unroll 16
+        for (size_t row = 0; row < 16; row++, pixels += channels)
+            _mm_storeu_si128((__m128i *)pixels, _mm256_castsi256_si128(rows[row]));
+#pragma GCC unroll 16
+        for (size_t row = 0; row < 16; row++, pixels += channels)
+            _mm_storeu_si128((__m128i *)pixels, _mm256_extracti128_si256(rows[row], 1));
+    }
+    interleave_plainly(pixels, planes + at, stride, size - at, channels);
+}
+
 /* Whole cache lines go straight to memory, which saves reading them first. */
 LOOP void stream(uint8_t *out, const uint8_t *plane, size_t size) {
     size_t at = -(uintptr_t)out % 64;

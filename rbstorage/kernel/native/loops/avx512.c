@@ -122,7 +122,7 @@ const Loops *avx512_loops(void) {
         loops.name = "avx512";
         loops.encode_sparse = encode_sparse, loops.decode_sparse = decode_sparse;
         loops.encode_packed = encode_packed, loops.decode_packed = decode_packed;
-        loops.add_rows = add_rows, loops.fingerprint = fingerprint, loops.interleave = interleave;
+        loops.add_rows = add_rows, loops.fingerprint = fingerprint;
     }
     return loops.name ? &loops : NULL;
 }

@@ -47,8 +47,10 @@ typedef struct {
      * other channels' bytes as they are, so no other thread may be writing those. */
     void (*extract)(uint8_t *plane, const uint8_t *pixels, size_t size, size_t channels);
     void (*insert)(uint8_t *pixels, const uint8_t *plane, size_t size, size_t channels);
-    void (*interleave)(uint8_t *pixels, const uint8_t *red, const uint8_t *green,
-                       const uint8_t *blue, size_t size);
+    /* `size` pixels from planes that lie `stride` apart. It needs MOST_CHANNELS spare bytes after
+     * the pixels. */
+    void (*interleave)(uint8_t *pixels, const uint8_t *planes, size_t stride, size_t size,
+                       size_t channels);
     /* A copy that need not leave `out` in the processor's cache. `finish_streaming` follows. */
     void (*stream)(uint8_t *out, const uint8_t *plane, size_t size);
     void (*finish_streaming)(void);

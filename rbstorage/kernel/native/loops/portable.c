@@ -62,7 +62,7 @@ const Loops *portable_loops(void) {
         .fingerprint = fingerprint,
         .extract = extract_bytewise,
         .insert = insert_bytewise,
-        .interleave = interleave,
+        .interleave = interleave_plainly,
         .stream = stream,
         .finish_streaming = finish_streaming,
         .add_blocks = add_blocks,

@@ -129,10 +129,24 @@ LOOP void add_rows(uint8_t *plane, const uint8_t *base, size_t size, size_t row_
     }
 }
 
-LOOP void interleave(uint8_t *restrict pixels, const uint8_t *restrict red,
-                     const uint8_t *restrict green, const uint8_t *restrict blue, size_t size) {
+LOOP void interleave_bytewise(uint8_t *restrict pixels, const uint8_t *restrict planes,
+                              size_t stride, size_t size, size_t channels) {
     for (size_t at = 0; at < size; at++)
-        pixels[3 * at] = red[at], pixels[3 * at + 1] = green[at], pixels[3 * at + 2] = blue[at];
+        for (size_t channel = 0; channel < channels; channel++)
+            pixels[at * channels + channel] = planes[channel * stride + at];
+}
+
+/* Compilers vectorise it for a few channels, if their number is a constant. */
+LOOP void interleave_plainly(uint8_t *pixels, const uint8_t *planes, size_t stride, size_t size,
+                             size_t channels) {
+    if (channels == 2)
+        interleave_bytewise(pixels, planes, stride, size, 2);
+    else if (channels == 3)
+        interleave_bytewise(pixels, planes, stride, size, 3);
+    else if (channels == 4)
+        interleave_bytewise(pixels, planes, stride, size, 4);
+    else
+        interleave_bytewise(pixels, planes, stride, size, channels);
 }
 
 LOOP void extract_bytewise(uint8_t *plane, const uint8_t *pixels, size_t size, size_t channels) {

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from rbstorage.kernel.reference.bodies import Damaged, encode_packed, encode_sparse, padded
-from rbstorage.kernel.reference.decoder import (
+from rbstorage.kernel import ENCODING_SHIFT, ENTRY, Source
+from tests.reference.bodies import Damaged, encode_packed, encode_sparse, padded
+from tests.reference.decoder import (
     ALONE,
     AS_IT_IS,
     COLOUR,
@@ -18,7 +19,6 @@ from rbstorage.kernel.reference.decoder import (
     Decoder,
     Link,
 )
-from rbstorage.kernel.source import ENCODING_SHIFT, ENTRY, Source
 
 _MOST_PATCHES, _MOST_COLOUR_LINKS = 15, 2
 

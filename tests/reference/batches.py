@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from rbstorage.kernel.reference.bodies import Damaged
-from rbstorage.kernel.reference.decoder import Decoder
-from rbstorage.kernel.reference.shards import ShardTable
-from rbstorage.kernel.source import DIGEST_BYTES, ENTRY
+from rbstorage.kernel import DIGEST_BYTES, ENTRY
+from tests.reference.bodies import Damaged
+from tests.reference.decoder import Decoder
+from tests.reference.shards import ShardTable
 
 
 def _row_by_row(arrays: Sequence[np.ndarray], plane_ndim: int, rows: int) -> Iterator[bytes]:
@@ -23,37 +23,33 @@ def find_distinct(
     plane_ndim: int,
     plane_bytes: int,
     lags: np.ndarray,
-    out: np.ndarray,
     which: np.ndarray,
     likes: np.ndarray,
-) -> int:
-    """Fill in what `Distinct` has. Returns the count of planes, or one more than `out` can take."""
+) -> bytes:
+    """Fill in what `Distinct` has, and return its planes end to end."""
     seen, positions, row_lags = {bytes(plane_bytes): -1}, [], lags.tolist()
     for index, data in enumerate(_row_by_row(arrays, plane_ndim, len(which))):
         count, place = len(seen) - 1, index % len(row_lags)
         position, lag = seen.setdefault(data, count), row_lags[place]
         positions.append(position)
         like = positions[index - lag] if 0 < lag <= index else -1
-        if position == count:
-            if count == len(out):
-                return count + 1
-            out[count] = np.frombuffer(data, np.uint8)
         if position == count or (lag <= place and 0 <= like < position):
             likes[position] = like
     which.reshape(-1)[:] = positions
-    return len(seen) - 1
+    return b"".join(list(seen)[1:])
 
 
 def gather(
     shards: ShardTable,
     shape: tuple[int, int],
     ids: np.ndarray,
-    order: np.ndarray,
+    order: np.ndarray | None,
     outs: Sequence[np.ndarray],
     plane_ndim: int,
     threads: int,
 ) -> int:
     """Returns the first plane that could not be read, or -1."""
+    order = ids.argsort() if order is None else order
     edges = np.cumsum([0, *(out.nbytes // shape[0] for out in outs)])
     owners = edges.searchsorted(order, "right") - 1
     for source, part in shards.runs(ids[order]):

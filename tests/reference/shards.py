@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from rbstorage.kernel.source import Source
+from rbstorage.kernel import Source
 
 
 class ShardTable:

@@ -43,9 +43,9 @@ static void decode_with_each(const Shard *shard, size_t plane_bytes, size_t row_
 /* The last slots, as the interleaved channels of one frame. NULL if they are damaged. */
 static uint8_t *gather_last(const Loops *loops, Shard *shard, size_t plane_bytes, size_t row_bytes,
                             size_t channels) {
-    int64_t ids[MOST_CHANNELS], order[MOST_CHANNELS];
+    int64_t ids[MOST_CHANNELS];
     for (size_t at = 0; at < channels; at++)
-        ids[at] = (int64_t)(FIRST_ID + shard->count + at - channels), order[at] = (int64_t)at;
+        ids[at] = (int64_t)(FIRST_ID + shard->count + at - channels);
     ptrdiff_t shape[] = {(ptrdiff_t)channels, (ptrdiff_t)plane_bytes}, strides[] = {1, shape[0]};
     Array out = {.data = calloc(channels, plane_bytes),
                  .shape = shape,
@@ -54,7 +54,7 @@ static uint8_t *gather_last(const Loops *loops, Shard *shard, size_t plane_bytes
                  .plane_ndim = 1,
                  .item_bytes = 1};
     measure_array(&out);
-    Gathering gathering = {&(Shards){shard, 1}, &out,      ids, order, 1, channels,
+    Gathering gathering = {&(Shards){shard, 1}, &out,      ids, NULL, 1, channels,
                            plane_bytes,         row_bytes, 1};
     size_t failed;
     if (gather(loops, &gathering, &failed) == OK)

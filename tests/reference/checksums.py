@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rbstorage.kernel.reference.shards import ShardTable
-from rbstorage.kernel.source import ENTRY
+from rbstorage.kernel import ENTRY
+from tests.reference.shards import ShardTable
 
 _WORD = np.dtype("<u8")
 _BLOCK_WORDS = 512

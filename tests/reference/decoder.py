@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rbstorage.kernel.reference.bodies import Damaged, decode_packed, decode_sparse, padded
-from rbstorage.kernel.source import ENCODING_SHIFT, ENTRY, SIZE_MASK, Source
+from rbstorage.kernel import ENCODING_SHIFT, ENTRY, SIZE_MASK, Source
+from tests.reference.bodies import Damaged, decode_packed, decode_sparse, padded
 
 RAW, DELTA = 0, 3
 # The forms. Those from ALONE on are roots.

@@ -1,0 +1,31 @@
+/* Memory that grows as needed, and is used again by the next write. */
+#ifndef RBSTORAGE_BUFFER_H
+#define RBSTORAGE_BUFFER_H
+
+#include <stdbool.h>
+#include <stdlib.h>
+
+typedef struct {
+    void *data;
+    size_t capacity;
+} Buffer;
+
+/* Make room for `size` bytes, and keep those that it has. False if there is no memory. */
+static inline bool reserve(Buffer *buffer, size_t size) {
+    if (size < buffer->capacity)
+        return true;
+    size_t capacity = size + size / 4 + 64;
+    void *data = realloc(buffer->data, capacity);
+    if (data)
+        *buffer = (Buffer){data, capacity};
+    return data;
+}
+
+static inline void free_if_above(Buffer *buffer, size_t most_bytes) {
+    if (buffer->capacity > most_bytes) {
+        free(buffer->data);
+        *buffer = (Buffer){0};
+    }
+}
+
+#endif

@@ -1,0 +1,86 @@
+"""A write, as a front end hands it to the store."""
+
+import ctypes
+import functools
+from typing import Any
+
+import numpy as np
+
+from rbstorage.format.schema import CARRIERS, Batch, Leaf
+from rbstorage.store.rows.schema import Schema
+
+
+class Write:
+    """Values for flat row numbers, which the caller has checked. Among duplicates the last wins.
+
+    `step_shape` is the axes after the first, for a storage of more than one. If the rows are
+    `whole`, keys that are missing become zero, and the length grows. Otherwise it is a patch.
+
+    `data` is a batch, which the store then matches to its schema. A caller that has done so itself
+    gives that `schema`, and a list with an array of the right dtype and shape for each column.
+    Unless the schema has the column `rearranged`, the address of a contiguous one will do. `owners`
+    then keeps the memory alive.
+    """
+
+    # The last row becomes the store's last step, from which a resumed writer goes on.
+    moves_cursor = False
+    # If so, its receipt is a copy of what it replaced.
+    is_undoable = False
+    # An undoable first write has replaced an earlier run's store, whose files are still there.
+    has_replaced_store = False
+
+    def __init__(
+        self,
+        rows: np.ndarray | int,
+        data: Batch | list[np.ndarray | int],
+        step_shape: tuple[int, ...] = (),
+        whole: bool = True,
+        schema: Schema | None = None,
+        owners: object = None,
+    ) -> None:
+        self.step_shape, self.whole, self.schema, self._owners = step_shape, whole, schema, owners
+        # As the kernel takes them. `rows` has them as an array.
+        self.row_or_rows = rows
+        self.given_rows = 1 if isinstance(rows, int) else rows.size
+        # By column number, with None for a key that a patch lacks.
+        self.values: list[Any] = []
+        if isinstance(data, list):
+            self.values = data
+        else:
+            self.batch = data
+        # The kernel adds one as the write lands, so that no Ctrl-C can come between the two.
+        self.receipts: list[bytes | None] = []
+        if not isinstance(rows, int):
+            self.row_or_rows = rows = rows.ravel()
+            if not (rows[1:] > rows[:-1]).all():
+                self._drop_repeats()
+
+    @property
+    def rows(self) -> np.ndarray:
+        return np.atleast_1d(self.row_or_rows)
+
+    @functools.cached_property
+    def batch(self) -> Batch:
+        """The values by key, for the rare steps that need arrays."""
+        batch = {}
+        for column in self.schema.columns if self.schema else ():
+            field, values = column.field, self.values[column.number]
+            if isinstance(values, int):
+                memory = (ctypes.c_char * (self.given_rows * field.row_bytes)).from_address(values)
+                shape = (self.given_rows, *field.shape)
+                values = np.ndarray(shape, CARRIERS[field.dtype], memoryview(memory))
+            batch[field.key] = Leaf(field, values)
+        return batch
+
+    def _drop_repeats(self) -> None:
+        rows = self.rows
+        distinct, from_end = np.unique(rows[::-1], return_index=True)
+        if len(distinct) < len(rows):
+            kept = np.sort(len(rows) - 1 - from_end)
+            self.batch = {key: _select(leaf, len(rows), kept) for key, leaf in self.batch.items()}
+            self.row_or_rows, self.schema = rows[kept], None
+
+
+def _select(leaf: Leaf, row_count: int, kept: np.ndarray) -> Leaf:
+    lead = leaf.values.shape[: leaf.values.ndim - len(leaf.field.shape)] or (row_count,)
+    return Leaf(leaf.field, leaf.values[np.unravel_index(kept, lead)])
