@@ -18,6 +18,8 @@ SMALLEST_SHARED_BYTES = 256
 _MOST_KINDS_FOR_ALL = MAX_KINDS - 4
 # A key with fewer planes than this, or larger ones, loses little by being cut into them.
 _FEWEST_FEATURES, _LARGEST_FEATURE_BYTES = 32, 2**11
+# A lone plane of floats up to this size may be a latent state, and loses little by being dense.
+_LARGEST_LATENT_BYTES = 2**13
 _TRIAL_BYTES = 2**20
 # Other axes than the shape suggests are taken only if the share of new planes differs this clearly.
 _MANY_NEW, _FEW_NEW = 0.5, 0.25
@@ -126,9 +128,28 @@ def _is_feature_map(field: Field, layout: Layout, values: np.ndarray) -> bool:
     # One value cannot show whether the next would share its planes.
     if len(rows) < 2 or len(distinct) < WORTHWHILE_RATIO * len({*map(tuple, rows)}) * layout.planes:
         return False
+    return not _compresses(field, layout, distinct)
+
+
+def _is_latent(field: Field, layout: Layout, batch: Batch) -> bool:
+    """Whether a key is one small matrix of floats, which neither repeats nor compresses.
+
+    Such a key is often overwritten in training, which takes many times as long for a plane.
+    """
+    is_matrix = len(field.shape) == 2 and "float" in field.dtype
+    if not is_matrix or field.row_bytes > _LARGEST_LATENT_BYTES:
+        return False
+    planes = [row[0] for each in _first_values(field, batch) for row in _cut(field, layout, each)]
+    distinct = list(dict.fromkeys(planes))
+    return len(distinct) > WORTHWHILE_RATIO * len(planes) and not _compresses(
+        field, layout, distinct
+    )
+
+
+def _compresses(field: Field, layout: Layout, distinct: list[bytes]) -> bool:
     kind = PlaneKind(field.dtype, layout.plane_shape, len(distinct))
-    return trial_ratio(distinct, kind, "zstd") > WORTHWHILE_RATIO and (
-        trial_ratio(distinct[: 4 * layout.planes], kind, "delta") > WORTHWHILE_RATIO
+    return trial_ratio(distinct, kind, "zstd") <= WORTHWHILE_RATIO or (
+        trial_ratio(distinct[: 4 * layout.planes], kind, "delta") <= WORTHWHILE_RATIO
     )
 
 
@@ -140,6 +161,8 @@ def _layout_for(field: Field, options: Options, batch: Batch) -> Layout | None:
     if layout is None:
         is_large = options.shares_all and field.row_bytes >= SMALLEST_SHARED_BYTES
         return _whole_value(field, may_split=True) if is_large else None
+    if not (stack or options.shares_all) and _is_latent(field, layout, batch):
+        return None
     is_plain = len(_long_pairs(field.shape)) == 1 and layout.planes < _FEWEST_FEATURES
     if stack or is_plain or not (twins := _first_values(field, batch)):
         return layout

@@ -121,8 +121,22 @@ def test_nothing_is_shared_without_frames(make_storage):
 )
 def test_a_key_can_be_left_out_of_the_frames(make_storage, frames, planes):
     data = steps(0, COUNT)
-    data["latent"], data["next", "latent"] = torch.randn(2, COUNT, 32, 32)
+    data["latent"], data["next", "latent"] = torch.randint(256, (2, COUNT, 32, 32)).byte()
     assert stored(make_storage(COUNT, frames=frames), data).planes == planes
+
+
+@pytest.mark.parametrize("count", [1, COUNT])
+def test_a_latent_is_dense_but_a_float_image_that_compresses_is_not(make_storage, count):
+    latent = TensorDict({"state": torch.randn(count, 32, 32).softmax(-1)}, [count])
+    assert stored(make_storage(COUNT), latent).planes == 0
+    assert stored(make_storage(COUNT, frames="all"), latent).planes == count
+    assert stored(make_storage(COUNT), latent.apply(lambda x: x * (x > 0.15))).planes == count
+
+
+def test_noisy_float_images_that_repeat_under_next_are_shared(make_storage):
+    images = torch.randn(COUNT + 1, 32, 32)
+    data = TensorDict({"depth": images[:-1], "next": {"depth": images[1:]}}, [COUNT])
+    assert stored(make_storage(COUNT), data).planes == COUNT + 1
 
 
 def test_a_frame_stack_that_does_not_divide_its_axis_is_refused():
