@@ -64,7 +64,8 @@ static int64_t position_of(Finder *finder, const Array *array, size_t plane, int
 }
 
 /* Take in plane `index` of the batch, which is at `place` in its row. False without memory. */
-static bool take(Finder *finder, const Array *array, size_t plane, size_t index, size_t place) {
+static bool place_plane(Finder *finder, const Array *array, size_t plane, size_t index,
+                        size_t place) {
     Search *search = finder->search;
     size_t distance = finder->distances[place], found = search->found;
     int64_t guess = distance ? search->which[index - distance] : -1;
@@ -90,7 +91,7 @@ static bool take_all(Finder *finder) {
             const Array *array = &search->arrays[number];
             size_t count = array->planes / search->rows;
             for (size_t plane = row * count; plane < (row + 1) * count; plane++)
-                if (!take(finder, array, plane, index++, place++))
+                if (!place_plane(finder, array, plane, index++, place++))
                     return false;
         }
     return true;

@@ -6,7 +6,7 @@
 #include "commit.h"
 
 /* The memory of larger writes is given back. Faulting it in again costs as much as filling it. */
-enum { MOST_KEPT_BYTES = 1 << 26 };
+enum { MOST_KEPT_BYTES = 1 << 29 };
 static const char POOL[] = "rbstorage.kernel.Pool", RING[] = "rbstorage.kernel.Ring",
                   PROGRESS[] = "rbstorage.kernel.Progress";
 
