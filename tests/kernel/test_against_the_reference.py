@@ -1,5 +1,7 @@
 """The compiled kernel, with and without vectors, gives the bytes that the numpy reference does."""
 
+import sys
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -402,3 +404,13 @@ def test_a_checksum_tells_every_bit_and_place_apart_and_ignores_zeros():
     assert len(np.unique(records[:, 1])) == len(rows)
     assert np.array_equal(checksums_of([(one_hot, 1, None), zeros], rows, 0), records)
     assert not (checksums_of([(one_hot, 3, None)], rows, 0)[:, 1] == records[:, 1]).any()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc/cpuinfo")
+def test_the_quickest_loops_that_the_processor_has_are_used():
+    flags, before = set(Path("/proc/cpuinfo").read_text().split()), kernel.selected()
+    wide = {"avx512bw", "avx512cd", "avx512vl", "avx512vbmi", "avx512_vbmi2", "gfni"}
+    kernel.select("avx512")
+    found = kernel.selected()
+    kernel.select(before)
+    assert found == ("avx512" if wide <= flags else "avx2" if "avx2" in flags else "portable")

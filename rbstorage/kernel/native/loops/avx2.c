@@ -5,6 +5,8 @@
 #if defined(__x86_64__) && defined(__GNUC__)
 #include <immintrin.h>
 
+#include "x86.h"
+
 #define LOOP static inline __attribute__((target("avx2,popcnt")))
 #define VECTOR_BYTES 32
 #include "shared.h"
@@ -299,7 +301,7 @@ const Loops *avx2_loops(void) {
         .add_blocks = add_blocks,
     };
     static bool has_tables;
-    if (!__builtin_cpu_supports("avx2"))
+    if (!has_tables && !can_run(AVX_REGISTERS, bit_AVX2, 0))
         return NULL;
     if (!has_tables)
         fill_tables();

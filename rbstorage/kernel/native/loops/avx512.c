@@ -6,6 +6,8 @@
 #if defined(__x86_64__) && (__GNUC__ >= 9 || __clang_major__ >= 8)
 #include <immintrin.h>
 
+#include "x86.h"
+
 #define LOOP                                                                                       \
     static inline                                                                                  \
         __attribute__((target("avx512bw,avx512cd,avx512vl,avx512vbmi,avx512vbmi2,gfni,popcnt")))
@@ -114,10 +116,9 @@ LOOP bool decode_packed(Input input, size_t groups, uint8_t *plane) {
 
 const Loops *avx512_loops(void) {
     static Loops loops;
-    if (!loops.name && avx2_loops() && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512cd") && __builtin_cpu_supports("avx512vl") &&
-        __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2") &&
-        __builtin_cpu_supports("gfni")) {
+    if (!loops.name && avx2_loops() &&
+        can_run(AVX512_REGISTERS, bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512VL,
+                bit_AVX512VBMI | bit_AVX512VBMI2 | bit_GFNI)) {
         loops = *avx2_loops();
         loops.name = "avx512";
         loops.encode_sparse = encode_sparse, loops.decode_sparse = decode_sparse;
