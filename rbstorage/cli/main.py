@@ -103,7 +103,7 @@ def plan(**typed: Any) -> int:
     """Say whether a buffer will fit, and what would."""
     from rbstorage.cli import plan
 
-    return plan.run(plan.Request(**typed))
+    return plan.run(plan.PlanRequest(**typed))
 
 
 @commands.command(

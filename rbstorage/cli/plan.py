@@ -24,7 +24,7 @@ _LARGEST_SIDE, _DEEPEST_STACK = 4096, 256
 
 
 @dataclass(frozen=True)
-class Request:
+class PlanRequest:
     """The options, as they were typed."""
 
     steps: str
@@ -65,7 +65,7 @@ def _observation(text: str, dtype: str) -> Observation:
     )
 
 
-def _from_shapes(request: Request, options: Options) -> Profile:
+def _from_shapes(request: PlanRequest, options: Options) -> Profile:
     request.refuse(("size", "rollout_steps"), "goes with --env, not with --shape")
     dtype = values.dtype("uint8" if request.dtype is None else request.dtype, "--dtype")
     stack = values.optional_count(request.stack, "--stack")
@@ -93,7 +93,7 @@ def _users_factory(name: str) -> Any:
     return functools.reduce(getattr, rest, found[first])
 
 
-def _frame_options(request: Request) -> dict[str, int]:
+def _frame_options(request: PlanRequest) -> dict[str, int]:
     given = {}
     for name, text, most in (
         ("size", request.size, _LARGEST_SIDE),
@@ -106,7 +106,7 @@ def _frame_options(request: Request) -> dict[str, int]:
     return given
 
 
-def _from_env(name: str, request: Request, options: Options) -> Profile:
+def _from_env(name: str, request: PlanRequest, options: Options) -> Profile:
     request.refuse(("dtype",), "goes with --shape, not with --env")
     is_users = ":" in name and not name.startswith("dm_control:")
     if is_users:
@@ -139,7 +139,7 @@ def _from_env(name: str, request: Request, options: Options) -> Profile:
             raise UsageError(f"--env {name}: {kind}{error}") from None
 
 
-def run(request: Request) -> int:
+def run(request: PlanRequest) -> int:
     with values.as_usage_errors():
         options = parse_options(
             values.count(request.steps, "--steps"),

@@ -63,7 +63,7 @@ class Sharing(NamedTuple):
     on_disk: int = 1
 
 
-class Restart(NamedTuple):
+class ActorRestart(NamedTuple):
     """What an actor must know of the one that it replaces."""
 
     origin: str
@@ -85,7 +85,9 @@ class Report(NamedTuple):
 
 
 class ShardActor(sharding.ActorBuffer):
-    def __init__(self, config: Config, number: int, node: Node, restart: Restart | None) -> None:
+    def __init__(
+        self, config: Config, number: int, node: Node, restart: ActorRestart | None
+    ) -> None:
         self._config, self._number, self._node = config, number, node
         self._origin = config.origin if restart is None else restart.origin
         self._source, self._warnings = NOWHERE, dict[str, None]()
@@ -111,7 +113,7 @@ class ShardActor(sharding.ActorBuffer):
         # Ray puts this before every line that the actor prints.
         return f"shard {getattr(self, '_number', '')}"
 
-    def _recover(self, restart: Restart) -> None:
+    def _recover(self, restart: ActorRestart) -> None:
         """No episode is ended here. If rows are lost, the next write finds a seam."""
         checkpoint = self._saved_path(restart.checkpoint)
         if self._log.is_of_this_run:

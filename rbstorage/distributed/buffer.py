@@ -25,10 +25,10 @@ from rbstorage.adapter.compat.samplers import check_capacity
 from rbstorage.adapter.compat.sharding import check_priorities
 from rbstorage.distributed import placement
 from rbstorage.distributed.actor import Config
-from rbstorage.distributed.recovery import Found, Recovery
+from rbstorage.distributed.recovery import Found, ShardRecovery
 from rbstorage.distributed.remote_config import RemoteConfig
 from rbstorage.distributed.sampling import Indices, ShardSampler
-from rbstorage.distributed.shard import Shard, results_of
+from rbstorage.distributed.shard import ShardBuffer, results_of
 from rbstorage.distributed.supervisor import Supervisor
 from rbstorage.distributed.writing import Router, ShardWriter
 from rbstorage.format.schema import MAX_ROWS
@@ -110,24 +110,24 @@ class ShardedReplayBuffer(SavesItself):
             ray.init()
         run = uuid.uuid4().bytes
         config = Config(run, count, shard_rows, directory, storage_options, sampler, priority_key)
-        self._recovery = recovery = Recovery(config)
+        self._recovery = recovery = ShardRecovery(config)
         self._supervisor = supervisor = Supervisor(config, actor_options, timeout, recovery)
         self._prefetcher = Prefetcher(depth)
         # Also at exit, and before Ray's own handler ends the actors.
         self._close = weakref.finalize(self, _close, self._prefetcher, supervisor)
         atexit.register(self._close)
-        self.shards: tuple[Shard, ...] = supervisor.shards
+        self.shards: tuple[ShardBuffer, ...] = supervisor.shards
         self._directory, self._next_clients = directory, itertools.cycle(self.shards)
         indices = Indices(shard_rows, self._ndim)
         self._sampler = ShardSampler(supervisor, recovery, indices, timeout)
         router = Router(count, shard_rows, episode_keys(example), lambda: supervisor.serving)
         self._writer = ShardWriter(self.shards, indices, router)
 
-    def client(self) -> Shard:
+    def client(self) -> ShardBuffer:
         """Return a new handle on the next shard in turn, for one collector to write to."""
         return next(self._next_clients).client()
 
-    def clients(self, num_clients: int) -> list[Shard]:
+    def clients(self, num_clients: int) -> list[ShardBuffer]:
         return [self.client() for _ in range(num_clients)]
 
     def extend(self, data: TensorDictBase, **options: Any) -> torch.Tensor:

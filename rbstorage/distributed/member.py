@@ -16,7 +16,14 @@ from typing import Any
 import ray
 from ray.exceptions import ActorUnavailableError, GetTimeoutError, RayError
 
-from rbstorage.distributed.actor import CHECKPOINT, DIRECTORY, Config, Report, Restart, ShardActor
+from rbstorage.distributed.actor import (
+    CHECKPOINT,
+    DIRECTORY,
+    ActorRestart,
+    Config,
+    Report,
+    ShardActor,
+)
 from rbstorage.distributed.placement import Node
 from rbstorage.distributed.remote_config import RemoteConfig
 from rbstorage.distributed.shard import NAMESPACE, Address, ShardStatus, cause_of, result_of
@@ -34,7 +41,7 @@ class Launcher:
         self._options = remote_config.options | {"namespace": NAMESPACE, "max_restarts": 0}
         self._actor_class.options(**self._options)  # Ray checks their values here.
 
-    def launch(self, address: Address, node: Node, restart: Restart | None) -> Any:
+    def launch(self, address: Address, node: Node, restart: ActorRestart | None) -> Any:
         options = self._options | {"name": address.name, "scheduling_strategy": node.strategy}
         arguments = (self._config, address.number, node, restart)
         return self._actor_class.options(**options).remote(*arguments)
@@ -56,7 +63,7 @@ class Member:
         self._pending: Any = None
         # Until `actor` first answers.
         self.is_starting, self._start_deadline = True, 0.0
-        self._restart: Restart | None = None
+        self._restart: ActorRestart | None = None
         self._failed_starts, self._next_start = 0, 0.0
         self._has_had_rows = False
         self._forwarded: set[str] = set()
@@ -68,7 +75,7 @@ class Member:
     def is_due(self) -> bool:
         return self.actor is None and time.monotonic() >= self._next_start
 
-    def start(self, node: Node, restart: Restart | None) -> None:
+    def start(self, node: Node, restart: ActorRestart | None) -> None:
         self.actor = self._launcher.launch(self._address, node, restart)
         self.node, self._restart, self._forwarded = node, restart, set()
         self.is_starting, self._start_deadline = True, time.monotonic() + self._address.timeout
@@ -112,7 +119,7 @@ class Member:
         self._has_had_rows |= report.rows > 0
         self.forward(report.warnings)
 
-    def _tell_of_return(self, restart: Restart, report: Report) -> None:
+    def _tell_of_return(self, restart: ActorRestart, report: Report) -> None:
         back = f"{self} is back with {report.rows:,} rows from its {report.source}"
         checkpoint = restart.checkpoint and restart.checkpoint.parent
         if report.source == DIRECTORY:

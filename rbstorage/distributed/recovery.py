@@ -10,7 +10,14 @@ import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rbstorage.distributed.actor import NOWHERE, ORIGIN_PREFIX, Config, Report, Restart, Sharing
+from rbstorage.distributed.actor import (
+    NOWHERE,
+    ORIGIN_PREFIX,
+    ActorRestart,
+    Config,
+    Report,
+    Sharing,
+)
 from rbstorage.distributed.placement import SavedPart
 from rbstorage.errors import printable, warn
 from rbstorage.format.history import History
@@ -45,7 +52,7 @@ class Found(NamedTuple):
         )
 
 
-class Recovery:
+class ShardRecovery:
     """Only its methods change it. The supervisor's thread reads it, through `restart_of`."""
 
     def __init__(self, config: Config) -> None:
@@ -55,9 +62,9 @@ class Recovery:
         self._resumed: dict[int, Report] = {}
         self._highest_priority: float | None = None
 
-    def restart_of(self, number: int, has_moved: bool, sharing: Sharing) -> Restart:
+    def restart_of(self, number: int, has_moved: bool, sharing: Sharing) -> ActorRestart:
         checkpoint, has_resumed = self._checkpoints.get(number), number in self._resumed
-        return Restart(
+        return ActorRestart(
             self._origin, checkpoint, has_resumed, has_moved, sharing, self._highest_priority
         )
 

@@ -18,7 +18,7 @@ from tensordict import TensorDict
 
 from rbstorage.adapter.compat.sharding import WEIGHT_KEY, Offer
 from rbstorage.distributed import batches
-from rbstorage.distributed.recovery import Recovery
+from rbstorage.distributed.recovery import ShardRecovery
 from rbstorage.distributed.shard import PAUSE_SECONDS, raise_timeout
 from rbstorage.distributed.supervisor import Supervisor
 from rbstorage.pool import Recycler
@@ -50,7 +50,7 @@ class Indices:
 
 class ShardSampler:
     def __init__(
-        self, supervisor: Supervisor, recovery: Recovery, indices: Indices, timeout: float
+        self, supervisor: Supervisor, recovery: ShardRecovery, indices: Indices, timeout: float
     ) -> None:
         self._supervisor, self._recovery = supervisor, recovery
         self._indices, self._timeout = indices, timeout

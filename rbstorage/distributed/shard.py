@@ -68,7 +68,7 @@ def raise_timeout(message: str, failure: Exception | None) -> NoReturn:
     raise TimeoutError(message + last) from failure
 
 
-class Shard(ActorHandleBuffer):
+class ShardBuffer(ActorHandleBuffer):
     """A `RayReplayBuffer` on one shard, with the shard's own indices. It can be pickled.
 
     Each copy is a writer of its own, whose rows no slice joins to those of another.
@@ -136,9 +136,9 @@ class Shard(ActorHandleBuffer):
         """False once the buffer is closed, if this handle is in the trainer's process."""
         return not self._status.is_closed
 
-    def client(self) -> "Shard":
+    def client(self) -> "ShardBuffer":
         """Return another handle on this shard, for another writer."""
-        return Shard(self._address, self._status)
+        return ShardBuffer(self._address, self._status)
 
     def close(self) -> None:
         raise RuntimeError("Close the ShardedReplayBuffer, and not one of its shards.")
@@ -160,7 +160,7 @@ class _WaitingHandle:
     Its `remote` returns only a reference that has its answer already.
     """
 
-    def __init__(self, shard: Shard) -> None:
+    def __init__(self, shard: ShardBuffer) -> None:
         self._shard = shard
 
     def __getattr__(self, method: str) -> Any:
@@ -175,7 +175,7 @@ class Call:
     """A call that is under way."""
 
     def __init__(
-        self, shard: Shard, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, shard: ShardBuffer, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self._shard, self._method, self._args, self._kwargs = shard, method, args, kwargs
         self._deadline = time.monotonic() + shard._address.timeout

@@ -17,9 +17,9 @@ from ray.exceptions import GetTimeoutError, RayError
 from rbstorage.distributed import placement
 from rbstorage.distributed.actor import Config, Sharing
 from rbstorage.distributed.member import Launcher, Member
-from rbstorage.distributed.recovery import Found, Recovery
+from rbstorage.distributed.recovery import Found, ShardRecovery
 from rbstorage.distributed.remote_config import RemoteConfig
-from rbstorage.distributed.shard import ACTOR_IS_AWAY, Address, Shard, cause_of, result_of
+from rbstorage.distributed.shard import ACTOR_IS_AWAY, Address, ShardBuffer, cause_of, result_of
 from rbstorage.errors import warn
 from rbstorage.threads import Periodic
 
@@ -28,7 +28,7 @@ _CHECK_SECONDS = 0.5
 
 class Supervisor:
     def __init__(
-        self, config: Config, remote_config: RemoteConfig, timeout: float, recovery: Recovery
+        self, config: Config, remote_config: RemoteConfig, timeout: float, recovery: ShardRecovery
     ) -> None:
         self._timeout, self._recovery, self._lock = timeout, recovery, threading.Lock()
         self._job, self._is_closed = _current_job(), False
@@ -47,7 +47,9 @@ class Supervisor:
             Member(address, node, launcher, self._warnings.append)
             for address, node in zip(addresses, nodes, strict=True)
         ]
-        self.shards = tuple(map(Shard, addresses, (member.status for member in self._members)))
+        self.shards = tuple(
+            map(ShardBuffer, addresses, (member.status for member in self._members))
+        )
         self._start_all()
         self._watcher = Periodic("rbstorage-supervisor", _CHECK_SECONDS, self._check_all)
 

@@ -19,7 +19,7 @@ import torch
 
 from rbstorage.distributed import batches
 from rbstorage.distributed.sampling import Indices
-from rbstorage.distributed.shard import Shard, results_of
+from rbstorage.distributed.shard import ShardBuffer, results_of
 from rbstorage.distributed.streams.stream import Stream, Token
 from rbstorage.errors import SchemaError, warn
 from rbstorage.format.schema import Key
@@ -30,7 +30,7 @@ _FEWEST_ROWS_IN_A_RUN = 64
 _MOST_UNFINISHED = 2**16
 
 
-class Run(NamedTuple):
+class TrajectoryRun(NamedTuple):
     rows: range
     # Its trajectory id, or None if the rows have none.
     episode: bytes | None
@@ -66,7 +66,7 @@ class Router:
     def keys(self) -> list[Key]:
         return self._id_keys + self._flag_keys
 
-    def runs_of(self, rows: Any) -> list[Run]:
+    def runs_of(self, rows: Any) -> list[TrajectoryRun]:
         if not (count := len(rows)):
             return []
         ids, flags = _values(rows, self._id_keys)[:1], _values(rows, self._flag_keys)
@@ -83,11 +83,13 @@ class Router:
             ends_run[:-1] |= (each[1:] != each[:-1]).any(-1)
         stops = (np.flatnonzero(ends_run) + 1).tolist()
         return [
-            Run(range(start, stop), ids[0][start].tobytes() if ids else None, is_last[stop - 1])
+            TrajectoryRun(
+                range(start, stop), ids[0][start].tobytes() if ids else None, is_last[stop - 1]
+            )
             for start, stop in zip([0, *stops], stops, strict=False)
         ]
 
-    def route(self, rows: Any) -> dict[int, list[Run]]:
+    def route(self, rows: Any) -> dict[int, list[TrajectoryRun]]:
         """The runs for each shard.
 
         A new episode goes to the shard that has the fewest of this write's unfinished episodes,
@@ -112,7 +114,7 @@ class Router:
         return dict(routed)
 
     def _shards_for(
-        self, run: Run, serving: Sequence[int], last_episodes: list[bytes | None]
+        self, run: TrajectoryRun, serving: Sequence[int], last_episodes: list[bytes | None]
     ) -> Sequence[int]:
         """Neighbouring rows with one id are one trajectory to a sampler, whatever their flags.
 
@@ -125,7 +127,7 @@ class Router:
             return [self._previous_shard]
         return [number for number in serving if last_episodes[number] != run.episode] or serving
 
-    def note_written(self, number: int, runs: list[Run]) -> None:
+    def note_written(self, number: int, runs: list[TrajectoryRun]) -> None:
         for run in runs:
             earlier, rows_before = self._unfinished.get(run.episode), 0
             if earlier is not None and earlier.shard == number:
@@ -161,7 +163,7 @@ class _Write:
     token: Token
     # By shard: its places on the batch's first axis, its runs, and its indices once it has them.
     places: dict[int, slice | torch.Tensor]
-    runs: dict[int, list[Run]]
+    runs: dict[int, list[TrajectoryRun]]
     indices: dict[int, torch.Tensor] = field(default_factory=dict)
     # By shard: the places in its part where a row does not follow the stream's row before it.
     gaps: dict[int, list[int]] = field(default_factory=dict)
@@ -179,7 +181,7 @@ class _LastWrite(threading.local):
 class ShardWriter:
     """If a write fails and the next has the same rows, that one finishes it and repeats no part."""
 
-    def __init__(self, shards: Sequence[Shard], indices: Indices, router: Router) -> None:
+    def __init__(self, shards: Sequence[ShardBuffer], indices: Indices, router: Router) -> None:
         self._shards, self._indices, self._router = shards, indices, router
         self._lock, self._stream, self._last = threading.Lock(), Stream(), _LastWrite()
 
@@ -235,7 +237,7 @@ class ShardWriter:
                 self._router.note_resumed(number, rows, batches.unpack(latest))
 
 
-def _gaps_in(runs: list[Run], has_previous_row: bool) -> list[int]:
+def _gaps_in(runs: list[TrajectoryRun], has_previous_row: bool) -> list[int]:
     """Return the places in a shard's part before which rows have gone to another shard.
 
     `has_previous_row` says whether this shard got the last row of the write before.
@@ -246,7 +248,7 @@ def _gaps_in(runs: list[Run], has_previous_row: bool) -> list[int]:
     return [place for place, stop, run in triples if run.rows.start != stop]
 
 
-def _places_of(runs: list[Run]) -> slice | torch.Tensor:
+def _places_of(runs: list[TrajectoryRun]) -> slice | torch.Tensor:
     """A slice where it can be, since that copies nothing."""
     first, stop = runs[0].rows.start, runs[-1].rows.stop
     if sum(len(run.rows) for run in runs) == stop - first:

@@ -22,7 +22,7 @@ ShardTable = Any
 Index = tuple[Any, int, int]
 
 
-class Source(NamedTuple):
+class StoredPlanes(NamedTuple):
     """The ids of its `planes` follow from `first_id`, and `table` has the bytes of their entries.
 
     Unless it `has_patches`, `data` is raw planes end to end, and `table` may be None.
@@ -101,13 +101,13 @@ def find_distinct(
     return Distinct(planes, which, likes[: len(planes)])
 
 
-def shard_table(sources: Sequence[Source]) -> ShardTable:
+def shard_table(sources: Sequence[StoredPlanes]) -> ShardTable:
     """Sources in the order of their ids, made ready for any number of calls, from any threads."""
     return library.functions.shard_table(tuple(sources))
 
 
 def encode(
-    shard: Source, shape: tuple[int, int, int], new: NewPlanes, offset: int, room: int
+    shard: StoredPlanes, shape: tuple[int, int, int], new: NewPlanes, offset: int, room: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Encode planes to follow those of `shard`, for as long as they fit in `room` bytes.
 

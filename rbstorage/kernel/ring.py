@@ -1,7 +1,7 @@
 """The kernel's `commit`, as Python sees it. native/commit.h says what it does and guarantees.
 
-A *pool* describes the shards of one manifest to the kernel, and a *ring* adds the columns. Both
-hold on to the memory that they are given, and must be made again when the manifest changes.
+A *pool description* gives the kernel the shards of one manifest, and a *ring description* adds the
+columns. Both hold on to the memory that they are given, and are made again for each manifest.
 """
 
 import enum
@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from rbstorage.kernel.library import functions
-from rbstorage.kernel.planes import Index, ShardTable, Source
+from rbstorage.kernel.planes import Index, ShardTable, StoredPlanes
 
 NO_KIND = -1
 # In the place of an error number: the file system took no byte, and gave no reason.
@@ -79,7 +79,7 @@ class Request(NamedTuple):
     placed_share: float = 0
 
 
-class Header(NamedTuple):
+class HeaderPlaces(NamedTuple):
     """A store's header, and by "part.name" the offset and size of each of its fields."""
 
     memory: Any
@@ -89,7 +89,7 @@ class Header(NamedTuple):
 class OpenShard(NamedTuple):
     """It lies in the file `fd` from `file_offset` on. That is -1 until it has been opened."""
 
-    source: Source
+    source: StoredPlanes
     table_offset: int
     data_offset: int
     most_bytes: int
@@ -125,7 +125,12 @@ class ColumnRows(NamedTuple):
 
 
 def describe_pool(
-    header: Header, index: Index, kinds: Sequence[KindShards], codec: int, *, is_on_network: bool
+    header: HeaderPlaces,
+    index: Index,
+    kinds: Sequence[KindShards],
+    codec: int,
+    *,
+    is_on_network: bool,
 ) -> Any:
     """Return the pool that `append` and `describe_ring` take. New planes are to have `codec`."""
     return functions.pool(*header, index, tuple(kinds), codec, is_on_network)

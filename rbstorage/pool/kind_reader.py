@@ -25,7 +25,7 @@ class KindReader:
     ) -> None:
         """`shards` are by serial, in ascending order."""
         self._kind, self._shards, self._recycler, self._label = kind, shards, recycler, label
-        zeros = kernel.Source(ZERO_ID, 1, bytes(kind.plane_bytes), None, has_patches=False)
+        zeros = kernel.StoredPlanes(ZERO_ID, 1, bytes(kind.plane_bytes), None, has_patches=False)
         self.table = kernel.shard_table([zeros, *[shard.source for shard in shards.values()]])
         self.has_only_files = not any([shard.record.in_ram for shard in shards.values()])
         self._indirect = [serial for serial, shard in shards.items() if not shard.is_direct]
@@ -88,7 +88,7 @@ class KindReader:
             units, decoded = first_slots[part][is_first[part]], scratch[: count * plane_bytes]
             shard.decode_units(units, decoded.reshape(len(units), -1))
             table = kernel.shard_table(
-                [kernel.Source(starts[part.start], count, decoded, None, False)]
+                [kernel.StoredPlanes(starts[part.start], count, decoded, None, False)]
             )
             self._gather(table, places, order[part], outs)
 

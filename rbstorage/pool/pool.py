@@ -48,7 +48,7 @@ class Pool:
         catalog: ShardCatalog,
         budget: SpaceBudget,
         tiers: Tiers,
-        header: kernel.Header,
+        header: kernel.HeaderPlaces,
         index_fd: int,
         codec: str,
     ) -> None:

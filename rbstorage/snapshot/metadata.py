@@ -9,12 +9,12 @@ from rbstorage.format.durability import sync_files
 from rbstorage.format.manifest import Manifest
 from rbstorage.format.paths import DIGESTS_FILE, MANIFEST_FILES, SCHEMA_FILE, STATE_FILE
 from rbstorage.format.state import MAGIC, STATE_BYTES, State
-from rbstorage.snapshot.sources import Folder, Source, damaged
+from rbstorage.snapshot.sources import Folder, StoreFiles, damaged
 from rbstorage.system.directory import Directory
 
 
 @contextlib.contextmanager
-def _parsing(source: Source, name: str) -> Iterator[None]:
+def _parsing(source: StoreFiles, name: str) -> Iterator[None]:
     try:
         yield
     except versions.NewerVersionError as error:
@@ -23,7 +23,7 @@ def _parsing(source: Source, name: str) -> Iterator[None]:
         raise damaged(source, name, str(error).rstrip(".")) from None
 
 
-def read_state(source: Source) -> State:
+def read_state(source: StoreFiles) -> State:
     packed = source.read(STATE_FILE, 0, STATE_BYTES)
     state = State.from_buffer_copy(packed.ljust(STATE_BYTES, b"\0"))
     with _parsing(source, STATE_FILE):
@@ -36,7 +36,7 @@ def read_state(source: Source) -> State:
     return state
 
 
-def read_metadata(source: Source) -> tuple[State, Manifest]:
+def read_metadata(source: StoreFiles) -> tuple[State, Manifest]:
     state = read_state(source)
     name = MANIFEST_FILES[state.manifest_slot]
     text = source.read(name, 0, versions.MAX_MANIFEST_BYTES)
@@ -44,19 +44,19 @@ def read_metadata(source: Source) -> tuple[State, Manifest]:
         return state, versions.load_manifest(text, state.manifest_digest)
 
 
-def read_schema(source: Source) -> Manifest | None:
+def read_schema(source: StoreFiles) -> Manifest | None:
     """None if there is none that can be read."""
     with contextlib.suppress(ValueError):
         return sync_files.unpack_schema(source.read(SCHEMA_FILE, 0, versions.MAX_MANIFEST_BYTES))
     return None
 
 
-def read_digests(source: Source) -> dict[tuple[int, int], int]:
+def read_digests(source: StoreFiles) -> dict[tuple[int, int], int]:
     """By a shard's serial and size."""
     return sync_files.unpack_digests(source.read(DIGESTS_FILE, 0, sync_files.MAX_DIGESTS_BYTES))
 
 
-def known_digests(source: Source) -> set[int]:
+def known_digests(source: StoreFiles) -> set[int]:
     return set(read_digests(source).values())
 
 

@@ -63,6 +63,6 @@ def _digest_table(snapshot: Snapshot, kind: int | None) -> kernel.ShardTable:
             with contextlib.suppress(CorruptStoreError):
                 table = snapshot.shard(record).view[record.table_offset : record.table_end]
                 sources.append(
-                    kernel.Source(first_id(record.serial), record.planes, b"", table, False)
+                    kernel.StoredPlanes(first_id(record.serial), record.planes, b"", table, False)
                 )
     return kernel.shard_table(sources)

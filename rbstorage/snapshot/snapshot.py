@@ -18,7 +18,7 @@ from rbstorage.format.shards.shard import Shard
 from rbstorage.format.state import State, as_sealed
 from rbstorage.pool import PlaneReader, RowDecoder
 from rbstorage.snapshot.metadata import read_metadata
-from rbstorage.snapshot.sources import FileView, Folder, InMemory, Source, damaged, whole_file
+from rbstorage.snapshot.sources import FileView, Folder, InMemory, StoreFiles, damaged, whole_file
 from rbstorage.system.directory import Directory
 from rbstorage.system.io import Bytes
 
@@ -35,7 +35,7 @@ class Snapshot:
 
     def __init__(
         self,
-        source: Source,
+        source: StoreFiles,
         state: State | None = None,
         manifest: Manifest | None = None,
         change: redo.Change | None = None,
@@ -139,7 +139,7 @@ class Snapshot:
         return {c.field.key: Leaf(c.field, array) for c, array in zip(columns, arrays, strict=True)}
 
 
-def pending_change(source: Source, state: State, manifest: Manifest) -> redo.Change | None:
+def pending_change(source: StoreFiles, state: State, manifest: Manifest) -> redo.Change | None:
     """The write that the redo record holds, if it follows `state`."""
     if manifest.role == "checkpoint":
         return None
@@ -177,7 +177,7 @@ def _holds_its_fill(record: ShardRecord, state: State) -> bool:
     return sealed.planes <= record.slots and sealed.size <= record.size
 
 
-def _check_length(source: Source, manifest: Manifest, length: int) -> None:
+def _check_length(source: StoreFiles, manifest: Manifest, length: int) -> None:
     """Callers make arrays of `length` numbers, so a large one must match the size of some file."""
     if length <= _MOST_ROWS_TAKEN_ON_TRUST:
         return

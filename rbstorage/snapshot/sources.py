@@ -17,7 +17,7 @@ from rbstorage.system.io import Bytes, OpenFile
 _MOST_BYTES_AT_ONCE = 2**27
 
 
-class Source(Protocol):
+class StoreFiles(Protocol):
     def label(self, name: str) -> str: ...
 
     def size(self, name: str) -> int | None:
@@ -103,7 +103,7 @@ class InMemory:
 class FileView:
     """Slices like a memoryview of a file, and reads `ahead_bytes` at a time."""
 
-    def __init__(self, source: Source, name: str, ahead_bytes: int = 0) -> None:
+    def __init__(self, source: StoreFiles, name: str, ahead_bytes: int = 0) -> None:
         self._source, self._name, self._ahead_bytes = source, name, ahead_bytes
         self._start, self._window = 0, memoryview(b"")
 
@@ -122,13 +122,13 @@ class FileView:
         return self._window[part.start - self._start : part.stop - self._start]
 
 
-def whole_file(source: Source, record: ShardRecord) -> Bytes:
+def whole_file(source: StoreFiles, record: ShardRecord) -> Bytes:
     """For reading all of a shard. One that is in memory is decoded several times as fast."""
     if record.size > _MOST_BYTES_AT_ONCE or not CODECS[record.codec].has_bases:
         return FileView(source, record.name, PIECE_BYTES)
     return np.frombuffer(FileView(source, record.name)[0 : record.size], np.uint8)
 
 
-def damaged(source: Source, name: str, reason: str) -> CorruptStoreError:
+def damaged(source: StoreFiles, name: str, reason: str) -> CorruptStoreError:
     verb = "is missing" if source.size(name) is None else f"is damaged: {reason}"
     return damage_error(f"{source.label(name)} {verb}.")

@@ -274,7 +274,7 @@ class Control:
             io.allocate(self.files.control, 0, HEADER_BYTES)
         memory: Any = mmap.map_range(self.files.control, 0, HEADER_BYTES, writable=True)
         self.header = Header.from_buffer(memory)
-        self.header_for_kernel = kernel.Header(memory, _PLACES)
+        self.header_for_kernel = kernel.HeaderPlaces(memory, _PLACES)
         self.is_open = True
         self._kept: set[int] = set()
 

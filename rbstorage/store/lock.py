@@ -2,7 +2,7 @@
 
 It guarantees that whoever holds it sees a store with no change half made.
 
-Threads are kept apart by a thread lock, and processes by a record lock, which the kernel frees if
+Threads are kept apart by a thread lock, and processes by a record lock, which the system frees if
 its holder dies. A holder can still be cut off in mid-change, by an exception, Ctrl-C or a kill. So
 `change` sets a shared `dirty` flag before it starts, and clears it only when it is done. Whoever
 takes the lock and finds the flag set runs recovery before anything else.

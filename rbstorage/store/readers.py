@@ -10,7 +10,7 @@ The wait is short, because a reader may be stopped, or in a signal handler that 
 After that the file is only removed, and its space comes back when no process maps it any more.
 
 Other threads see a read by a thread lock of its own. Other processes see it by a shared record
-lock on one byte, which the kernel frees if the reader dies.
+lock on one byte, which the system frees if the reader dies.
 """
 
 import threading

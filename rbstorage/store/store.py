@@ -570,6 +570,7 @@ class Store:
         self._background = []
         self._lock.reset_after_fork()
         self._readers.reset_after_fork()
+        self._writer.reset_after_fork()
         if self._control.is_open:
             self._scratch.after_fork()
             self._table.unmap()

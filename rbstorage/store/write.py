@@ -19,7 +19,7 @@ class Write:
     `data` is a batch, which the store then matches to its schema. A caller that has done so itself
     gives that `schema`, and a list with an array of the right dtype and shape for each column.
     Unless the schema has the column `rearranged`, the address of a contiguous one will do. `owners`
-    then keeps the memory alive.
+    then keeps the tensors alive, and no other thread may resize or share them meanwhile.
     """
 
     # The last row becomes the store's last step, from which a resumed writer goes on.
@@ -51,7 +51,8 @@ class Write:
         # The kernel adds one as the write lands, so that no Ctrl-C can come between the two.
         self.receipts: list[bytes | None] = []
         if not isinstance(rows, int):
-            self.row_or_rows = rows = rows.ravel()
+            # A copy, since another thread could change the caller's once they are checked.
+            self.row_or_rows = rows = rows.flatten()
             if not (rows[1:] > rows[:-1]).all():
                 self._drop_repeats()
 

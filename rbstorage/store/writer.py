@@ -41,8 +41,12 @@ class _Replaced(ctypes.Structure):
     _fields_ = (("tally", Tally), ("generation", ctypes.c_int64), ("round_stamp", ctypes.c_uint64))
 
 
+# The memory of writes that forked children have inherited, and must never free.
+_INHERITED: list[object] = []
+
+
 class Writer:
-    """Callers hold the lock. But for `write`, they are also inside `StoreLock.change`."""
+    """Callers hold the lock. All methods except `write` also run inside `StoreLock.change`."""
 
     def __init__(
         self,
@@ -66,6 +70,11 @@ class Writer:
         """The kernel keeps the memory of one write for the next."""
         self._progress = kernel.new_progress()
 
+    def reset_after_fork(self) -> None:
+        """A thread of the parent's may have been resizing that memory, so it is never freed."""
+        _INHERITED.append(self._progress)
+        self.free_memory()
+
     def write(self, write: Write, origin: Origin | None = None) -> None:
         """The holder of the lock need not have caught up: the kernel finds out if it must."""
         if origin is not None:
@@ -76,7 +85,11 @@ class Writer:
             request = self._commit(ring, write)
         if request is not None:
             self._lock.catch_up()
-            self._lock.change_while_held(lambda: self._step_in(write, Request(*request)))
+            try:
+                self._lock.change_while_held(lambda: self._step_in(write, Request(*request)))
+            except BaseException:
+                self.free_memory()  # The kernel trims it only when a write lands.
+                raise
 
     def _commit(self, ring: Any, write: Write, *step_and_answer: Any) -> tuple[Any, ...] | None:
         values, schema = write.values, self._table.schema

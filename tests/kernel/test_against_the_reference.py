@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from rbstorage import kernel
-from rbstorage.kernel import ENTRY, NewPlanes, Source, library
+from rbstorage.kernel import ENTRY, NewPlanes, StoredPlanes, library
 from tests import reference
 
 # Rows and the bytes in each. Some planes are smaller than a group, and few are whole groups.
@@ -59,7 +59,7 @@ def coloured(planes):
 
 
 def source_of(data, table):
-    return Source(FIRST_ID, len(table) // ENTRY.itemsize, data, table, True)
+    return StoredPlanes(FIRST_ID, len(table) // ENTRY.itemsize, data, table, True)
 
 
 def encoded(planes, row_bytes, bases, pieces=1, colours=1, room=2**30):
@@ -170,7 +170,7 @@ def test_ids_outside_a_source_are_refused():
         assert caught.value.id == FIRST_ID + slot
 
     delta = source_of(*encoded(np.ones((2, 16), np.uint8), 4, np.array([-1, 0])))
-    for source in (delta, Source(FIRST_ID, 3, bytes(40), None, False)):
+    for source in (delta, StoredPlanes(FIRST_ID, 3, bytes(40), None, False)):
         for slot in (-(2**62), -1, 2, 2**59):
             with_each(lambda source=source, slot=slot: attempt(source, slot))
 
@@ -189,7 +189,7 @@ def test_arguments_of_the_wrong_size_are_refused():
         lambda: native.gather(shards, (16, 4), two, one, arrays, 2, 1),
         lambda: kernel.check_planes(shards, one[:0], out, two, arrays, (2, 16)),
         lambda: kernel.check_planes(shards, one, out, three, arrays, (2, 16)),
-        lambda: kernel.shard_table([Source(0, 2, b"", bytes(24), True)]),
+        lambda: kernel.shard_table([StoredPlanes(0, 2, b"", bytes(24), True)]),
         lambda: kernel.encode(
             source_of(b"", b""), (16, 4, 1), NewPlanes(out, bytes(48), three, one + 3, three), 0, 9
         ),
@@ -213,7 +213,7 @@ def there_and_back(arrays):
     lags = np.full(sum(array.shape[1] for array in arrays), arrays[0].shape[1])
     distinct = kernel.find_distinct(arrays, rows, (2, plane.nbytes), lags)
     data = bytes(plane.nbytes) + distinct.planes.tobytes()
-    shards = kernel.shard_table([Source(0, len(distinct.planes) + 1, data, None, False)])
+    shards = kernel.shard_table([StoredPlanes(0, len(distinct.planes) + 1, data, None, False)])
     ids = np.concatenate(np.hsplit(distinct.which + 1, len(arrays)), axis=None)
     for order in (None, ids.argsort()):
         outs = [np.ones_like(array) if array.strides[0] > 0 else array * 0 for array in arrays]
@@ -297,7 +297,10 @@ def test_a_large_batch_at_any_alignment():
     planes, lags = np.random.default_rng(4).integers(0, 256, (700, 7001), np.uint8), np.array([1])
     for distinct in with_each(lambda: kernel.find_distinct([planes], 700, (1, 7001), lags)):
         assert np.array_equal(distinct.planes, planes)
-    source, slots = Source(FIRST_ID, 700, planes.reshape(-1), None, False), np.arange(699, -1, -1)
+    source, slots = (
+        StoredPlanes(FIRST_ID, 700, planes.reshape(-1), None, False),
+        np.arange(699, -1, -1),
+    )
     for out in with_each(lambda: decoded(source, (1, 7001), slots)):
         assert np.array_equal(out, planes[::-1])
 
@@ -320,7 +323,10 @@ def test_planes_are_held_to_their_digests_until_they_have_matched(view):
     planes = np.random.default_rng(0).integers(0, 256, (6, 5, 7), np.uint8)
     table = np.zeros(6, ENTRY)
     table["digest"] = np.frombuffer(kernel.digests_of(planes), "<u8").reshape(6, 2)
-    sources = [Source(0, 1, b"", None, False), Source(FIRST_ID, 6, b"", table.tobytes(), False)]
+    sources = [
+        StoredPlanes(0, 1, b"", None, False),
+        StoredPlanes(FIRST_ID, 6, b"", table.tobytes(), False),
+    ]
     slots = np.array([4, 1, 4, 0, 0, 2, 1, 5, 2])
 
     def checked(altered=(), last_id=FIRST_ID + 2):
@@ -367,7 +373,7 @@ def checksums_of(columns, rows, first_number=1):
 def test_checksums_of_rows(row_bytes):
     rng = np.random.default_rng(row_bytes)
     table = rng.integers(0, 256, 50 * ENTRY.itemsize, np.uint8)
-    sources = [Source(FIRST_ID, 50, b"", table, False)]
+    sources = [StoredPlanes(FIRST_ID, 50, b"", table, False)]
     ids = rng.choice([0, 7, *range(FIRST_ID, FIRST_ID + 60)], (700, row_bytes // 8 + 1))
     values = rng.integers(0, 256, (700, row_bytes), np.uint8)
     columns = [(values, 2**64 - 1, None), (ids, 5, sources)]

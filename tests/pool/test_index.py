@@ -29,7 +29,7 @@ def add(index, start, stop):
 
 
 def found(index, count, kind=1):
-    shards = kernel.shard_table([kernel.Source(1, PLANES, b"", TABLE.view(np.uint8), False)])
+    shards = kernel.shard_table([kernel.StoredPlanes(1, PLANES, b"", TABLE.view(np.uint8), False)])
     digests = TABLE["digest"][:count].tobytes()
     ids = kernel.look_up(index.for_kernel(0), kind, shards, 0, PLANES + 1, digests)
     return np.count_nonzero(ids == np.arange(1, count + 1))
@@ -81,7 +81,9 @@ def test_it_finds_only_what_a_shard_confirms(first_serial, fd):
         kernel.file_entries(given, 5, part, first_id)
     digests, leaving_id, end_id = table["digest"].tobytes(), ids[1, 0], ids[2, 900]
     table["digest"][2500:2600, 1] += 1
-    shards = kernel.shard_table([kernel.Source(first, 1000, b"", t, False) for first, t in parts])
+    shards = kernel.shard_table(
+        [kernel.StoredPlanes(first, 1000, b"", t, False) for first, t in parts]
+    )
     ids[1], ids[2, 500:600], ids[2, 900:] = 0, 0, 0
     assert np.array_equal(
         kernel.look_up(given, 5, shards, leaving_id, end_id, digests), ids.ravel()

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rbstorage.kernel import ENCODING_SHIFT, ENTRY, SIZE_MASK, Source
+from rbstorage.kernel import ENCODING_SHIFT, ENTRY, SIZE_MASK, StoredPlanes
 from tests.reference.bodies import Damaged, decode_packed, decode_sparse, padded
 
 RAW, DELTA = 0, 3
@@ -25,7 +25,7 @@ class Link(NamedTuple):
 class Decoder:
     """`added` are planes that are being encoded to follow those of the source."""
 
-    def __init__(self, source: Source, plane_bytes: int, row_bytes: int) -> None:
+    def __init__(self, source: StoredPlanes, plane_bytes: int, row_bytes: int) -> None:
         self._source, self._data = source, memoryview(source.data)
         self._table = np.frombuffer(source.table, ENTRY) if source.has_patches else None
         self.plane_bytes, self.row_bytes = plane_bytes, row_bytes

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rbstorage.kernel import ENCODING_SHIFT, ENTRY, Source
+from rbstorage.kernel import ENCODING_SHIFT, ENTRY, StoredPlanes
 from tests.reference.bodies import Damaged, encode_packed, encode_sparse, padded
 from tests.reference.decoder import (
     ALONE,
@@ -94,7 +94,7 @@ def _link_for(decoder: Decoder, slot: int, data: bytes, base: int, frame_planes:
 
 
 def encode(
-    source: Source,
+    source: StoredPlanes,
     shape: tuple[int, int, int],
     new: tuple[Any, ...],
     offset: int,

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from rbstorage.kernel import Source
+from rbstorage.kernel import StoredPlanes
 
 
 class ShardTable:
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, sources: Sequence[StoredPlanes]) -> None:
         self._sources = sources
         self.first_ids = np.array([source.first_id for source in sources], np.int64)
 
-    def runs(self, ids: np.ndarray) -> Iterator[tuple[Source | None, slice]]:
+    def runs(self, ids: np.ndarray) -> Iterator[tuple[StoredPlanes | None, slice]]:
         """Each stretch of `ids` that is in one source, or in none."""
         numbers = self.first_ids.searchsorted(ids, "right") - 1
         ends = np.array([*(each.first_id + each.planes for each in self._sources), 0], np.int64)
@@ -22,7 +22,7 @@ class ShardTable:
             yield self._sources[numbers[start]] if numbers[start] >= 0 else None, slice(start, stop)
 
 
-def shard_table(sources: Sequence[Source]) -> ShardTable:
+def shard_table(sources: Sequence[StoredPlanes]) -> ShardTable:
     return ShardTable(sources)
 
 

@@ -6,13 +6,13 @@ import numpy as np
 
 from rbstorage.format.shards.codecs import DELTA, DELTA_HEAD_BYTES
 from rbstorage.format.shards.record import ENCODING_SHIFT, ENTRY
-from rbstorage.kernel import Source
+from rbstorage.kernel import StoredPlanes
 from rbstorage.system.io import Bytes
 
 
 def with_bases(
     first_id: int, slots: np.ndarray, places: np.ndarray, read: Callable[[list[int]], list[Bytes]]
-) -> Source:
+) -> StoredPlanes:
     """A source that has only `slots`, and the planes that they are patches on, in memory.
 
     `places` are the shard's own, and `read` gives the stored bytes of some of them.
@@ -34,4 +34,4 @@ def with_bases(
         sizes.cumsum() - sizes,
         places[kept] >> np.uint64(32),
     )
-    return Source(first_id, len(table), b"".join(blobs.values()), table.view(np.uint8), True)
+    return StoredPlanes(first_id, len(table), b"".join(blobs.values()), table.view(np.uint8), True)

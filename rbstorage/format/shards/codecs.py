@@ -15,7 +15,7 @@ from rbstorage import kernel
 from rbstorage.format.planes import PlaneKind
 from rbstorage.format.schema import CARRIERS
 from rbstorage.format.shards.record import ENCODING_SHIFT, NO_CODEC
-from rbstorage.kernel import DIGEST_BYTES, NewPlanes, Source
+from rbstorage.kernel import DIGEST_BYTES, NewPlanes, StoredPlanes
 from rbstorage.system.io import Bytes
 
 # How one entry is encoded. LEVELS is zstd over the uint8 image of a float plane.
@@ -210,7 +210,10 @@ def trial_ratio(
     if codec.has_bases:
         joined, slots = np.frombuffer(b"".join(planes), np.uint8), np.arange(len(planes))
         new = NewPlanes(joined, bytes(DIGEST_BYTES * len(planes)), slots - lag, slots, slots.copy())
-        blank, shape = Source(0, 0, b"", b"", has_patches=True), (*kind.byte_shape, frame_planes)
+        blank, shape = (
+            StoredPlanes(0, 0, b"", b"", has_patches=True),
+            (*kind.byte_shape, frame_planes),
+        )
         return len(kernel.encode(blank, shape, new, 0, raw_bytes)[0]) / raw_bytes
     if not codec.has_reference:
         return 1.0

@@ -94,14 +94,16 @@ class Shard:
         return is_known and self.mapped is not None
 
     @cached_property
-    def source(self) -> kernel.Source:
+    def source(self) -> kernel.StoredPlanes:
         """For the kernel. Unless the shard `is_direct`, that can only look its digests up."""
         record = self.record
         table = None if self.mapped is None else self.view[record.table_offset : record.data_offset]
         start = 0 if record.compressed else record.data_offset
         data = self.view[start:] if self.is_direct else b""
         has_patches = self.is_direct and record.compressed
-        return kernel.Source(self.first_id, record.planes or record.slots, data, table, has_patches)
+        return kernel.StoredPlanes(
+            self.first_id, record.planes or record.slots, data, table, has_patches
+        )
 
     @cached_property
     def table(self) -> np.ndarray:

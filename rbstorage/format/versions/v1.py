@@ -70,7 +70,7 @@ class ShardMembers(Struct, kw_only=True):
     ram_offset: Number | None = None
 
 
-class _Shard(ShardMembers, kw_only=True):
+class _ShardV1(ShardMembers, kw_only=True):
     compressed: bool
 
 
@@ -92,12 +92,12 @@ class Members(_Head):
     columns: list[_Column]
 
 
-class _Document(Members):
-    shards: list[_Shard]
+class _DocumentV1(Members):
+    shards: list[_ShardV1]
 
 
 def load(document: Any) -> Manifest:
-    read = convert(document, _Document)
+    read = convert(document, _DocumentV1)
     codecs = ("zstd" if shard.compressed else NO_CODEC for shard in read.shards)
     return manifest_of(read, list(map(load_shard, read.shards, codecs)))
 

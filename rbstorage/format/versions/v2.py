@@ -10,7 +10,7 @@ from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.versions import v1
 
 
-class _Shard(v1.ShardMembers, kw_only=True):
+class _ShardV2(v1.ShardMembers, kw_only=True):
     codec: Literal["none", "zstd", "delta"]
 
 
@@ -33,12 +33,12 @@ class _Added(Struct):
     checksums: _Checksums | None = None
 
 
-class _Document(v1.Members):
-    shards: list[_Shard]
+class _DocumentV2(v1.Members):
+    shards: list[_ShardV2]
 
 
 def load(document: Any) -> Manifest:
-    read, added = v1.convert(document, _Document), v1.convert(document, _Added)
+    read, added = v1.convert(document, _DocumentV2), v1.convert(document, _Added)
     shards, each = [v1.load_shard(shard, shard.codec) for shard in read.shards], added.checksums
     checksums = checksums_column(each.rows, each.ram_offset, each.digest) if each else None
     history = History(*structs.astuple(added.history))
@@ -54,5 +54,5 @@ def dump(manifest: Manifest) -> bytes:
     return v1.dump_with(manifest, _dump_shard, added)
 
 
-def _dump_shard(record: ShardRecord) -> _Shard:
-    return _Shard(codec=record.codec, **v1.shard_members(record))  # type: ignore[arg-type]
+def _dump_shard(record: ShardRecord) -> _ShardV2:
+    return _ShardV2(codec=record.codec, **v1.shard_members(record))  # type: ignore[arg-type]

@@ -38,7 +38,7 @@ bool read_array(Held *held, PyObject *object, int plane_ndim, int flags, Array *
 /* Fill `held->arrays` from a tuple. Returns the planes in all of them, or -1. */
 ptrdiff_t read_arrays(Held *held, PyObject *tuple, int plane_ndim, ptrdiff_t plane_bytes,
                       int flags);
-/* From a `Source`. */
+/* From a `StoredPlanes`. */
 bool read_shard(Held *held, PyObject *source, Shard *shard);
 /* From what `DigestIndex.for_kernel` gives. */
 struct Index;

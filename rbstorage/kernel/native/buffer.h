@@ -21,11 +21,13 @@ static inline bool reserve(Buffer *buffer, size_t size) {
     return data;
 }
 
-static inline void free_if_above(Buffer *buffer, size_t most_bytes) {
-    if (buffer->capacity > most_bytes) {
+/* Take its size from `bytes_left`, or else free it. */
+static inline void keep_within(Buffer *buffer, size_t *bytes_left) {
+    if (buffer->capacity > *bytes_left) {
         free(buffer->data);
         *buffer = (Buffer){0};
     }
+    *bytes_left -= buffer->capacity;
 }
 
 #endif

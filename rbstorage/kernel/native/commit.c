@@ -443,14 +443,14 @@ Reason commit(const Ring *ring, Progress *progress, const Write *write, Step ste
 }
 
 void trim(Progress *progress, size_t most_bytes) {
-    Buffer *own[] = {&progress->piece.bytes, &progress->piece.entries, &progress->arrays,
-                     &progress->flat,        &progress->record,        &progress->summands};
-    for (size_t at = 0; at < sizeof own / sizeof *own; at++)
-        free_if_above(own[at], most_bytes);
     for (Shared *each = progress->shared; each < progress->shared + MAX_KINDS; each++) {
         Buffer *of_kind[] = {&each->planes, &each->texts, &each->digests, &each->which,
                              &each->likes,  &each->ids,   &each->missing};
         for (size_t at = 0; at < sizeof of_kind / sizeof *of_kind; at++)
-            free_if_above(of_kind[at], most_bytes);
+            keep_within(of_kind[at], &most_bytes);
     }
+    Buffer *own[] = {&progress->piece.bytes, &progress->piece.entries, &progress->arrays,
+                     &progress->flat,        &progress->record,        &progress->summands};
+    for (size_t at = 0; at < sizeof own / sizeof *own; at++)
+        keep_within(own[at], &most_bytes);
 }

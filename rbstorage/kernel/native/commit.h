@@ -2,11 +2,12 @@
  *
  * 1. Share: copy out the distinct planes, and take their digests.
  * 2. Place: look each digest up, and append the new planes. No row refers to them yet.
- * 3. If the write replaces rows, write a redo record of it. From then on it is certain to land:
- *    whoever finds it cut off makes it again from the record.
+ * 3. If the write replaces rows, write a redo record of it. From then on, whoever finds it cut
+ *    off finishes it from the record.
  * 4. Copy values, ids and checksums into the columns. Rows that replace nothing need no record,
  *    because nobody reads them until the length covers them.
- * 5. Assign the tally, and bring the state file up to date, which makes the record obsolete.
+ * 5. Assign the tally: the write has *landed*. Then bring the state file up to date, which makes
+ *    the record obsolete.
  *
  * Whatever is rare is left to Python: `commit` returns the reason, Python deals with it and calls
  * again, and the write goes on where it stopped. No row has changed by then, except after LANDED.
@@ -108,7 +109,7 @@ Reason commit(const Ring *ring, Progress *progress, const Write *write, Step ste
 
 /* The share of the write's rows that the planes which have found room stand for. */
 double placed_share(const Progress *progress);
-/* Free each of its buffers that is larger than `most_bytes`. */
+/* Free buffers, so that it keeps at most `most_bytes` in all. */
 void trim(Progress *progress, size_t most_bytes);
 
 /* Steps 1 and 2, in share.c. */
