@@ -1,6 +1,7 @@
 """`save`, `resume` and `open`, which act on a whole replay buffer."""
 
 import abc
+import os
 from pathlib import Path
 from typing import Any
 
@@ -96,16 +97,16 @@ def save(rb: Any, path: paths.StrPath) -> None:
 
 def _check_target(path: Path, storages: list[SafeMemmapStorage]) -> None:
     holds_store = any(storage._store.is_inside(path) for storage in storages)
-    if paths.is_mount_point(path) or holds_store or paths.working_directory().is_relative_to(path):
+    if os.path.ismount(path) or holds_store or Path.cwd().is_relative_to(path):
         raise ValueError(
             f"A checkpoint replaces its whole directory, and {path} is a mount point or holds the "
             f"working directory or scratch_dir. Save to {path / 'checkpoint'} instead."
         )
     if not paths.is_present(path):
         return
-    if not paths.is_directory(path):
+    if not os.path.isdir(path):
         raise NotADirectoryError(f"{path} is a file, but a checkpoint is a directory.")
-    names = set(paths.names_in(path))
+    names = set(os.listdir(path))
     if BUFFER_METADATA not in names and (taken := sorted(names & _WRITTEN_BY_DUMPS)):
         raise FileExistsError(
             f"{path} is no checkpoint, yet has the entries {taken}, which one would replace. "

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -276,7 +277,7 @@ def _refuse_other_rows(scratch_dir: Path, has_checkpoint: bool) -> None:
 def is_checkpoint(path: Path) -> bool:
     """False where nothing has been saved yet. Raises if `path` is something else."""
     atomic_dir.put_back(path)
-    if paths.is_present(path) and not paths.is_directory(path):
+    if paths.is_present(path) and not os.path.isdir(path):
         raise NotADirectoryError(f"{path} is a file, but a checkpoint is a directory.")
     contents = contents_of(path)
     if contents is Contents.OTHER and paths.is_present(path / PRIVATE_DIR):

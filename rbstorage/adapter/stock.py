@@ -8,6 +8,7 @@ import contextlib
 import inspect
 import json
 import math
+import os
 from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -153,9 +154,9 @@ def check_size(file: Path, description: dict[str, Any]) -> None:
 
 def _check_sizes(path: Path) -> None:
     """tensordict leaves out, without a word, a key whose file or folder is missing."""
-    inside = [path / name for name in paths.names_in(path)] if paths.is_directory(path) else []
+    inside = [path / name for name in os.listdir(path)] if os.path.isdir(path) else []
     sizes = [paths.file_bytes(each) for each in inside if each.name.endswith(".memmap")]
-    folders = [each for each in inside if paths.is_directory(each) and each.name != SNAPSHOT_DIR]
+    folders = [each for each in inside if os.path.isdir(each) and each.name != SNAPSHOT_DIR]
     with parsing(path / "meta.json") as entries:
         # A tensorclass or a non-tensor keeps its own values here, which may look like anything.
         listed = entries.items() if entries["_type"].endswith(".TensorDict'>") else ()
@@ -167,7 +168,7 @@ def _check_sizes(path: Path) -> None:
             file = path / f"{name}.memmap"
             if "dtype" not in entry:
                 folders += [path / name] if is_plain and path / name not in folders else []
-            elif is_plain or paths.is_file(file) or _stored_bytes(entry) not in sizes:
+            elif is_plain or os.path.isfile(file) or _stored_bytes(entry) not in sizes:
                 check_size(file, entry)
     for folder in folders:
         if folder.name in entries or paths.is_present(folder / "meta.json"):

@@ -1,6 +1,7 @@
 """One conversion, from the paths to the finished target."""
 
 import contextlib
+import os
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -83,7 +84,7 @@ def _taken(path: Path) -> ConvertError:
 
 
 def _check_target(path: Path, sources: list[Path]) -> None:
-    if paths.exists(path) or paths.is_link(path):
+    if os.path.exists(path) or os.path.islink(path):
         raise _taken(path)
     for source in sources:
         if paths.resolved(path).is_relative_to(paths.resolved(source)):

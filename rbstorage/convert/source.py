@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -37,10 +38,10 @@ def stamp_of(path: Path) -> int:
     stamp = hash(paths.identity(path))
     # A file has no names in it, and a folder that may not be listed has none that were read.
     with contextlib.suppress(OSError):
-        for inner in (path / name for name in sorted(paths.names_in(path))):
+        for inner in (path / name for name in sorted(os.listdir(path))):
             # A link may lead back up the tree.
             stamp = hash(
-                (stamp, paths.identity(inner) if paths.is_link(inner) else stamp_of(inner))
+                (stamp, paths.identity(inner) if os.path.islink(inner) else stamp_of(inner))
             )
     return stamp
 

@@ -6,6 +6,7 @@ its rows back before any writer reaches it. Every index here is the shard's own.
 
 import contextlib
 import io
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ from rbstorage.errors import StorageFullError, StorageWarning, max_size_needed, 
 from rbstorage.format.history import History
 from rbstorage.format.schema import Key
 from rbstorage.snapshot import Stats
-from rbstorage.system import atomic_dir, disk, paths, process
+from rbstorage.system import atomic_dir, disk, process
 from rbstorage.system.directory import Directory
 from rbstorage.system.io import is_no_space
 
@@ -132,7 +133,7 @@ class ShardActor(sharding.ActorBuffer):
         if part is None:
             return None
         path = shard_path(part.parent, self._number)
-        if not paths.exists(atomic_dir.whereabouts(path)):
+        if not os.path.exists(atomic_dir.whereabouts(path)):
             return None
         found = saved_part(part.parent, self._number)
         if found != part and not placement.is_saved_by(self._config.run, path):

@@ -5,6 +5,7 @@ cannot know that, and is told the node.
 """
 
 import collections
+import os
 import re
 import time
 from collections.abc import Iterable, Mapping
@@ -56,7 +57,7 @@ def shard_path(parent: str, number: int) -> Path:
 
 def _shards_in(parent: str) -> list[int]:
     folder = paths.expanded(parent)
-    names = paths.names_in(folder) if paths.is_directory(folder) else ()
+    names = os.listdir(folder) if os.path.isdir(folder) else ()
     matches = (_SHARD_FOLDER.fullmatch(atomic_dir.name_once_put_back(name)) for name in names)
     return sorted({int(match[1]) for match in matches if match})
 

@@ -1,5 +1,6 @@
 """The disk and memory that a plan is for: this machine's, or another's."""
 
+import os
 from dataclasses import replace
 
 from rbstorage.format import files
@@ -30,8 +31,8 @@ def find_place(
         return None, Machine(limits, Disk(disk_bytes, disk_bytes, None, PAGE_BYTES, None), ram)
 
     directory, held_bytes = options.scratch_dir or disk.temporary_root(), 0
-    nearest = next(path for path in (directory, *directory.parents) if paths.exists(path))
-    if not paths.is_directory(nearest):
+    nearest = next(path for path in (directory, *directory.parents) if os.path.exists(path))
+    if not os.path.isdir(nearest):
         raise NotADirectoryError(f"{nearest} is a file, so {directory} cannot hold a store.")
     if not paths.can_write_in(nearest):
         raise PermissionError(f"{nearest} cannot be written. Choose another directory.")

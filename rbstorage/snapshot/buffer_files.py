@@ -7,6 +7,7 @@ then says nothing about the checkpoint.
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,7 +25,6 @@ from rbstorage.format.paths import (
 from rbstorage.format.shards.shard import PIECE_BYTES
 from rbstorage.snapshot.discover import stores_below
 from rbstorage.snapshot.sources import Folder, damaged
-from rbstorage.system import paths
 from rbstorage.system.directory import Directory
 
 _LONGEST_BYTES = 2**24
@@ -44,15 +44,15 @@ def _digest(folder: Folder, name: str) -> str:
 
 
 def _files_below(root: Path, name: str) -> Iterator[str]:
-    if paths.is_file(root / name):
+    if os.path.isfile(root / name):
         yield name
-    elif paths.is_directory(root / name):
-        for inner in sorted(paths.names_in(root / name)):
+    elif os.path.isdir(root / name):
+        for inner in sorted(os.listdir(root / name)):
             yield from _files_below(root, f"{name}/{inner}")
 
 
 def _state_digests(root: Path) -> dict[str, str]:
-    stores = stores_below(root / _STORAGE) if paths.is_directory(root / _STORAGE) else ()
+    stores = stores_below(root / _STORAGE) if os.path.isdir(root / _STORAGE) else ()
     names = [str(store.relative_to(root) / STATE_FILE) for store in stores]
     names += _files_below(root, f"{_STORAGE}/{STOCK_METADATA}")
     return {name: _digest(Folder(Directory(root)), name) for name in names}
@@ -60,7 +60,7 @@ def _state_digests(root: Path) -> dict[str, str]:
 
 def begin_buffer_files(root: Path) -> None:
     """Before `rb.dumps` writes over a checkpoint: leave a sign, in case it is cut off."""
-    if paths.is_file(root / BUFFER_DIGESTS_FILE):
+    if os.path.isfile(root / BUFFER_DIGESTS_FILE):
         with contextlib.suppress(OSError):  # The storage then fails too, and says why.
             Directory(root).create(UNFINISHED_FILE, [])
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import os
 import re
 import time
 import zipfile
@@ -94,10 +95,10 @@ def contents_of(path: Path) -> Contents:
         return Contents.STOCK_STORAGE
     if has(SNAPSHOT_DIR):
         return Contents.STORAGE
-    if paths.is_directory(path) and any(map(has_store_files, stores_below(path))):
+    if os.path.isdir(path) and any(map(has_store_files, stores_below(path))):
         manifest = manifest_in(Directory(path))
         is_saved = manifest.role == "checkpoint" if manifest else path.name == SNAPSHOT_DIR
-        if is_saved or has(PRIVATE_DIR) or any(_RANK.fullmatch(n) for n in paths.names_in(path)):
+        if is_saved or has(PRIVATE_DIR) or any(_RANK.fullmatch(n) for n in os.listdir(path)):
             return Contents.SNAPSHOT if is_saved else Contents.SCRATCH_DIR
     if b'"_type"' in Folder(Directory(path)).read("meta.json", 0, _LONGEST_METADATA_BYTES):
         return Contents.TENSORDICT
@@ -113,7 +114,7 @@ def no_checkpoint_error(path: Path) -> FileNotFoundError:
 
 def saved_rows_below(path: Path) -> Path | None:
     """A checkpoint or a store at some depth in `path`, or an archive of torchrl's with a buffer."""
-    folders = [path] if paths.is_directory(path) else []
+    folders = [path] if os.path.isdir(path) else []
     for _ in range(_DEEPEST_SEARCH):
         entries = [folder / name for folder in folders for name in sorted(_visible_names(folder))]
         for entry in entries:
@@ -121,16 +122,16 @@ def saved_rows_below(path: Path) -> Path | None:
                 return entry.parent
             if entry.name == PRIVATE_DIR and has_store_files(entry.parent):
                 return entry.parent
-            if paths.is_file(entry) and _is_torchrl_archive(entry):
+            if os.path.isfile(entry) and _is_torchrl_archive(entry):
                 return entry
-        folders = [each for each in entries if paths.is_directory(each)]
+        folders = [each for each in entries if os.path.isdir(each)]
     return None
 
 
 def _visible_names(folder: Path) -> list[str]:
     """A save that was cut off leaves a hidden folder, which is no checkpoint."""
     with contextlib.suppress(OSError):
-        return [name for name in paths.names_in(folder) if not name.startswith(".")]
+        return [name for name in os.listdir(folder) if not name.startswith(".")]
     return []
 
 
@@ -146,11 +147,11 @@ def has_store_files(root: Path) -> bool:
 
 
 def stores_below(folder: Path) -> Iterator[Path]:
-    if paths.is_directory(folder / PRIVATE_DIR):
+    if os.path.isdir(folder / PRIVATE_DIR):
         yield folder
-    names = filter(_ON_THE_WAY.fullmatch, paths.names_in(folder))
+    names = filter(_ON_THE_WAY.fullmatch, os.listdir(folder))
     for child in (folder / name for name in sorted(names, key=lambda name: (len(name), name))):
-        if paths.is_directory(child) and not paths.is_link(child):
+        if os.path.isdir(child) and not os.path.islink(child):
             yield from stores_below(child)
 
 

@@ -5,6 +5,7 @@ sizes of the files. A store that was not closed is checked whole, and gives the 
 would keep.
 """
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -117,7 +118,7 @@ def _only_store(given: Path) -> Path:
     path = atomic_dir.whereabouts(given)
     if not paths.is_present(path):
         raise FileNotFoundError(f"There is nothing at {given}.")
-    if not paths.is_directory(path):
+    if not os.path.isdir(path):
         raise NotADirectoryError(f"{given} is a file, but a checkpoint or store is a directory.")
     path = paths.resolved(path)
     path = path.parent if path.name == PRIVATE_DIR else path
@@ -134,7 +135,7 @@ def _only_store(given: Path) -> Path:
         )
     if contents is not Contents.OTHER:
         raise CorruptStoreError(f"The files of the rows in {given} are missing.")
-    inside = (path / name for name in sorted(paths.names_in(path)))
+    inside = (path / name for name in sorted(os.listdir(path)))
     found = [str(each) for each in inside if _may_be_meant(each)]
     hint = f" Try {' or '.join(found[:3])}." if found else ""
     raise FileNotFoundError(contents.describe(given) + hint)

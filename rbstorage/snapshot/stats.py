@@ -1,6 +1,7 @@
 """What a store holds and occupies."""
 
 import contextlib
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,6 @@ from rbstorage.format import files
 from rbstorage.format.manifest import Manifest
 from rbstorage.format.state import State, as_sealed
 from rbstorage.snapshot.metadata import manifest_in
-from rbstorage.system import paths
 from rbstorage.system.directory import Directory
 
 # The blocks of some files, by device and inode.
@@ -117,9 +117,9 @@ def _shard_blocks(directory: Directory) -> Blocks:
 def _renamed(checkpoint: Path, identity: str) -> list[Path]:
     """Where a checkpoint that is gone may be: torchrl saves under one name, and then renames."""
     way_down = (*reversed(checkpoint.parents), checkpoint)
-    gone = next(path for path in way_down if not paths.exists(path))
+    gone = next(path for path in way_down if not os.path.exists(path))
     found = []
-    for name in paths.names_in(gone.parent):
+    for name in os.listdir(gone.parent):
         candidate = gone.parent / name / checkpoint.relative_to(gone)
         with contextlib.suppress(OSError):
             manifest = manifest_in(Directory(candidate))

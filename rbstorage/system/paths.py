@@ -25,16 +25,8 @@ def resolved(path: StrPath) -> Path:
     return Path(os.path.realpath(path))
 
 
-def working_directory() -> Path:
-    return Path(os.getcwd())
-
-
-def exists(path: StrPath) -> bool:
-    return os.path.exists(path)
-
-
 def is_present(path: StrPath) -> bool:
-    """As `exists`, but a directory on the way that may not be searched is an error, not a no."""
+    """Whether it exists. A directory on the way that may not be searched is an error."""
     return Path(path).exists()
 
 
@@ -47,33 +39,13 @@ def identity(path: StrPath) -> tuple[int, int] | None:
     return status.st_ino, status.st_ctime_ns
 
 
-def is_file(path: StrPath) -> bool:
-    return os.path.isfile(path)
-
-
-def is_directory(path: StrPath) -> bool:
-    return os.path.isdir(path)
-
-
-def is_link(path: StrPath) -> bool:
-    return os.path.islink(path)
-
-
-def is_mount_point(path: StrPath) -> bool:
-    return os.path.ismount(path)
-
-
 def can_write_in(directory: StrPath) -> bool:
     return os.access(directory, os.W_OK | os.X_OK)
 
 
-def names_in(directory: StrPath) -> list[str]:
-    return os.listdir(directory)
-
-
 def file_bytes(path: StrPath) -> int:
     """0 for what is missing or no file."""
-    return os.stat(path).st_size if is_file(path) else 0
+    return os.stat(path).st_size if os.path.isfile(path) else 0
 
 
 def read_text(path: StrPath) -> str:

@@ -1,5 +1,6 @@
 """A replay buffer's private parts: its members, transforms and hooks, and what reads episodes."""
 
+import os
 from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
@@ -157,7 +158,7 @@ def check_saved_parts(rb: Any, path: Path) -> None:
         names.append("writer/metadata.json")
     if type(rb._sampler) in (PrioritizedSampler, PrioritizedSliceSampler):
         # With none of them, it was saved with another sampler.
-        names += _PRIORITY_FILES if any(paths.exists(path / n) for n in _PRIORITY_FILES) else ()
+        names += _PRIORITY_FILES if any(os.path.exists(path / n) for n in _PRIORITY_FILES) else ()
     for name in names:
         if not paths.file_bytes(path / name):
             raise damage_error(

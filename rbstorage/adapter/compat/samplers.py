@@ -7,6 +7,7 @@ time step that the storage has now, the step at which the sampler knew it, or `N
 import collections
 import itertools
 import json
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -74,7 +75,7 @@ def _saved_names(source: Any) -> set[str]:
         return set(source)
     files = (Path(source) / name for name in ("meta.json", _PRIORITIES_METADATA))
     return {
-        name for file in files if paths.exists(file) for name in json.loads(paths.read_text(file))
+        name for file in files if os.path.exists(file) for name in json.loads(paths.read_text(file))
     }
 
 

@@ -1,6 +1,7 @@
 """Telling a source's format from its files, and opening it."""
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -49,11 +50,11 @@ def _open_source(path: Path, take_length: Callable[[], int | None]) -> Source:
     path = atomic_dir.whereabouts(path)
     if not paths.is_present(path):
         raise ConvertError(f"{path} does not exist.")
-    if paths.is_directory(path):
+    if os.path.isdir(path):
         for folder in (path, path / "storage"):
-            if paths.is_file(folder / STOCK_METADATA):
+            if os.path.isfile(folder / STOCK_METADATA):
                 return _stamped(path, functools.partial(open_stock, path, folder, take_length))
-            if paths.is_file(file := folder / "checkpoint.h5"):
+            if os.path.isfile(file := folder / "checkpoint.h5"):
                 raise ConvertError(
                     f"{file} was saved with H5StorageCheckpointer. Load it with rb.loads into a "
                     "buffer that has the same checkpointer, and save its rows with "
@@ -62,14 +63,14 @@ def _open_source(path: Path, take_length: Callable[[], int | None]) -> Source:
         # A store of the zarr backend is a Zarr group too, and a key may have its folder's name.
         if any(not _is_other_format(root / PRIVATE_DIR) for root in stores_below(path)):
             return StoreSource(path)
-        if paths.is_file(path / METADATA):
+        if os.path.isfile(path / METADATA):
             return _stamped(path, lambda: open_memmap(path, take_length()))
-    if _is_zarr(path) or (paths.is_file(path) and path.suffix == ".zip"):
+    if _is_zarr(path) or (os.path.isfile(path) and path.suffix == ".zip"):
         require_zarr()
         from rbstorage.convert.sources.zarr_group import open_zarr
 
         return _stamped(path, lambda: open_zarr(path))
-    if paths.is_directory(path) and contents_of(path) is not Contents.OTHER:
+    if os.path.isdir(path) and contents_of(path) is not Contents.OTHER:
         return StoreSource(path)  # It has lost its rows, and the error says so.
     raise ConvertError(
         f"{path} is no checkpoint, scratch_dir, TensorDict.memmap directory or Zarr group."
@@ -77,8 +78,8 @@ def _open_source(path: Path, take_length: Callable[[], int | None]) -> Source:
 
 
 def _is_zarr(path: Path) -> bool:
-    return any(paths.is_file(path / name) for name in _ZARR_MARKS)
+    return any(os.path.isfile(path / name) for name in _ZARR_MARKS)
 
 
 def _is_other_format(path: Path) -> bool:
-    return _is_zarr(path) or paths.is_file(path / METADATA)
+    return _is_zarr(path) or os.path.isfile(path / METADATA)

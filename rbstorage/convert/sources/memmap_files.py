@@ -6,6 +6,7 @@ files, so that the memory in use would grow with every row that is read.
 
 import json
 import math
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,17 +62,17 @@ def _shape(sides: Any) -> Shape:
 
 def _is_tensorclass(folder: Path, metadata: dict[str, Any]) -> bool:
     is_key = _TENSORCLASS_FOLDER in metadata
-    return not is_key and paths.is_directory(folder / _TENSORCLASS_FOLDER)
+    return not is_key and os.path.isdir(folder / _TENSORCLASS_FOLDER)
 
 
 def _members(folder: Path) -> list[str]:
     """Of a lazy stack. One that is missing from the middle is reported when it is read."""
-    return [str(place) for place in range(sum(map(str.isdigit, paths.names_in(folder))))]
+    return [str(place) for place in range(sum(map(str.isdigit, os.listdir(folder))))]
 
 
 def _refuse_pickles(folder: Path) -> None:
     for file in (folder / name for name in _PICKLES):
-        if paths.is_file(file):
+        if os.path.isfile(file):
             raise ConvertError(
                 f"{file} is a pickle, which could run code, so it is not read. If you trust it, "
                 "load it in Python, and save it again without that key."
@@ -109,7 +110,7 @@ def of_tensordict(folder: Path, lead: Shape, key: Key = (), tags: Key = ()) -> I
         raise ConvertError(f"{folder} is a lazy stack of rows. Call contiguous() before memmap().")
     tags = (*tags, _tag(details))
     for name in RESERVED_NAMES:
-        if paths.is_file(file := folder / f"{name}.memmap"):
+        if os.path.isfile(file := folder / f"{name}.memmap"):
             raise ConvertError(f"tensordict kept no dtype or shape for {file}. Rename that key.")
     if not entries and key:
         yield KeyFile(Field(key, "bool", (0,), tags), lambda rows: np.zeros((len(rows), 0), bool))
@@ -140,7 +141,7 @@ def _path_of(folder: Path, name: str, suffix: str = "") -> Path:
     """Older versions of tensordict did not escape names."""
     escaped, plain = folder / (file_stem(name) + suffix), folder / (name + suffix)
     is_child = "/" not in name and name not in ("", ".", "..")
-    return plain if is_child and not paths.exists(escaped) and paths.exists(plain) else escaped
+    return plain if is_child and not os.path.exists(escaped) and os.path.exists(plain) else escaped
 
 
 def _tag(details: dict[str, Any]) -> str:

@@ -6,6 +6,7 @@ read from there.
 
 import array
 import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +17,7 @@ import numpy as np
 from rbstorage.adapter.indexing import Shape
 from rbstorage.errors import CorruptStoreError
 from rbstorage.format.schema import MAX_VALUE_BYTES
-from rbstorage.system import io, paths
+from rbstorage.system import io
 from rbstorage.system.directory import Directory
 
 _WINDOW_BYTES = 2**20
@@ -86,7 +87,7 @@ class _Scanner:
 
 class TextStack:
     def __init__(self, file: Path, lead: Shape) -> None:
-        if not paths.is_file(file):
+        if not os.path.isfile(file):
             raise CorruptStoreError(f"{file} is missing.")
         self._file, self._opened = file, Directory(file.parent).open_to_read(file.name)
         scanner = _Scanner(self._opened.fd)

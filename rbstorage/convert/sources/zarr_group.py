@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,6 @@ from rbstorage.convert.zarr_layout import ATTRIBUTE, Description, Entry
 from rbstorage.errors import CorruptStoreError
 from rbstorage.format.paths import ZARR_METADATA
 from rbstorage.format.schema import CARRIERS, JSON, MAX_DEPTH, Field, Key
-from rbstorage.system import paths
 
 _EPISODE_ENDS, _DATA = "meta/episode_ends", "data/"
 _DONE = Field(("next", "done"), "bool", (1,), (TENSORDICT, TENSORDICT))
@@ -64,7 +64,7 @@ class _Group(Source):
 
 def open_zarr(path: Path) -> Source:
     with reading(path):
-        if paths.is_file(path):
+        if os.path.isfile(path):
             store = zarr.storage.ZipStore(path, mode="r")
         else:
             store = zarr.storage.LocalStore(path, read_only=True)

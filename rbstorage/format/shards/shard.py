@@ -1,7 +1,7 @@
 """Reading one shard: its header, its table and its planes."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,6 @@ from rbstorage import kernel
 from rbstorage.errors import CorruptStoreError, damage_error
 from rbstorage.format.ids import MAX_SLOTS, first_id
 from rbstorage.format.planes import PlaneKind
-from rbstorage.format.shards.chains import with_bases
 from rbstorage.format.shards.codecs import (
     CODECS,
     DELTA,
@@ -32,6 +31,7 @@ from rbstorage.format.shards.record import (
     table_offset_after,
 )
 from rbstorage.format.shards.zarr_index import INDEX_ENTRY_BYTES, shard_index
+from rbstorage.kernel import StoredPlanes
 from rbstorage.system.io import Bytes
 
 # Long jobs move this much at a time, so that memory stays small.
@@ -184,7 +184,7 @@ class Shard:
     def _decode_patches(self, slots: np.ndarray, out: np.ndarray) -> None:
         source = self.source
         if not self.is_direct:
-            source = with_bases(self.first_id, slots, self._places, self._blobs)
+            source = _with_bases(self.first_id, slots, self._places, self._blobs)
         shards, ids = kernel.shard_table([source]), self.first_id + slots.astype(np.int64)
         try:
             kernel.gather(shards, self.kind.byte_shape, ids, None, [out], 1)
@@ -251,3 +251,30 @@ class Shard:
             raise self.damaged("its table of frames is altered")
         if index_bytes and self.view[int(ends[-1]) : record.size] != shard_index(table, kind):
             raise self.damaged("its zarr index is altered")
+
+
+def _with_bases(
+    first_id: int, slots: np.ndarray, places: np.ndarray, read: Callable[[list[int]], list[Bytes]]
+) -> StoredPlanes:
+    """A source that has only `slots`, and the planes that they are patches on, in memory.
+
+    `places` are the shard's own, and `read` gives the stored bytes of some of them.
+    """
+    blobs: dict[int, bytes] = {}
+    wanted = sorted(set(slots.tolist()))
+    while wanted:
+        found = places[wanted].tolist()
+        blobs.update(zip(wanted, map(bytes, read(found)), strict=True))
+        bases = {
+            slot - int.from_bytes(blobs[slot][1:DELTA_HEAD_BYTES], "little")
+            for slot, place in zip(wanted, found, strict=True)
+            if place >> 32 + ENCODING_SHIFT == DELTA
+        }
+        wanted = sorted(base for base in bases - blobs.keys() if base >= 0)
+    kept, sizes = list(blobs), np.fromiter(map(len, blobs.values()), np.uint64, len(blobs))
+    table = np.zeros(max(kept, default=-1) + 1, ENTRY)
+    table["offset"][kept], table["size"][kept] = (
+        sizes.cumsum() - sizes,
+        places[kept] >> np.uint64(32),
+    )
+    return StoredPlanes(first_id, len(table), b"".join(blobs.values()), table.view(np.uint8), True)

@@ -7,24 +7,24 @@ from msgspec import Struct, structs
 from rbstorage.format.history import History
 from rbstorage.format.manifest import Manifest, checksums_column
 from rbstorage.format.shards.record import ShardRecord
-from rbstorage.format.versions import v1
+from rbstorage.format.versions import members
 
 
-class _ShardV2(v1.ShardMembers, kw_only=True):
+class _ShardV2(members.ShardMembers, kw_only=True):
     codec: Literal["none", "zstd", "delta"]
 
 
 class _Checksums(Struct):
-    rows: v1.Rows
-    ram_offset: v1.Number | None = None
+    rows: members.Rows
+    ram_offset: members.Number | None = None
     digest: str | None = None
 
 
 class _History(Struct, frozen=True):
     origin: str = ""
-    started: v1.Number = 0
-    times_emptied: v1.Number = 0
-    restarts: tuple[v1.Number, ...] = ()
+    started: members.Number = 0
+    times_emptied: members.Number = 0
+    restarts: tuple[members.Number, ...] = ()
 
 
 class _Added(Struct):
@@ -33,16 +33,19 @@ class _Added(Struct):
     checksums: _Checksums | None = None
 
 
-class _DocumentV2(v1.Members):
+class _DocumentV2(members.Members):
     shards: list[_ShardV2]
 
 
 def load(document: Any) -> Manifest:
-    read, added = v1.convert(document, _DocumentV2), v1.convert(document, _Added)
-    shards, each = [v1.load_shard(shard, shard.codec) for shard in read.shards], added.checksums
+    read, added = members.convert(document, _DocumentV2), members.convert(document, _Added)
+    shards, each = (
+        [members.load_shard(shard, shard.codec) for shard in read.shards],
+        added.checksums,
+    )
     checksums = checksums_column(each.rows, each.ram_offset, each.digest) if each else None
     history = History(*structs.astuple(added.history))
-    return v1.manifest_of(
+    return members.manifest_of(
         read, shards, checksums=checksums, fingerprint=added.fingerprint, history=history
     )
 
@@ -51,8 +54,8 @@ def dump(manifest: Manifest) -> bytes:
     each = manifest.checksums
     checksums = _Checksums(each.rows, each.ram_offset, each.digest) if each else None
     added = _Added(manifest.fingerprint, _History(**vars(manifest.history)), checksums)
-    return v1.dump_with(manifest, _dump_shard, added)
+    return members.dump_with(manifest, _dump_shard, added)
 
 
 def _dump_shard(record: ShardRecord) -> _ShardV2:
-    return _ShardV2(codec=record.codec, **v1.shard_members(record))  # type: ignore[arg-type]
+    return _ShardV2(codec=record.codec, **members.shard_members(record))  # type: ignore[arg-type]

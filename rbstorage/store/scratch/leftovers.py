@@ -1,6 +1,7 @@
 """The temporary stores that dead runs have left behind."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ from rbstorage.format.paths import LOCK_FILE, MANIFEST_FILES, PRIVATE_DIR
 from rbstorage.format.versions import MAX_MANIFEST_BYTES, load_manifest
 from rbstorage.snapshot import Folder, manifest_in
 from rbstorage.store.scratch.location import TEMPORARY_PREFIX
-from rbstorage.system import locks, paths
+from rbstorage.system import locks
 from rbstorage.system.directory import Directory
 from rbstorage.system.held_directory import HeldDirectory
 
@@ -35,14 +36,14 @@ def _candidates(places: Iterable[Path]) -> Iterator[Path]:
     for place in places:
         names = []
         with contextlib.suppress(OSError):
-            names = sorted(paths.names_in(place))
+            names = sorted(os.listdir(place))
         for path in (place, *(place / name for name in names)):
             if path.name.startswith(TEMPORARY_PREFIX) and not _is_linked(path):
                 yield path
 
 
 def _is_linked(root: Path) -> bool:
-    return paths.is_link(root) or paths.is_link(root / PRIVATE_DIR)
+    return os.path.islink(root) or os.path.islink(root / PRIVATE_DIR)
 
 
 def _is_temporary(directory: Directory) -> bool:

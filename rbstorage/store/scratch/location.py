@@ -8,6 +8,7 @@ import contextlib
 import functools
 import gc
 import math
+import os
 import time
 import uuid
 from pathlib import Path
@@ -17,7 +18,7 @@ from rbstorage.errors import StorageFullError, printable
 from rbstorage.format import files, owners
 from rbstorage.format.paths import LOCK_FILE, PRIVATE_DIR
 from rbstorage.options import Options
-from rbstorage.system import held_directory, io, locks, paths
+from rbstorage.system import held_directory, io, locks
 from rbstorage.system.disk import temporary_root
 from rbstorage.system.held_directory import HeldDirectory
 from rbstorage.system.io import OpenFile
@@ -60,7 +61,7 @@ class Location:
                 )
             else:
                 root = rank.directory_in(root) if rank else root
-                is_new = not paths.exists(root)
+                is_new = not os.path.exists(root)
             directory = HeldDirectory.open(root, LOCK_FILE, create=True)
         except OSError as error:
             for path in (root / PRIVATE_DIR, root) if root and is_new else ():
