@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import subprocess
 import sys
 import time
@@ -20,12 +19,13 @@ from rbstorage.units import format_size
 
 # Each conversion reads what the one before it wrote.
 _STAGES = (("rbstorage", "zarr"), ("zarr", "memmap"), ("memmap", "rbstorage"))
-# A child's `ru_maxrss` starts at its parent's, so the child reports its own peak.
 _COMMAND = """
 import sys
+from benchmarks import machine
 from rbstorage.cli.main import main
-status = main(sys.argv[1:])
-print(open("/proc/self/status").read())
+with machine.Peak(machine.private_bytes) as peak:
+    status = main(sys.argv[1:])
+print(peak.value)
 sys.exit(status)
 """
 
@@ -44,7 +44,7 @@ def run(scale: Scale, directory: Path) -> Report:
 
 
 def _measure(steps: int, directory: Path) -> list[tuple[int, float]]:
-    """For each stage, the peak of the resident memory, with mapped pages, and the seconds."""
+    """For each stage, the peak of the private memory, and the seconds."""
     results = []
     with machine.scratch(directory) as parent:
         source = parent / "source"
@@ -56,7 +56,6 @@ def _measure(steps: int, directory: Path) -> list[tuple[int, float]]:
             command = [sys.executable, "-c", _COMMAND, "convert", source, parent / name]
             started = time.perf_counter()
             printed = subprocess.check_output([*command, "--to", name], text=True)
-            peak_bytes = 1024 * int(re.findall(r"VmHWM:\s+(\d+)", printed)[0])
-            results.append((peak_bytes, time.perf_counter() - started))
+            results.append((int(printed.split()[-1]), time.perf_counter() - started))
             source = parent / name
     return results

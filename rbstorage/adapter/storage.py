@@ -29,7 +29,7 @@ from rbstorage.adapter.view import RowReader, StoreHandle
 from rbstorage.adapter.writing import prepare_schema_write, prepare_write
 from rbstorage.options import FrameStack, parse_flag, parse_options
 from rbstorage.snapshot import Snapshot, Stats
-from rbstorage.store import Store, nested_call_error
+from rbstorage.store import Store, ValuesMovedError, nested_call_error
 from rbstorage.system.paths import StrPath, expanded
 from rbstorage.units import format_size
 
@@ -220,11 +220,18 @@ class SafeMemmapStorage(StoreBacked):
         if attempt is not None and (attempt.storage is not self or attempt.write is not None):
             attempt = None
         is_whole = set_cursor or (attempt is not None and attempt.index is not None)
-        write = prepare_write(store.schema, self._options, cursor, data, is_whole, self._classes)
-        write.moves_cursor = set_cursor
-        if attempt is not None:
-            attempt.prepare(write)
-        store.write(write)
+        while True:
+            write = prepare_write(
+                store.schema, self._options, cursor, data, is_whole, self._classes
+            )
+            write.moves_cursor = set_cursor
+            if attempt is not None:
+                attempt.prepare(write)
+            try:
+                store.write(write)
+                break
+            except ValuesMovedError:
+                continue  # A tensor moves to shared memory only once, so this ends.
         if set_cursor:
             # For this process's samplers. A writer makes its cursor on the device of the data.
             self._last_cursor = cursor if getattr(cursor, "is_cpu", True) else cursor.cpu()

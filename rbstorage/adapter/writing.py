@@ -41,13 +41,13 @@ def prepare_write(
     rows, lead = _rows_at(cursor, shape)
     if shape == schema.shape:
         values: list[Any] = [None] * len(schema.columns)
-        tensors: list[Tensor] = []
-        if _take_values(data, _known_keys(schema, lead), values, tensors):
-            return Write(rows, values, shape[1:], is_whole, schema, tensors)
+        addresses: list[Any] = []
+        if _take_values(data, _known_keys(schema, lead), values, addresses):
+            return Write(rows, values, shape[1:], is_whole, schema, addresses)
     flattener = Flattener(schema.by_key, ndim, is_patch=not is_whole)
     batch = flattener.flatten(data, lead, as_items=bool(lead) and not is_integer(cursor))
     _note_classes(classes, flattener.classes, is_first=is_first)
-    return Write(rows, batch, shape[1:], is_whole)
+    return Write(rows, batch, shape[1:], is_whole, addresses=flattener.addresses)
 
 
 def _rows_at(cursor: Any, shape: Shape) -> tuple[np.ndarray | int, Shape]:
@@ -74,7 +74,7 @@ def _known_keys(schema: Schema, lead: Shape) -> _KnownKeys:
     return root
 
 
-def _take_values(node: Any, known: Any, values: list[Any], tensors: list[Tensor]) -> bool:
+def _take_values(node: Any, known: Any, values: list[Any], addresses: list[Any]) -> bool:
     """Fill in `values` by column number. False if the data needs any of the work of `Flattener`.
 
     It needs none if it is a plain tensordict with exactly the stored keys, shapes and dtypes. A
@@ -87,15 +87,15 @@ def _take_values(node: Any, known: Any, values: list[Any], tensors: list[Tensor]
         for name, value in entries.items():
             expected = known[name]
             if type(value) is not Tensor or type(expected) is not tuple:
-                if not _take_values(value, expected, values, tensors):
+                if not _take_values(value, expected, values, addresses):
                     return False
                 continue
             number, dtype, shape, is_in_order = expected
             if value.dtype is not dtype or value.shape != shape or not value.is_cpu:
                 return False
             is_plain = is_in_order and value.is_contiguous() and not value.is_neg()
-            values[number] = (is_plain and value.data_ptr()) or value.numpy()
-            tensors.append(value)
+            addresses += value.data_ptr, (address := value.data_ptr())
+            values[number] = (is_plain and address) or value.numpy()
     except (KeyError, RuntimeError, TypeError):
         return False  # A key is new, or a tensor is one that `tensors.to_array` must see to.
     return 0 < len(entries) == len(known)

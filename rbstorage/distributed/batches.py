@@ -13,7 +13,7 @@ import torch
 from tensordict import TensorDict
 
 from rbstorage.adapter.compat import tensordicts
-from rbstorage.adapter.tree import to_array, to_tensor
+from rbstorage.adapter.tree import copy_to_array, to_array, to_tensor
 from rbstorage.adapter.tree.tensors import dtype_name
 from rbstorage.errors import SchemaError
 from rbstorage.format.schema import Key, show_key
@@ -31,15 +31,20 @@ class _Tree(NamedTuple):
     entries: dict[str, Any]
 
 
-def pack(data: Any, key: Key = ()) -> Any:
-    """Whatever is no tensor and no plain tensordict, such as text, is left for Ray to pickle."""
+def pack(data: Any, key: Key = (), *, copies: bool = False) -> Any:
+    """Whatever is no tensor and no plain tensordict, such as text, is left for Ray to pickle.
+
+    A user's tensors need `copies`, since another thread may move them before Ray has read them.
+    """
     if isinstance(data, torch.Tensor):
         dtype = dtype_name(key, data)
         # Ray pickles an array that is not contiguous.
-        return _Array(np.asarray(to_array(data), order="C"), dtype)
+        array = copy_to_array(data) if copies else np.asarray(to_array(data), order="C")
+        return _Array(array, dtype)
     if type(data) is not TensorDict:
         return data.to("cpu") if hasattr(data, "to") else data
-    entries = {name: pack(each, (*key, name)) for name, each in tensordicts.entries(data).items()}
+    items = tensordicts.entries(data).items()
+    entries = {name: pack(each, (*key, name), copies=copies) for name, each in items}
     return _Tree(tuple(data.shape), data.names if tensordicts.has_names(data) else None, entries)
 
 

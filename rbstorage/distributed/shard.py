@@ -104,7 +104,8 @@ class ShardBuffer(ActorHandleBuffer):
     def submit_write(
         self, method: str, data: Any, options: dict[str, Any], token: Token, gaps: Sequence[int]
     ) -> "Call":
-        return self.submit("write_once", token, method, batches.pack(data), options, gaps)
+        packed = batches.pack(data, copies=True)
+        return self.submit("write_once", token, method, packed, options, gaps)
 
     def extend(self, data: Any, **options: Any) -> Any:
         with self._stream.writing(data) as token:

@@ -49,6 +49,8 @@ class Reason(enum.IntEnum):
     RECORD_FAILED = enum.auto()
     # The rows are in, but the state file or the redo file is left to Python.
     LANDED = enum.auto()
+    # Another thread has moved some of the values in memory.
+    MOVED = enum.auto()
 
 
 class Step(enum.IntEnum):
@@ -173,8 +175,9 @@ def describe_ring(
 # new_progress() gives the memory in which calls note how far they have got.
 new_progress = functions.progress
 
-# commit(ring, progress, rows, values, given_rows, is_whole, moves_cursor, is_undoable, receipts,
-#        step=Step.TRY, answer=None) returns None or a `Request`. store/write.py has the arguments.
+# commit(ring, progress, rows, values, addresses, given_rows, is_whole, moves_cursor, is_undoable,
+#        receipts, step=Step.TRY, answer=None) returns None or a `Request`. store/write.py has the
+#        arguments.
 # The answer to NEED_ENCODE is the planes' bytes end to end, and each one's size and encoding.
 commit = functions.commit
 

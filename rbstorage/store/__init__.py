@@ -12,7 +12,7 @@ from rbstorage.store.rows.indexing import flat_rows, in_bounds
 from rbstorage.store.rows.schema import Origin, Patch, RowCopy, Rows, Schema, StaleViewError, View
 from rbstorage.store.scratch.leftovers import find_leftovers
 from rbstorage.store.store import Store
-from rbstorage.store.write import Write
+from rbstorage.store.write import ValuesMovedError, Write
 
 __all__ = [
     "DenseRows",
@@ -25,6 +25,7 @@ __all__ = [
     "Schema",
     "StaleViewError",
     "Store",
+    "ValuesMovedError",
     "View",
     "Write",
     "closed_error",

@@ -10,6 +10,10 @@ from rbstorage.format.schema import CARRIERS, Batch, Leaf
 from rbstorage.store.rows.schema import Schema
 
 
+class ValuesMovedError(RuntimeError):
+    """Nothing was written. The caller makes the write again, from where the values are now."""
+
+
 class Write:
     """Values for flat row numbers, which the caller has checked. Among duplicates the last wins.
 
@@ -18,8 +22,10 @@ class Write:
 
     `data` is a batch, which the store then matches to its schema. A caller that has done so itself
     gives that `schema`, and a list with an array of the right dtype and shape for each column.
-    Unless the schema has the column `rearranged`, the address of a contiguous one will do. `owners`
-    then keeps the tensors alive, and no other thread may resize or share them meanwhile.
+    Unless the schema has the column `rearranged`, the address of a contiguous one will do.
+
+    Another thread can move a tensor's memory from under any array or address that was taken of it.
+    So for each tensor, `addresses` has a function that says where it is, and then where it was.
     """
 
     # The last row becomes the store's last step, from which a resumed writer goes on.
@@ -36,9 +42,10 @@ class Write:
         step_shape: tuple[int, ...] = (),
         whole: bool = True,
         schema: Schema | None = None,
-        owners: object = None,
+        addresses: list[Any] | None = None,
     ) -> None:
-        self.step_shape, self.whole, self.schema, self._owners = step_shape, whole, schema, owners
+        self.step_shape, self.whole, self.schema = step_shape, whole, schema
+        self.addresses = addresses or []
         # As the kernel takes them. `rows` has them as an array.
         self.row_or_rows = rows
         self.given_rows = 1 if isinstance(rows, int) else rows.size

@@ -30,7 +30,7 @@ from rbstorage.store.rows.journal import Journal
 from rbstorage.store.rows.schema import Origin
 from rbstorage.store.rows.table import Table
 from rbstorage.store.scratch.directory import ScratchDirectory
-from rbstorage.store.write import Write
+from rbstorage.store.write import ValuesMovedError, Write
 
 _NOT_READY: tuple[Any, ...] | None = (Reason.NOT_READY,)
 
@@ -104,6 +104,7 @@ class Writer:
             self._progress,
             write.row_or_rows,
             values,
+            write.addresses,
             write.given_rows,
             write.whole,
             write.moves_cursor,
@@ -186,6 +187,8 @@ class Writer:
         try:
             while request is not None and request.reason != Reason.LANDED:
                 step, answer = Step.GO_ON, None
+                if request.reason == Reason.MOVED:
+                    raise ValuesMovedError
                 if request.reason == Reason.TIER_CHANGED:
                     space.change_tier(placement.tier, shortages, count)
                 elif request.reason == Reason.FORECAST_DUE:

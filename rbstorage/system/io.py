@@ -29,7 +29,6 @@ _IOV_MAX = 1024
 _CALL_BYTES = 2**30
 _KEEP_SIZE_AND_PUNCH_HOLE = 3
 _SYNC_FILE_RANGE_WRITE = 2
-_MADV_PAGEOUT = 21
 _FS_IOC_SETFLAGS, _FS_NOCOW_FL = 0x40086602, 0x00800000
 
 
@@ -230,20 +229,6 @@ def start_writeback(fd: int) -> None:
     """Send a finished file to the disk without waiting, so that a later fsync is quick."""
     with contextlib.suppress(OSError):
         libc.sync_file_range(fd, 0, 0, _SYNC_FILE_RANGE_WRITE)
-
-
-def page_out(directory: StrPath) -> None:
-    """Give up the memory of this process's mappings of the files below `directory`.
-
-    It changes no byte of any mapping, so other threads may go on using them. Before Linux 5.4 it
-    does nothing.
-    """
-    prefix = os.fsencode(os.path.join(os.path.realpath(directory), ""))
-    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as mappings:
-        for line in [line for line in mappings if prefix in line]:
-            start, stop = (int(address, 16) for address in line.split()[0].split(b"-"))
-            with contextlib.suppress(OSError):
-                libc.madvise(start, stop - start, _MADV_PAGEOUT)
 
 
 def _has_memfd() -> bool:

@@ -13,7 +13,7 @@ import rbstorage
 from rbstorage import SafeMemmapStorage
 from rbstorage.cli import output
 from rbstorage.convert import source
-from rbstorage.system import io, libc, process
+from rbstorage.system import libc, process
 from tests import oracle, volumes
 from tests.cli.conftest import flip
 from tests.convert.formats import (
@@ -211,10 +211,3 @@ def test_frames_that_do_not_fit_never_go_to_ram(cli, tmp_path):
     with volumes.volume(size=3 * volumes.MB) as root:
         run = cli("convert", path, root / "b")
         assert (run.status, os.listdir(root)) == (1, []), run
-
-
-def test_paging_out_keeps_the_bytes(tmp_path):
-    (tmp_path / "file").write_bytes(bytes(2**20))
-    mapped = torch.from_file(str(tmp_path / "file"), shared=True, size=2**18).fill_(3)
-    io.page_out(tmp_path)
-    assert (mapped == 3).all()

@@ -1,4 +1,3 @@
-import re
 import tempfile
 from pathlib import Path
 
@@ -6,24 +5,19 @@ import pytest
 import torch
 from tensordict import TensorDict
 
+from benchmarks import machine
 from tests.convert.formats import FORMATS, checkpoint, convert, memmap, texts
 
 ROWS, VALUES = 6_000, 1024
 
 
 def peak_bytes(action):
-    """The resident memory, with mapped pages, that `action` adds at most."""
-
-    def peak():
-        return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
-    try:
-        Path("/proc/self/clear_refs").write_text("5")
-    except OSError:
-        pytest.skip("the peak of the resident memory cannot be reset here")
-    before = peak()
-    action()
-    return peak() - before
+    """The private memory that `action` adds at most. The page cache is the system's to size."""
+    before = machine.settled_private_bytes()
+    with machine.Peak(machine.private_bytes) as peak:
+        action()
+        peak.look()
+    return peak.value - before
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -63,6 +63,12 @@ bool host_texts(Host *host, void *const *objects, size_t count, Input *texts, ui
     abort(); /* The ring has no text. */
 }
 
+Reason host_check_values(Host *host) { return host ? HOST_FAILED : DONE; }
+
+void host_pause(Host *host) { (void)host; }
+
+void host_resume(Host *host) { (void)host; }
+
 uint8_t *host_keep(Host *host, size_t size) {
     static uint8_t *kept;
     (void)host;

@@ -64,6 +64,8 @@ class Flattener:
         self._new_fields: dict[Key, Field] = {}
         # The tensorclasses and named tuples that the data has.
         self.classes: GivenClasses = {}
+        # As a `Write` takes them.
+        self.addresses: list[Any] = []
 
     def flatten(self, data: Any, lead: Shape, *, as_items: bool) -> Batch:
         """With `as_items`, a list holds one item for each index of the first axis."""
@@ -189,6 +191,8 @@ class Flattener:
     def _tensor(self, tensor: torch.Tensor, key: Key, tags: Key, lead: Shape) -> Leaf:
         dtype, column = tensors.dtype_name(key, tensor), self._columns.get(key)
         shape, row_shape = tuple(tensor.shape), tuple(tensor.shape[len(lead) :])
+        if tensors.can_move(tensor):
+            self.addresses += tensor.data_ptr, tensor.data_ptr()
         if column is None:
             if shape[: len(lead)] != lead:
                 raise _wrong_lead(key, shape, lead)

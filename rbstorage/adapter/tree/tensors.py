@@ -55,6 +55,18 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
     return tensor.numpy()
 
 
+def can_move(tensor: torch.Tensor) -> bool:
+    """Whether a queue's thread, by sending the tensor, would move it to shared memory."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
+def copy_to_array(tensor: torch.Tensor) -> np.ndarray:
+    """Return a contiguous copy. It is made again if the tensor has moved meanwhile."""
+    address = tensor.data_ptr() if can_move(tensor) else None
+    array = to_array(tensor).copy()
+    return array if address is None or address == tensor.data_ptr() else copy_to_array(tensor)
+
+
 def is_numpy_dtype(dtype: str) -> bool:
     """Whether `torch.from_numpy` alone makes the tensor."""
     return dtype != JSON and CARRIERS[dtype].name == dtype

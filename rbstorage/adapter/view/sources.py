@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from rbstorage.adapter.tree import TORCH_DTYPES, cast, to_array, to_tensor
+from rbstorage.adapter.tree import TORCH_DTYPES, cast, copy_to_array, to_tensor
 from rbstorage.adapter.view.windows import Loan, RowSource
 from rbstorage.format.manifest import Column
 from rbstorage.format.schema import Key, Leaf, show_key
@@ -157,7 +157,7 @@ class StoredTensor(StoredColumn, RowSource):
         return to_tensor(self.read_array(rows, growth), self._column.field.dtype)
 
     def write(self, rows: np.ndarray, values: torch.Tensor) -> None:
-        self.write_array(rows, to_array(values))
+        self.write_array(rows, copy_to_array(values))
 
     def edit(self, action: Callable[[], T]) -> T:
         return self.handle.edit(action)

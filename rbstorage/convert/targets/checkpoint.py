@@ -3,9 +3,7 @@
 The store lies inside the target, so the checkpoint links its shards, and copies only its columns.
 """
 
-import contextlib
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -23,10 +21,8 @@ from rbstorage.snapshot import record_buffer_files
 from rbstorage.store import Write
 from rbstorage.system import io
 from rbstorage.system.directory import Directory
-from rbstorage.threads import Periodic
 
 _SCRATCH = "scratch"
-_PAGE_OUT_SECONDS = 0.02
 
 
 class CheckpointTarget:
@@ -44,7 +40,7 @@ class CheckpointTarget:
 
     def write(self, directory: Path, progress: Progress) -> None:
         source = self._source
-        with _paging_out(directory), warnings.catch_warnings():
+        with warnings.catch_warnings():
             # They advise on a run that goes on writing, and on options that are not the user's.
             warnings.simplefilter("ignore", StorageWarning)
             with SafeMemmapStorage(
@@ -78,16 +74,3 @@ def _save(storage: SafeMemmapStorage, directory: Path) -> None:
     # It is a pickle of no batches, which `loads` does without.
     io.remove(directory / "prefetch.pkl")
     record_buffer_files(directory)
-
-
-@contextlib.contextmanager
-def _paging_out(directory: Path) -> Iterator[None]:
-    """The store maps its files, so every page that it touched would stay in this process's memory.
-
-    It takes a thread, since saving goes through all the columns in one call.
-    """
-    thread = Periodic("rbstorage-page-out", _PAGE_OUT_SECONDS, lambda: io.page_out(directory))
-    try:
-        yield
-    finally:
-        thread.stop()

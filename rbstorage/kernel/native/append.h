@@ -27,6 +27,7 @@ typedef enum {
     NEED_JOURNAL,
     RECORD_FAILED,
     LANDED,
+    MOVED,
     /* The binding raises these two. */
     OUT_OF_MEMORY,
     HOST_FAILED,

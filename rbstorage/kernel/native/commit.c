@@ -288,6 +288,13 @@ static RecordHead *make_record(const Ring *ring, Progress *progress, const Write
     return head;
 }
 
+static int write_at_start(Host *host, int fd, const void *bytes, size_t size) {
+    host_pause(host);
+    int error = write_all(fd, bytes, size, 0);
+    host_resume(host);
+    return error;
+}
+
 static Reason replace_rows(const Ring *ring, Progress *progress, const Write *write,
                            const Effect *effect, Summand *summands, Host *host) {
     RecordHead *head = make_record(ring, progress, write, effect, summands);
@@ -296,7 +303,7 @@ static Reason replace_rows(const Ring *ring, Progress *progress, const Write *wr
     if (!host_short_digest(host, &head->state, head->body_bytes, head->digest))
         return HOST_FAILED;
     int fd = progress->records_in_ram ? ring->ram_redo_fd : ring->redo_fd;
-    if ((progress->amount = write_all(fd, head, effect->record_bytes, 0)))
+    if ((progress->amount = write_at_start(host, fd, head, effect->record_bytes)))
         return RECORD_FAILED;
     *ring->pool->header.journal_place = progress->records_in_ram ? IN_RAM : ON_DISK;
     in_order();
@@ -372,13 +379,15 @@ static Reason land(const Ring *ring, Progress *progress, const Write *write, Hos
     *header->maintenance_may_have_garbage |= effect.overwrites;
     if (reason || (reason = check_before_landing(ring, progress, write, &effect)))
         return reason;
-    Summand *summands = summands_of(ring, progress, write);
     StateFile file = {.state = state_after(ring, &effect)};
-    if (!summands)
-        return OUT_OF_MEMORY;
     if (!host_short_digest(host, &file.state, sizeof file.state, file.digest) ||
         (write->is_undoable && !keep_replaced(ring, write, &effect, host)))
         return HOST_FAILED;
+    if ((reason = host_check_values(host)))
+        return reason;
+    Summand *summands = summands_of(ring, progress, write);
+    if (!summands)
+        return OUT_OF_MEMORY;
     if (!effect.overwrites)
         add_rows(ring, write, &effect, summands);
     else if ((reason = replace_rows(ring, progress, write, &effect, summands, host)))
@@ -388,7 +397,7 @@ static Reason land(const Ring *ring, Progress *progress, const Write *write, Hos
 
     bool can_write_state = is_persisted(ring) && !*header->journal_in_doubt;
     *header->catalog_is_behind = true;
-    if (!can_write_state || write_all(ring->state_fd, &file, sizeof file, 0))
+    if (!can_write_state || write_at_start(host, ring->state_fd, &file, sizeof file))
         return LANDED;
     *header->catalog_is_behind = false;
     if (effect.overwrites && *header->journal_file_bytes > ring->most_kept_record_bytes)
@@ -403,7 +412,10 @@ static Reason go_on(const Ring *ring, Progress *progress, const Write *write, Ho
     if (!progress->is_shared && (reason = share_planes(ring, progress, write, host)))
         return reason;
     progress->is_shared = true;
-    if ((reason = place_planes(ring->pool, progress)))
+    host_pause(host);
+    reason = place_planes(ring->pool, progress);
+    host_resume(host);
+    if (reason)
         return reason;
     if (progress->tier != *header->maintenance_spilled && asks(progress, TIER_CHANGED))
         return TIER_CHANGED;

@@ -11,7 +11,10 @@
  *
  * Whatever is rare is left to Python: `commit` returns the reason, Python deals with it and calls
  * again, and the write goes on where it stopped. No row has changed by then, except after LANDED.
- * The caller holds the store's lock throughout. */
+ * The caller holds the store's lock throughout.
+ *
+ * Another thread may move the values in memory, as torch does when a queue sends a tensor. So they
+ * are read only after `host_check_values`, and before other threads next get to run. */
 #ifndef RBSTORAGE_COMMIT_H
 #define RBSTORAGE_COMMIT_H
 
@@ -70,6 +73,11 @@ bool host_short_digest(Host *host, const void *bytes, size_t size, uint8_t *dige
 bool host_texts(Host *host, void *const *objects, size_t count, Input *texts, uint8_t *digests);
 /* Memory that the host keeps with the write, for a `Replaced`. */
 uint8_t *host_keep(Host *host, size_t size);
+/* DONE if the values are still where the write says, and otherwise MOVED or HOST_FAILED. */
+Reason host_check_values(Host *host);
+/* The host's other threads may run between these two, and while it takes a digest. */
+void host_pause(Host *host);
+void host_resume(Host *host);
 
 /* What it takes to undo a write. If it replaced rows, those follow, a column at a time. */
 typedef struct {

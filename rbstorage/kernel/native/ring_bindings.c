@@ -1,7 +1,7 @@
 /* `commit` and `append` for Python, and the capsules that they work on. ../ring.py documents them.
  *
- * Both work without the GIL. They take it back only to call the xxhash package, which runs no
- * Python code, so Ctrl-C cannot strike inside them. */
+ * Both let go of the GIL to encode and to write files. What they call in Python is written in C, so
+ * Ctrl-C cannot strike inside them. */
 #include "arguments.h"
 #include "commit.h"
 
@@ -185,29 +185,37 @@ static PyObject *py_progress(PyObject *UNUSED(self), PyObject *UNUSED(arguments)
 }
 
 struct Host {
+    PyObject *long_hash, *short_hash, *addresses, *kept;
     PyThreadState *thread;
-    PyObject *long_hash, *short_hash, *kept;
 };
 
-static void enter_python(Host *host) { PyEval_RestoreThread(host->thread); }
+void host_pause(Host *host) { host->thread = PyEval_SaveThread(); }
 
-static bool leave_python(Host *host, bool result) {
-    host->thread = PyEval_SaveThread();
-    return result;
+void host_resume(Host *host) { PyEval_RestoreThread(host->thread); }
+
+Reason host_check_values(Host *host) {
+    for (ptrdiff_t at = 0; at + 1 < PyList_Size(host->addresses); at += 2) {
+        PyObject *now = PyObject_CallFunctionObjArgs(PyList_GetItem(host->addresses, at), NULL);
+        if (!now)
+            return HOST_FAILED;
+        void *address = PyLong_AsVoidPtr(now);
+        Py_DecRef(now);
+        if (address != PyLong_AsVoidPtr(PyList_GetItem(host->addresses, at + 1)))
+            return MOVED;
+    }
+    return DONE;
 }
 
 bool host_digests(Host *host, const uint8_t *planes, size_t size, size_t count, uint8_t *digests) {
     bool is_done = true;
-    enter_python(host);
     for (size_t at = 0; is_done && at < count; at++)
         is_done = call_hash(host->long_hash, planes + at * size, size, digests + at * DIGEST_BYTES,
                             DIGEST_BYTES);
-    return leave_python(host, is_done);
+    return is_done;
 }
 
 bool host_short_digest(Host *host, const void *bytes, size_t size, uint8_t *digest) {
-    enter_python(host);
-    return leave_python(host, call_hash(host->short_hash, bytes, size, digest, sizeof(uint64_t)));
+    return call_hash(host->short_hash, bytes, size, digest, sizeof(uint64_t));
 }
 
 static bool read_text(PyObject *object, Input *text) {
@@ -222,22 +230,19 @@ static bool read_text(PyObject *object, Input *text) {
 bool host_texts(Host *host, void *const *objects, size_t count, Input *texts, uint8_t *digests) {
     bool is_done = true;
     memset(digests, 0, count * DIGEST_BYTES);
-    enter_python(host);
     for (size_t at = 0; is_done && at < count; at++)
         is_done = read_text(objects[at], &texts[at]) &&
                   (texts[at].at == texts[at].end ||
                    call_hash(host->long_hash, texts[at].at, (size_t)(texts[at].end - texts[at].at),
                              digests + at * DIGEST_BYTES, DIGEST_BYTES));
-    return leave_python(host, is_done);
+    return is_done;
 }
 
 uint8_t *host_keep(Host *host, size_t size) {
     char *start = NULL;
     ptrdiff_t length;
-    enter_python(host);
     if ((host->kept = PyBytes_FromStringAndSize(NULL, (ptrdiff_t)size)))
         PyBytes_AsStringAndSize(host->kept, &start, &length);
-    leave_python(host, true);
     return (uint8_t *)start;
 }
 
@@ -348,15 +353,17 @@ static ptrdiff_t read_rows(Held *held, PyObject *object, int64_t *one, const int
 }
 
 static PyObject *py_commit(PyObject *UNUSED(self), PyObject *arguments) {
-    PyObject *ring_object, *progress_object, *rows, *values, *receipts, *answer = Py_None;
+    PyObject *ring_object, *progress_object, *rows, *values, *addresses, *receipts,
+        *answer = Py_None;
     int is_whole, moves_cursor, is_undoable, step = TRY;
     Write write;
     int64_t one_row;
     Capsule *capsule;
     Progress *progress;
-    if (!PyArg_ParseTuple(arguments, "OOOO!npppO!|iO", &ring_object, &progress_object, &rows,
-                          &PyList_Type, &values, &write.given_rows, &is_whole, &moves_cursor,
-                          &is_undoable, &PyList_Type, &receipts, &step, &answer) ||
+    if (!PyArg_ParseTuple(arguments, "OOOO!O!npppO!|iO", &ring_object, &progress_object, &rows,
+                          &PyList_Type, &values, &PyList_Type, &addresses, &write.given_rows,
+                          &is_whole, &moves_cursor, &is_undoable, &PyList_Type, &receipts, &step,
+                          &answer) ||
         !(capsule = PyCapsule_GetPointer(ring_object, RING)) ||
         !(progress = PyCapsule_GetPointer(progress_object, PROGRESS)))
         return NULL;
@@ -372,9 +379,8 @@ static PyObject *py_commit(PyObject *UNUSED(self), PyObject *arguments) {
         read_encoded(&held, answer, &progress->piece)) {
         write.values = held.arrays, write.count = (size_t)count, write.is_whole = is_whole;
         write.moves_cursor = moves_cursor, write.is_undoable = is_undoable;
-        Host host = {PyEval_SaveThread(), capsule->long_hash, capsule->short_hash, NULL};
+        Host host = {capsule->long_hash, capsule->short_hash, addresses, NULL, NULL};
         Reason reason = commit(ring, progress, &write, (Step)step, &host);
-        enter_python(&host);
         const Shared *shared = &progress->shared[at_most(progress->kind, MAX_KINDS - 1)];
         if (!progress->has_landed || !PyList_Append(receipts, host.kept ? host.kept : Py_None))
             result = request_for(reason, ring->pool, &shared->new_planes, progress);

@@ -84,8 +84,9 @@ static Reason share_kind(const Ring *ring, Progress *progress, const Write *writ
         .row_planes = own->row_planes,
         .plane_bytes = ring->pool->kinds[kind].plane_bytes,
     };
-    Reason reason = (search.plane_bytes ? share_frames : share_texts)(ring, shared, &search, host);
-    if (reason)
+    Reason reason = host_check_values(host);
+    if (reason ||
+        (reason = (search.plane_bytes ? share_frames : share_texts)(ring, shared, &search, host)))
         return reason;
     if (!reserve(&shared->ids, shared->found * sizeof(int64_t)) ||
         !reserve(&shared->missing, shared->found * sizeof(int64_t)))

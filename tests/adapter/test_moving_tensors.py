@@ -1,0 +1,68 @@
+"""A queue moves the tensors that it sends to shared memory, while a write may be reading them."""
+
+import itertools
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from rbstorage.adapter.tree import copy_to_array
+from tests import injection
+from tests.buffers import assert_holds, buffer, ring, write
+from tests.oracle import steps
+
+
+def movable(data):
+    """Returns a copy of `data`, and a function that moves it and spoils where it was."""
+    arrays = {key: each.numpy().copy() for key, each in data.items(True, True)}
+    data = data.empty().update({key: torch.from_numpy(each) for key, each in arrays.items()})
+
+    def move():
+        for key, array in arrays.items():
+            data[key].share_memory_()
+            array[...] = 77
+
+    return data, move
+
+
+class MovesAtCall(injection.Intercepted):
+    def __init__(self, number, move):
+        self.calls_left, self.move = number, move
+
+    def intercept(self, name, *arguments, **options):
+        self.calls_left -= 1
+        if not self.calls_left:
+            self.move()
+        return injection.real(name)(*arguments, **options)
+
+
+@pytest.mark.parametrize("config", ["delta", "zstd"])
+@pytest.mark.parametrize("written", [0, 10, 70])
+def test_tensors_may_move_at_any_system_call_of_a_write(config, written):
+    for number in itertools.count(1, 1 if written else 7):
+        rb = write(buffer(config=config), 0, written)
+        data, move = movable(steps(written, written + 3))
+        with pytest.MonkeyPatch.context() as patch:
+            injection.inject(patch, calls := MovesAtCall(number, move))
+            rb.extend(data)
+        assert_holds(rb, ring(written + 3))
+        rb.storage.close()
+        if calls.calls_left > 0:
+            break
+    assert number > 2
+
+
+def test_a_copy_is_made_again_if_its_tensor_moves():
+    data, move = movable(steps(0, 3))
+    moves = [move]
+
+    class MovesAfterNumpy(TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **options or {})
+            if function is torch.Tensor.numpy and moves:
+                moves.pop()()
+            return result
+
+    with MovesAfterNumpy():
+        assert copy_to_array(data["step"]).tolist() == [0, 1, 2]
+    assert not moves
