@@ -9,7 +9,7 @@ import datetime
 import math
 import numbers
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +95,7 @@ class Options:
 
     @property
     def codec(self) -> str:
-        """That of new frames. Without the compiled kernel, delta would be slower than zstd."""
+        """That of new frames."""
         if self.compression != "auto":
             return self.compression
         return BACKENDS[self.backend].codecs[0]
@@ -108,6 +108,34 @@ class Options:
     def may_compress(self) -> bool:
         """Whether a trial of compression says anything about this store's frames."""
         return self.compresses or not BACKENDS[self.backend].has_fixed_codec
+
+    def arguments(self) -> dict[str, Any]:
+        """Return the arguments, as plain values, from which `parse_options` makes these again."""
+        stacks = {
+            key[0] if len(key) == 1 else key: stack and asdict(stack)
+            for key, stack in self.stacks.items()
+        }
+        frames = stacks or ("all" if self.shares_all else "auto")
+        return {
+            "max_size": self.max_size,
+            "scratch_dir": self.scratch_dir and str(self.scratch_dir),
+            "ndim": self.ndim,
+            "existsok": self.existsok,
+            "auto_cleanup": self.auto_cleanup,
+            "backend": self.backend,
+            "compression": self.compression,
+            "frames": frames if self.find_images else None,
+            "disk_budget": self.limits.disk_budget,
+            "ram_budget": self.limits.ram_budget,
+            "min_free": self.limits.min_free,
+            "preflight": self.preflight,
+            "preallocate": self.preallocate,
+            "sync_every": self.sync_every,
+        }
+
+    def for_copy(self) -> "Options":
+        """Return those of a copy of the store, which has a temporary directory of its own."""
+        return replace(self, scratch_dir=None, auto_cleanup=True)
 
 
 def parse_options(

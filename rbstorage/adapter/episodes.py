@@ -1,37 +1,10 @@
-"""Marking where episodes were cut, so that no sample of several steps holds both sides of a cut.
+"""Showing a store's cuts to the samplers and transforms of torchrl that read episodes."""
 
-A *cut* follows the last time step before a restart, or before steps that were lost. A sampler sees
-it if an end flag is set there, or if the trajectory id changes.
-"""
-
-import itertools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from rbstorage.adapter.compat import buffers, samplers
 from rbstorage.adapter.compat.buffers import EpisodeReader
-from rbstorage.errors import SchemaError, warn
-from rbstorage.format.durability.checksums import NUMBER, steps_before_gaps
-from rbstorage.format.manifest import Column
-from rbstorage.format.schema import Key, show_key
-from rbstorage.store import Patch, Schema
-
-# Gives some columns' values at flat rows.
-Read = Callable[[np.ndarray, Sequence[Column]], list[np.ndarray]]
-
-# A collector counts from 0, and any worker may write first. These are ids that it does not reach.
-_SPARE_IDS = range(2**30, 2**30 + 2**29)
-_PADDING_ID = -1
-
-
-class Cuts(NamedTuple):
-    # The rows of each time step, oldest first.
-    rows: np.ndarray
-    # The places in that order of the steps that a cut follows.
-    after: np.ndarray
+from rbstorage.boundaries import mark_cuts
 
 
 def readers_of(rb: Any) -> list[EpisodeReader]:
@@ -41,173 +14,13 @@ def readers_of(rb: Any) -> list[EpisodeReader]:
 
 
 def end_cut_episodes(rb: Any, truncate: bool | None) -> None:
-    """Mark the earlier cuts and, unless `truncate` is False, a new one after the last time step.
-
-    Unless `truncate` is True, rows change only if a buffer on the storage reads episodes. The store
-    remembers the new cut either way, for a reader that comes later.
-    """
-    storage, readers = rb.storage, readers_of(rb)
+    """As `mark_cuts`, for every buffer on the storage of `rb`."""
+    storage = rb.storage
     if not len(storage):
         return
-    store, schema = storage._store, storage._store.schema
-    rows = np.arange(len(storage)).reshape(-1, schema.width)
-    rows = np.roll(rows, -(store.last_step + 1) * storage._is_full, axis=0)
-    numbers, restarts = store.records()[rows, NUMBER], store.restarts()
-    after = steps_before_gaps(numbers, store.rows_written, restarts)
-    if buffers.is_consuming(rb):  # It replaces any rows, so a missing number is no loss.
-        after = after[:0]
-    if truncate is not False:
-        _refuse_blind_readers(readers, schema)
-        after = np.union1d(after, [len(rows) - 1])
-    is_marked = len(after) and (readers or truncate)
-    patches = marks(schema, store.read, readers, Cuts(rows, after)) if is_marked else []
-    if truncate and not patches:
-        warn(
-            'truncate=True has nothing to mark: no ("next", "done") or "truncated" has one value '
-            "a row."
-        )
-    for column, marked_rows, values in patches:
-        store.patch_durably(marked_rows, {column: values})
-    if truncate is not False:
-        oldest = int(numbers.min())
-        kept = {int(numbers[-1, -1]), *(each for each in restarts if each >= oldest)}
-        store.set_restarts(tuple(sorted(kept)))
+    # A consuming buffer replaces any rows, so a missing write number is no loss.
+    mark_cuts(storage._store, readers_of(rb), truncate, has_gaps=not buffers.is_consuming(rb))
     for each in buffers.buffers_of(storage):
         samplers.forget_cached_episodes(each)
         if truncate is not False:
             samplers.end_stream(each.sampler)
-
-
-def _refuse_blind_readers(readers: Sequence[EpisodeReader], schema: Schema) -> None:
-    for reader in readers:
-        if not any(key in schema.by_key for key in (*reader.id_keys, *reader.flag_keys)):
-            raise SchemaError(
-                f"An episode was cut off, but {reader.name} reads no end flag and no id that the "
-                "rows have, so it would join that to the next. No row was changed. Give it such a "
-                "key. If the environments go on from where they were, pass truncate=False."
-            )
-
-
-def end_flags(columns: Sequence[Column]) -> list[Column]:
-    """The usual flags that end a trajectory without saying that it terminated.
-
-    A top-level "done" is none: many training loops use it as "terminated". Nor has a row of several
-    steps any.
-    """
-    flags = [
-        c for c in columns if c.kind is None and c.field.key[-1:] in (("truncated",), ("done",))
-    ]
-    flags = [column for column in flags if column.field.key[0] == "next"] or flags
-    # A flag with many values in a nested key is one for each agent, and not for each step.
-    outermost = (each for each in flags if each.field.key[:-1] in ((), ("next",)))
-    if any(math.prod(each.row_shape) > 1 for each in outermost):
-        return []
-    return [column for column in flags if column.field.key != ("done",)]
-
-
-def marks(schema: Schema, read: Read, readers: Sequence[EpisodeReader], cuts: Cuts) -> list[Patch]:
-    """The changes that show `cuts` to `readers`, and to any that reads the usual flags."""
-    scalars = {
-        key: column
-        for key, column in schema.by_key.items()
-        if column.kind is None and math.prod(column.row_shape) == 1
-    }
-    rows, usual = cuts.rows[cuts.after].reshape(-1), end_flags(schema.columns)
-    done = [column for column in usual if column.field.key[-1] == "done"]
-    ends = done or [*usual, *(scalars[k] for k in [("done",), ("terminated",)] if k in scalars)]
-    unfinished = _unset(read, rows, ends, np.all if done else np.any) if usual else rows[:0]
-    # "done" comes last: after a kill between two patches, the next resume goes by it.
-    patches = [_ones(column, unfinished) for column in sorted(usual, key=done.__contains__)]
-    # By column of ids, whether every id must be new to the next run, and not only the last.
-    id_columns: dict[Column, bool] = {}
-    for reader in readers:
-        ids = next((scalars[key] for key in reader.id_keys if key in scalars), None)
-        if ids is not None:
-            id_columns[ids] = id_columns.get(ids, False) or reader.is_fragmented
-        reader.read_truncation_too(schema.by_key)
-        flags = [scalars[key] for key in reader.flag_keys if key in scalars]
-        if flags and not any(column in usual for column in flags):
-            own = [column for column in flags if column.field.key[-1] != "terminated"]
-            unfinished = _unset(read, rows, flags, np.any)
-            if len(unfinished) and not own and not (ids and reader.prefers_ids):
-                raise _only_terminated_error(flags[0].field.key)
-            patches += [_ones(column, unfinished) for column in own]
-    for column, is_fragmented in id_columns.items():
-        old = read(cuts.rows.reshape(-1), [column])[0].reshape(cuts.rows.shape)
-        relabel = _with_all_ids_spare if is_fragmented else _with_new_ids_before_cuts
-        is_changed = (new := relabel(old, column, cuts.after)) != old
-        values = new[is_changed].reshape(-1, *column.row_shape)
-        patches.append(Patch(column, cuts.rows[is_changed], values))
-    return patches
-
-
-def _unset(read: Read, rows: np.ndarray, flags: list[Column], combine: Callable) -> np.ndarray:
-    are_set = [values.reshape(len(rows), -1).all(axis=1) for values in read(rows, flags)]
-    return rows[~combine(are_set, axis=0)]
-
-
-def _ones(column: Column, rows: np.ndarray) -> Patch:
-    return Patch(column, rows, np.ones((len(rows), *column.row_shape), column.dtype))
-
-
-def _only_terminated_error(key: Key) -> SchemaError:
-    return SchemaError(
-        f"An episode was cut off, but the sampler ends episodes only at {show_key(key)}, which "
-        'would tell a loss that no reward follows. No row was changed. Store a "done" flag '
-        "beside it, or trajectory ids. If the environments go on from where they were, pass "
-        "truncate=False."
-    )
-
-
-def _spare_ids(column: Column) -> range:
-    """The ids of its dtype that a collector is least likely to use, the least likely first."""
-    dtype = column.dtype
-    if dtype.name != column.field.dtype or dtype.kind not in "iuf":
-        raise SchemaError(
-            f"{show_key(column.field.key)} holds trajectory ids of {column.field.dtype}, so a cut "
-            "episode cannot get a new one. No row was changed. Store ids as int64, or pass "
-            "truncate=False."
-        )
-    if dtype.kind == "f":
-        return range(-(2 ** min(np.finfo(dtype).nmant, 30)), _PADDING_ID)
-    limits = np.iinfo(dtype)
-    if limits.max >= _SPARE_IDS.stop:
-        return _SPARE_IDS
-    return range(limits.min, _PADDING_ID) if limits.min else range(limits.max, 0, -1)
-
-
-def _with_all_ids_spare(ids: np.ndarray, column: Column, after: np.ndarray) -> np.ndarray:
-    """A fragmented sampler joins equal ids wherever they lie, so none may recur after a cut."""
-    stop = after[-1] + 1
-    places = np.unique(ids[:stop], return_inverse=True)[1].reshape(stop, -1)
-    places = places + after.searchsorted(np.arange(stop))[:, None] * ids.size
-    distinct, places = np.unique(places, return_inverse=True)
-    spare = _spare_ids(column)[: len(distinct)]
-    if len(spare) < len(distinct):
-        raise SchemaError(
-            f"{show_key(column.field.key)} has {len(distinct):,} trajectory ids, but "
-            f"{column.field.dtype} has only {len(spare):,} that the next run would not use "
-            "at once. No row was changed. Store ids as int64, or pass truncate=False."
-        )
-    return np.concatenate([np.array(spare, ids.dtype)[places.reshape(stop, -1)], ids[stop:]])
-
-
-def _with_new_ids_before_cuts(ids: np.ndarray, column: Column, after: np.ndarray) -> np.ndarray:
-    """Other samplers join equal ids only in neighbouring steps."""
-    spare, used, new = _spare_ids(column), set(np.unique(ids).tolist()), ids.copy()
-    unused: Iterator[int] = (each for each in spare if each not in used)
-    for previous, cut in itertools.pairwise([-1, *after.tolist()]):
-        stretch, is_last = ids[previous + 1 : cut + 1], cut == len(ids) - 1
-        lengths = np.logical_and.accumulate(stretch[::-1] == ids[cut]).sum(axis=0)
-        for lane, (old, length) in enumerate(zip(ids[cut].tolist(), lengths.tolist(), strict=True)):
-            if is_last:  # The next run's first id is still unknown.
-                may_recur = old != _PADDING_ID and not (spare is _SPARE_IDS and old in spare)
-            else:
-                may_recur = old == ids[cut + 1, lane]
-            if may_recur:
-                start = cut + 1 - length
-                # Where every id is taken, it is enough to differ from the neighbours.
-                neighbours = (old, new[start - 1, lane])
-                different = (each for each in spare if each not in neighbours)
-                new[start : cut + 1, lane] = next(itertools.chain(unused, different))
-    return new

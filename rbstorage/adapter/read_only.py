@@ -11,10 +11,10 @@ from torchrl.data import ImmutableDatasetWriter
 
 from rbstorage.adapter.compat import buffers, samplers
 from rbstorage.adapter.compat.storage_attrs import FinishedStoreBacked
-from rbstorage.adapter.episodes import Cuts, marks
 from rbstorage.adapter.indexing import as_coordinates
 from rbstorage.adapter.tree.checks import unsound_container
 from rbstorage.adapter.view import RowReader, StoreHandle
+from rbstorage.boundaries import Cuts, marks
 from rbstorage.errors import CorruptStoreError
 from rbstorage.format.schema import show_key
 from rbstorage.snapshot import Stats

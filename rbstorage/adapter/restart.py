@@ -12,10 +12,11 @@ import numpy as np
 
 from rbstorage.adapter.compat import buffers, restore, samplers, writers
 from rbstorage.adapter.compat.restore import ResumedRows, SavedSteps
-from rbstorage.adapter.episodes import end_cut_episodes, end_flags, readers_of
+from rbstorage.adapter.episodes import end_cut_episodes, readers_of
 from rbstorage.adapter.stock import stock_numbers
 from rbstorage.adapter.storage import SafeMemmapStorage
 from rbstorage.adapter.tree import check_containers
+from rbstorage.boundaries import end_flags
 from rbstorage.errors import CorruptStoreError, fault_of, printable, warn
 from rbstorage.format.durability.checksums import (
     CHECKSUM,

@@ -9,7 +9,6 @@ import math
 import multiprocessing.context
 import multiprocessing.util
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, TypeVar
@@ -475,11 +474,15 @@ class SafeMemmapStorage(StoreBacked):
         elif self.initialized:
             state["_files"] = self._store.save_to_memory()
             state["_revision"] = self._store.revision
-            state["_options"] = replace(self._options, scratch_dir=None, auto_cleanup=True)
+            state["_options"] = self._options.for_copy().arguments()
+        else:
+            state["_options"] = self._options.arguments()
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         store, contents, revision = (state.pop(n, None) for n in ("_store", "_files", "_revision"))
+        if isinstance(state["_options"], dict):
+            state["_options"] = parse_options(**state["_options"])
         self.__dict__.update(state, _classes=unpickle_classes(state.get("_classes", {})))
         self._use_store(store or Store.create(self._options))
         if contents is not None:

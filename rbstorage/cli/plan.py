@@ -13,10 +13,9 @@ from rbstorage.cli import output, values
 from rbstorage.cli.output import BAD_NEWS, FINE, UsageError
 from rbstorage.format.backends import BACKENDS
 from rbstorage.options import COMPRESSIONS, Options, parse_options
-from rbstorage.planner.machine import find_place
 from rbstorage.planner.profile import Observation, Profile, from_shapes
 from rbstorage.planner.result import show
-from rbstorage.planner.sizing import make_plan
+from rbstorage.planner.sizing import find_place, make_plan
 from rbstorage.system import paths
 from rbstorage.units import parse_shape
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rbstorage.adapter.episodes import end_flags
+from rbstorage.boundaries import end_flags
 from rbstorage.convert.source import ConvertError, Source, Values
 from rbstorage.convert.trajectory_ids import NewIds, Stretch, id_groups, new_ids
 from rbstorage.format.manifest import Column

@@ -9,20 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rbstorage.boundaries import USUAL_ID_KEYS
 from rbstorage.convert.source import ConvertError, Source
 from rbstorage.format.schema import CARRIERS, JSON, Field, Key, show_key
-
-# Those of torchrl's collectors, samplers, data sets and `TrajCounter`, LeRobot's, and their like.
-USUAL_ID_KEYS: tuple[Key, ...] = (
-    ("collector", "traj_ids"),
-    ("episode",),
-    ("traj_ids",),
-    ("traj_count",),
-    ("episode_index",),
-    ("episode_id",),
-    ("traj_id",),
-    ("trajectory_id",),
-)
 
 
 class Stretch(NamedTuple):

@@ -60,16 +60,11 @@ def _array(
     }
 
 
-def _dtype_attributes(dtype: str) -> dict[str, str]:
-    """Readers of version 1 look for "dtype". Where that is "bool", xarray would cast the array."""
-    return {"value_dtype": dtype} | ({} if dtype == "bool" else {"dtype": dtype})
-
-
 def _describe(column: Column) -> dict[str, Any]:
     field, layout = column.field, column.layout
     description = {
         "key": list(field.key),
-        **_dtype_attributes(field.dtype),
+        "value_dtype": field.dtype,
         "shape": list(field.shape),
     }
     if layout is not None and column.kind is not None:
@@ -91,7 +86,7 @@ def group_files(manifest: Manifest, tally: Tally) -> dict[str, bytes]:
                 CARRIERS[kind.dtype],
                 (kind.chunk_planes, kind.slots),
                 [f"{name}_{axis}" for axis in ("plane", "y", "x")],
-                {**_dtype_attributes(kind.dtype), "slots": kind.slots, "slot_bits": SLOT_BITS},
+                {"value_dtype": kind.dtype, "slots": kind.slots, "slot_bits": SLOT_BITS},
                 zstd=kind.chunk_zstd,
             )
     for column in (column for column in manifest.columns if column.row_bytes):

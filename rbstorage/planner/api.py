@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from rbstorage.options import parse_options
-from rbstorage.planner.machine import find_place
 from rbstorage.planner.profile import Observation, from_shapes
 from rbstorage.planner.result import Plan
-from rbstorage.planner.sizing import make_plan
+from rbstorage.planner.sizing import find_place, make_plan
 from rbstorage.system.paths import StrPath
 from rbstorage.units import parse_count, parse_size
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from rbstorage.boundaries import COLLECTOR_IDS, END_FLAGS
 from rbstorage.format.manifest import Column, Manifest
 from rbstorage.format.schema import Batch, Field, Key, is_next, is_next_of, show_key, show_keys
 from rbstorage.geometry import (
@@ -17,8 +18,7 @@ from rbstorage.geometry import (
 from rbstorage.options import Options
 
 _USUAL_DEPTH, _LONGEST_STACKED_SIDE = 4, 128
-_FLAGS = ("done", "terminated", "truncated")
-_TAKEN_NAMES = (*_FLAGS, "next", "action", "reward", "collector", "index")
+_TAKEN_NAMES = (*END_FLAGS, "next", "action", "reward", "collector", "index")
 _ASSUMED_JSON_BYTES = 64
 
 # The frames in a stack, or how to guess them: only where a shape leaves no doubt, or always.
@@ -190,10 +190,10 @@ def from_shapes(
     if options.ndim > 1:
         raise ValueError("A shape says nothing of the environments, so it needs ndim=1.")
     named = _named(observations)
-    observed = named | {(flag,): ("bool", (1,)) for flag in _FLAGS}
+    observed = named | {(flag,): ("bool", (1,)) for flag in END_FLAGS}
     row = observed | {("next", *key): leaf for key, leaf in observed.items()}
     row["next", "reward"] = ("float32", (1,))
-    row |= {key: ("int64", ()) for key in (("action",), ("collector", "traj_ids"), ("index",))}
+    row |= {key: ("int64", ()) for key in (("action",), COLLECTOR_IDS, ("index",))}
     fields = [
         Field(key, dtype, shape, ("tensordict",) * len(key)) for key, (dtype, shape) in row.items()
     ]

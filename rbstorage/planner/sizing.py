@@ -1,19 +1,27 @@
-"""From a profile and a machine to a plan, by the forecaster of the live storage."""
+"""From a profile and a machine, this one or another, to a plan, by the live storage's forecast."""
 
 import math
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rbstorage.format import files
 from rbstorage.format.manifest import Column
 from rbstorage.format.shards.record import ENTRY
-from rbstorage.options import Options
-from rbstorage.planner.machine import Place
+from rbstorage.options import Options, parse_options
 from rbstorage.planner.profile import KindProfile, Profile, trial_codec
 from rbstorage.planner.result import KeyPlan, Plan
 from rbstorage.space.forecast import Evidence, Need, Rate, forecast
+from rbstorage.space.room import Room
 from rbstorage.space.sharing import WORTHWHILE_SHARE
 from rbstorage.space.verdict import ADDRESS_LIMIT, Machine, round_steps
+from rbstorage.system import disk, io, memory, mmap, paths
+from rbstorage.system.directory import Directory
+from rbstorage.system.disk import Disk
+from rbstorage.system.memory import Memory
+from rbstorage.system.mmap import PAGE_BYTES
+from rbstorage.system.ranks import current_rank
 from rbstorage.units import format_size
 
 _USUAL_BATCH_ROWS = 1000
@@ -24,6 +32,8 @@ _LIVE_EXCESS = 1.005
 # A volume that states no size is probed as larger than any real one.
 _LARGEST_REAL_DISK_BYTES = 10**18
 _FITS = {"disk": "fits on disk", "ram": "fits only with the RAM fallback", "no": "does not fit"}
+# The directory, which is None for another machine's disk, and that machine.
+Place = tuple[str | None, Machine]
 
 
 @dataclass(frozen=True)
@@ -108,29 +118,13 @@ def _source_code(value: Any) -> str:
 
 def _call(max_size: int, options: Options, others: Mapping[str, Any]) -> str:
     """The constructor call, with the arguments that differ from their defaults."""
-    frames: Any = {key if len(key) > 1 else key[0]: stack for key, stack in options.stacks.items()}
-    limits, rule = options.limits, "all" if options.shares_all else "auto"
-    arguments = {
-        "scratch_dir": (options.scratch_dir and str(options.scratch_dir), None),
-        "ndim": (options.ndim, 1),
-        "existsok": (options.existsok, False),
-        "auto_cleanup": (options.auto_cleanup, options.scratch_dir is None),
-        "backend": (options.backend, "memmap"),
-        "compression": (options.compression, "auto"),
-        "frames": ((frames or rule) if options.find_images else None, "auto"),
-        "disk_budget": (limits.disk_budget, None),
-        "ram_budget": (limits.ram_budget, None),
-        "min_free": (limits.min_free, None),
-        "preflight": (options.preflight, "raise"),
-        "preallocate": (options.preallocate, False),
-        "sync_every": (options.sync_every, 60),
-    }
-    named = [
-        f"{name}={_source_code(value)}"
-        for name, (value, usual) in arguments.items()
-        if value != usual
-    ]
-    named += [f"{name}={_source_code(value)}" for name, value in others.items()]
+    given = options.arguments()
+    usual = parse_options(options.max_size).arguments()
+    usual["auto_cleanup"] = options.scratch_dir is None
+    if options.stacks:
+        given["frames"] = dict(zip(given["frames"], options.stacks.values(), strict=True))
+    changed = {name: value for name, value in given.items() if value != usual[name]}
+    named = [f"{name}={_source_code(value)}" for name, value in {**changed, **others}.items()]
     return f"SafeMemmapStorage({', '.join([_source_code(max_size), *named])})"
 
 
@@ -227,3 +221,30 @@ def make_plan(
         call=_call(size, options, others) if size else None,
         advice=tuple(_advice(sizer, machine, stored_bytes)),
     )
+
+
+def find_place(
+    options: Options, runs: int | None, disk_bytes: int | None, ram_bytes: int | None
+) -> Place:
+    """Sizes that are given stand for an empty disk and idle memory."""
+    rank = current_rank()
+    limits = replace(options.limits, runs=runs or (rank.on_node if rank else 1))
+    if ram_bytes is None and not io.HAS_MEMFD:
+        limits = replace(limits, ram_budget=0)
+    ram = memory.probe_memory() if ram_bytes is None else Memory(ram_bytes, ram_bytes)
+    if disk_bytes is not None:
+        return None, Machine(limits, Disk(disk_bytes, disk_bytes, None, PAGE_BYTES, None), ram)
+
+    directory, held_bytes = options.scratch_dir or disk.temporary_root(), 0
+    nearest = next(path for path in (directory, *directory.parents) if os.path.exists(path))
+    if not os.path.isdir(nearest):
+        raise NotADirectoryError(f"{nearest} is a file, so {directory} cannot hold a store.")
+    if not paths.can_write_in(nearest):
+        raise PermissionError(f"{nearest} cannot be written. Choose another directory.")
+    if options.scratch_dir is not None:
+        own = rank.directory_in(directory) if rank else directory
+        held_bytes = files.occupied_bytes(Directory(own))
+    in_ram = disk.file_system(directory).in_ram
+    # An earlier run's store counts as ours, because the new one resumes or replaces it.
+    machine = Machine(limits, disk.probe_disk(directory), ram, in_ram, Room(held_bytes))
+    return str(directory), replace(machine, spare_addresses=mmap.spare_addresses())

@@ -13,6 +13,7 @@ from torchrl.data import Composite, ReplayBuffer, TensorSpec
 from torchrl.envs import EnvBase
 
 from rbstorage.adapter import Flattener, lead_shape
+from rbstorage.boundaries import COLLECTOR_IDS
 from rbstorage.format.schema import Batch, Field, Leaf
 
 _PIECE_BYTES = 2**25
@@ -21,7 +22,7 @@ _MOST_STEPS_IN_A_PIECE = 50
 _RESET_AT_STEP = 250
 # What a TensorDictReplayBuffer and a collector add to each row.
 _INDEX = Field(("index",), "int64", (), ("tensordict",))
-_TRAJECTORY_IDS = Field(("collector", "traj_ids"), "int64", (), ("tensordict", "tensordict"))
+_TRAJECTORY_IDS = Field(COLLECTOR_IDS, "int64", (), ("tensordict", "tensordict"))
 
 
 @dataclass(frozen=True)

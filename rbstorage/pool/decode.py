@@ -10,8 +10,7 @@ from rbstorage.format.manifest import Column
 from rbstorage.format.planes import Layout
 from rbstorage.format.schema import CARRIERS, show_keys
 from rbstorage.pool.buffers import Recycler
-from rbstorage.pool.kind_reader import KindReader
-from rbstorage.pool.reader import PlaneReader
+from rbstorage.pool.reader import KindReader, PlaneReader
 from rbstorage.system import memory
 from rbstorage.units import format_size
 

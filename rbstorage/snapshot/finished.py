@@ -5,9 +5,12 @@ sizes of the files. A store that was not closed is checked whole, and gives the 
 would keep.
 """
 
+import contextlib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -32,6 +35,10 @@ from rbstorage.system import atomic_dir, paths
 from rbstorage.system.directory import Directory
 
 _OURS = (Contents.BUFFER, Contents.STORAGE, Contents.SNAPSHOT, Contents.SCRATCH_DIR)
+# A save that swaps the directory while it is being opened costs one.
+_ATTEMPTS = 5
+
+T = TypeVar("T")
 
 
 class ChangedError(RuntimeError):
@@ -48,8 +55,18 @@ class Finished:
     state: bytes
 
     @classmethod
-    def find(cls, path: Path) -> "Finished":
-        """`path` is as a user gives it. Raises ChangedError, which is worth another try."""
+    def open(cls, path: Path, hold: Callable[["Finished"], T]) -> T:
+        """Find the store at a user's `path`, and return what `hold` makes of it.
+
+        `hold` opens the files, and raises ChangedError if it came too late. Both then start again.
+        """
+        for _ in range(_ATTEMPTS - 1):
+            with contextlib.suppress(ChangedError):
+                return hold(cls._find(path))
+        return hold(cls._find(path))
+
+    @classmethod
+    def _find(cls, path: Path) -> "Finished":
         before = paths.identity(path)
         try:
             root = _only_store(path)

@@ -35,9 +35,8 @@ from rbstorage.store.lock import StoreLock, closed_error, nested_call_error
 from rbstorage.store.readers import Readers
 from rbstorage.store.recovery import Recovery
 from rbstorage.store.replacement import Replacement, keep_if_done
-from rbstorage.store.rows.indexing import flat_rows
 from rbstorage.store.rows.journal import Journal
-from rbstorage.store.rows.schema import Origin, RowCopy, Rows, Schema, View
+from rbstorage.store.rows.schema import Origin, RowCopy, Rows, Schema, View, flat_rows
 from rbstorage.store.rows.table import Table
 from rbstorage.store.scratch.directory import ScratchDirectory
 from rbstorage.store.scratch.location import Location, Run

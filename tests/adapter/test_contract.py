@@ -27,7 +27,7 @@ from torchrl.data.replay_buffers.checkpointers import FlatStorageCheckpointer
 from torchrl.envs import ToTensorImage
 
 from rbstorage import SafeMemmapStorage
-from rbstorage.pool.kind_reader import KindReader
+from rbstorage.pool.reader import KindReader
 from rbstorage.system import memory
 from tests.oracle import assert_same, assert_same_rows, steps
 

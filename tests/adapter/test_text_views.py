@@ -17,7 +17,7 @@ from torchrl.data import (
 )
 
 from rbstorage import SafeMemmapStorage, SchemaError
-from rbstorage.pool.kind_reader import KindReader
+from rbstorage.pool.reader import KindReader
 
 
 class Step(TensorClass):

@@ -11,7 +11,7 @@ from tensordict import NonTensorStack, TensorDict
 from torchrl.data import TensorDictReplayBuffer
 
 from rbstorage import CorruptStoreError, SafeMemmapStorage
-from rbstorage.cli.drawing import animation, brightness, rows, sheet, text
+from rbstorage.cli.drawing import files, frames, pictures, rows, text
 from tests import oracle
 from tests.cli.conftest import filled
 
@@ -187,7 +187,7 @@ def test_values_that_are_not_finite(cli, tmp_path):
 @pytest.mark.parametrize("far", [[65535], np.linspace(80, 90, 100), [-1.7e308, 1.7e308]])
 def test_far_values_leave_the_scene_its_greys(far):
     scene = np.linspace(1, 2, 100)
-    scale = brightness.fit([scene, np.array(far)], 2, is_colour=False)
+    scale = frames.fit_scale([scene, np.array(far)], 2, is_colour=False)
     pixels = scale.apply(scene.reshape(1, -1, 1)).ravel().astype(int)
     assert (np.diff(pixels) >= 0).all() and np.ptp(pixels) > 120
     assert scale.note.endswith("by rank")
@@ -213,7 +213,7 @@ def test_a_failure_leaves_the_files_as_they_were(cli, tmp_path, monkeypatch, err
 
     filled(tmp_path / "run", 5)
     (tmp_path / "a.gif").write_bytes(b"earlier")
-    monkeypatch.setattr(animation, "_changes", fail)
+    monkeypatch.setattr(pictures, "_changes", fail)
     run = cli("inspect", tmp_path / "run", "--png", tmp_path / "a.png", "--gif", tmp_path / "a.gif")
     assert run.status in (2, 130)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.gif", "run"]
@@ -221,13 +221,13 @@ def test_a_failure_leaves_the_files_as_they_were(cli, tmp_path, monkeypatch, err
 
 
 def test_rows_that_a_run_replaces_meanwhile_are_not_animated(cli, tmp_path, monkeypatch):
-    rb, write = filled(tmp_path / "run", 10, 12), animation.write
+    rb, write = filled(tmp_path / "run", 10, 12), pictures.write_animation
 
     def write_while_the_run_goes_on(*arguments):
         rb.extend(oracle.steps(10, 13))
         write(*arguments)
 
-    monkeypatch.setattr(animation, "write", write_while_the_run_goes_on)
+    monkeypatch.setattr(files, "write_animation", write_while_the_run_goes_on)
     options = ("inspect", tmp_path / "run", "--gif", tmp_path / "a.gif", "--rows")
     cli(*options, "0-2").assert_refused("replaced row 0")
     assert cli(*options, "4-6").status == 0
@@ -240,7 +240,7 @@ def test_damage_in_a_store_that_is_being_written_is_still_named(cli, tmp_path, m
         rb.extend(oracle.steps(10, 11))
         raise CorruptStoreError("A frame is wrong.")
 
-    monkeypatch.setattr(sheet, "write", fail_while_the_run_goes_on)
+    monkeypatch.setattr(files, "write_sheet", fail_while_the_run_goes_on)
     run = cli("inspect", tmp_path / "run", "--png", tmp_path / "a.png")
     run.assert_refused("A frame is wrong. The run in")
 

@@ -6,8 +6,8 @@ from torchrl.data import SliceSampler, TensorDictReplayBuffer
 
 import rbstorage
 from rbstorage import SafeMemmapStorage
+from rbstorage.boundaries import USUAL_ID_KEYS
 from rbstorage.convert import source
-from rbstorage.convert.trajectory_ids import USUAL_ID_KEYS
 from rbstorage.snapshot import Finished
 from tests import oracle
 from tests.convert.formats import (

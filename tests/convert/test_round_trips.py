@@ -191,7 +191,9 @@ def test_a_checkpoint_shares_frames_as_its_source_did(cli, tmp_path, frames):
     rows["state"] = torch.rand(60, 2, 32)
     checkpoint(tmp_path / "a", rows, frames=frames)
     convert(cli, tmp_path / "a", tmp_path / "b")
-    before, after = (Finished.find(tmp_path / name).snapshot.manifest for name in "ab")
+    before, after = (
+        Finished.open(tmp_path / name, lambda found: found.snapshot.manifest) for name in "ab"
+    )
     assert [each.layout for each in after.columns] == [each.layout for each in before.columns]
     assert sum(each.planes for each in after.shards) == sum(each.planes for each in before.shards)
     assert cli("verify", tmp_path / "b").status == 0

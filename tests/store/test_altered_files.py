@@ -14,7 +14,7 @@ import rbstorage
 from rbstorage import CorruptStoreError, StorageWarning
 from rbstorage.adapter.compat.buffers import index_column
 from rbstorage.format.placement import DISK, RAM
-from rbstorage.pool.kind_reader import KindReader
+from rbstorage.pool.reader import KindReader
 from rbstorage.snapshot import Snapshot
 from rbstorage.store import ReadOnlyStore
 from rbstorage.store.read_only import column_checks

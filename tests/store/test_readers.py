@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import rbstorage
-from rbstorage.pool.kind_reader import KindReader
+from rbstorage.pool.reader import KindReader
 from rbstorage.store import readers
 from tests.buffers import ON_DISK, assert_holds, buffer, exit_code, fork, ring, shard_files, write
 from tests.oracle import assert_same, steps

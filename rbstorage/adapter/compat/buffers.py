@@ -14,6 +14,7 @@ from torchrl.data import (
     TensorDictMaxValueWriter,
 )
 
+from rbstorage.boundaries import NEXT_DONE, SAMPLER_ID_KEYS
 from rbstorage.errors import damage_error
 from rbstorage.format.manifest import Column
 from rbstorage.format.paths import BUFFER_METADATA
@@ -69,22 +70,21 @@ def has_ranking_writer(storage: Any) -> bool:
 
 
 class EpisodeReader:
-    """A sampler, sample unit, transform or buffer whose samples depend on where episodes end."""
+    """A sampler, sample unit, transform or buffer of torchrl's, as a `ReadsEpisodes`."""
 
     def __init__(self, part: Any, flag_attribute: str) -> None:
         self._part, self._flag_attribute = part, flag_attribute
         self.name, is_sampler = type(part).__name__, isinstance(part, SliceSampler)
         self.id_keys = (
-            episode_keys(part)[0] if is_sampler else _as_tuples([getattr(part, "traj_key", None)])
+            episode_keys(part)[0] if is_sampler else as_keys([getattr(part, "traj_key", None)])
         )
-        # Whether it leaves the flags alone if the rows have ids.
         self.prefers_ids = is_sampler and bool(part._fetch_traj)
         self.is_fragmented = bool(getattr(part, "fragmented", False))
 
     @property
     def flag_keys(self) -> list[Key]:
         keys = getattr(self._part, "end_keys", None)
-        return _as_tuples(keys or [getattr(self._part, self._flag_attribute, ("next", "done"))])
+        return as_keys(keys or [getattr(self._part, self._flag_attribute, NEXT_DONE)])
 
     def read_truncation_too(self, stored: Container[Key]) -> None:
         """If it reads only "terminated", which no cut may set, have it read a flag beside it."""
@@ -115,15 +115,15 @@ def episode_readers(rb: Any) -> list[EpisodeReader]:
 
 def episode_keys(sampler: Any) -> tuple[list[Key], list[Key]]:
     """The keys of trajectory ids, of which the first that is present counts, and of end flags."""
-    ids: list[Any] = [("collector", "traj_ids"), "episode"]
-    flags: list[Any] = [("next", "done")]
+    ids: list[Any] = [*SAMPLER_ID_KEYS]
+    flags: list[Any] = [NEXT_DONE]
     if isinstance(sampler, SliceSampler):
         ids = ids if sampler.traj_key is None else [sampler.traj_key]
         flags = getattr(sampler, "end_keys", None) or [sampler.end_key]
-    return _as_tuples(ids), _as_tuples(flags)
+    return as_keys(ids), as_keys(flags)
 
 
-def _as_tuples(keys: list[Any]) -> list[Key]:
+def as_keys(keys: list[Any]) -> list[Key]:
     return [(key,) if isinstance(key, str) else tuple(key) for key in keys if key is not None]
 
 

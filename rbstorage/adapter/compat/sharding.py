@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torchrl.data import PrioritizedSampler, RayReplayBuffer, SliceSampler, TensorDictReplayBuffer
 
+from rbstorage.adapter.compat.buffers import as_keys, episode_keys
+from rbstorage.boundaries import SAMPLER_ID_KEYS
 from rbstorage.format.schema import Key
 
 WEIGHT_KEY = "priority_weight"
@@ -92,12 +94,8 @@ def boundary_keys(sampler: Any) -> BoundaryKeys | None:
         return None
     ids = [sampler.traj_key] if sampler._fetch_traj else []
     if getattr(sampler, "_traj_key_auto", False):
-        ids = [("collector", "traj_ids"), "episode"]
-    flags = getattr(sampler, "end_keys", None) or [sampler.end_key]
-    id_keys, flag_keys = (
-        [(key,) if isinstance(key, str) else tuple(key) for key in keys if key is not None]
-        for keys in (ids, flags)
-    )
+        ids = [*SAMPLER_ID_KEYS]
+    id_keys, flag_keys = as_keys(ids), episode_keys(sampler)[1]
     return BoundaryKeys(id_keys, flag_keys, getattr(sampler, "fragmented", False))
 
 

@@ -51,10 +51,6 @@ from rbstorage.format.schema import (
 _NUMBERS = (bool, int, float, complex, np.ndarray, np.number, np.bool_)
 
 
-class _UnevenItems(SchemaError, RuntimeError):
-    """The stock storage raises a RuntimeError for these, which callers may catch."""
-
-
 class Flattener:
     """Flattens data whose first axes are `lead`. A patch may also broadcast to them."""
 
@@ -298,8 +294,8 @@ def _stack(members: list[Batch], axis: int) -> Batch:
         for key, (field, _) in member.items():
             first = fields.setdefault(key, field)
             if (first.dtype, first.shape) != (field.dtype, field.shape):
-                raise _UnevenItems(
-                    f"Stacking the elements of the list resulted in an error: {show_key(key)} is "
+                raise SchemaError(
+                    f"The items of the list cannot be stacked: {show_key(key)} is "
                     f"{first.dtype} of shape {first.shape} in one and {field.dtype} of shape "
                     f"{field.shape} in another. Nothing was written. Give them all one shape."
                 )

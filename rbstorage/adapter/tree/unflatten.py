@@ -1,16 +1,17 @@
 """From arrays, one for each column, back to the structure that was written."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from tensordict import NonTensorData, NonTensorStack
 
 from rbstorage.adapter.indexing import Shape
 from rbstorage.adapter.tree.classes import GivenClasses
 from rbstorage.adapter.tree.containers import INT_KEY, Container
+from rbstorage.adapter.tree.json_values import decode_value
 from rbstorage.adapter.tree.tensors import is_numpy_dtype, to_tensor
-from rbstorage.adapter.tree.texts import decode_values
 from rbstorage.format.manifest import Column
 from rbstorage.format.schema import JSON, Key
 from rbstorage.store import Schema
@@ -68,7 +69,7 @@ class Unflattener:
             if len(lead) != 1:
                 array = array.reshape(lead + field.shape)
             if field.dtype == JSON:
-                leaves[number] = decode_values(array, self.parents[number])
+                leaves[number] = _decode_texts(array, self.parents[number])
             else:
                 leaves[number] = to_tensor(array, field.dtype)
         return leaves
@@ -104,3 +105,38 @@ def _build(
         else:
             items[name] = _build(child, leaves, lead, own_axes, is_view)
     return node.container.make(items, lead, own_axes, is_view and node.has_text)
+
+
+def _nest(value: Any, shape: Shape) -> Any:
+    if not shape or not isinstance(value, list) or len(value) != shape[0]:
+        return NonTensorData(data=value, batch_size=shape, device="cpu")
+    return NonTensorStack(*(_nest(item, shape[1:]) for item in value))
+
+
+def _stack(texts: Any, make: Callable[[bytes], Any]) -> Any:
+    if not isinstance(texts, np.ndarray):
+        return make(texts)
+    return (
+        NonTensorStack(*(_stack(each, make) for each in texts))
+        if texts.ndim
+        else make(texts.item())
+    )
+
+
+def _decode_texts(texts: np.ndarray, parent: Container | None) -> Any:
+    """`texts` as the non-tensor data that `parent` would hold."""
+    extra = parent.extra_shape if parent else ()
+    if not texts.size:
+        return NonTensorData(data=None, batch_size=(*texts.shape, *extra), device="cpu")
+    first = texts.flat[0]
+    is_uniform = not extra and len(set(texts.flat)) == 1
+    if parent is None or not parent.is_collection:
+        if not texts.ndim or (is_uniform and not first):
+            return decode_value(first)
+    elif is_uniform and parent.is_tensorclass:
+        return NonTensorData(data=decode_value(first), batch_size=texts.shape, device="cpu")
+
+    def make(text: bytes) -> Any:
+        return _nest(decode_value(text), extra)
+
+    return _stack(texts, make)

@@ -6,10 +6,9 @@ from typing import NamedTuple
 from PIL import Image, ImageDraw
 
 from rbstorage.cli.drawing import keys, text
-from rbstorage.cli.drawing.captions import caption
 from rbstorage.cli.drawing.frames import Frames
 from rbstorage.cli.drawing.rows import Reader, check_on_disk
-from rbstorage.cli.drawing.text import LINE_HEIGHT
+from rbstorage.cli.drawing.text import LINE_HEIGHT, caption
 from rbstorage.cli.output import UsageError
 from rbstorage.format.schema import without_next
 from rbstorage.snapshot import Snapshot

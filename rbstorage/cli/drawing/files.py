@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from rbstorage.cli.drawing import animation, rows, sheet
+from rbstorage.cli.drawing import rows
+from rbstorage.cli.drawing.pictures import write_animation, write_sheet
 from rbstorage.cli.output import UsageError
 from rbstorage.errors import CorruptStoreError, fault_of
 from rbstorage.snapshot import Snapshot, open_live, read_live
@@ -55,12 +56,12 @@ def draw(
         # Neither file appears until both are drawn.
         with contextlib.ExitStack() as stack:
             if png:
-                sheet.write(snapshot, on_sheet, keys, stack.enter_context(_replacing("--png", png)))
+                write_sheet(snapshot, on_sheet, keys, stack.enter_context(_replacing("--png", png)))
                 lines.append(f"Drew {png}")
             if gif:
                 file = stack.enter_context(_replacing("--gif", gif))
                 try:
-                    animation.write(snapshot, animated, keys, file)
+                    write_animation(snapshot, animated, keys, file)
                 finally:
                     # A replaced row may also have looked like damage.
                     rows.check_not_replaced(snapshot, open_live(root), animated[0])

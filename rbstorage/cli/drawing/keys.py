@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from rbstorage.boundaries import END_FLAGS
 from rbstorage.cli import values
 from rbstorage.cli.output import UsageError
 from rbstorage.cli.values import dotted
@@ -10,7 +11,6 @@ from rbstorage.format.planes import Layout
 from rbstorage.format.schema import JSON, is_next, show_key
 from rbstorage.geometry import find_layout
 
-END_FLAGS = ("done", "terminated", "truncated")
 _MOST_UNASKED = 6
 
 

@@ -13,17 +13,14 @@ from rbstorage.format.manifest import Column
 from rbstorage.format.schema import Key
 from rbstorage.geometry import find_layout
 from rbstorage.options import FrameStack
-from rbstorage.snapshot import ChangedError, Finished, Folder, check_still_finished, verify
-
-# A save that swaps the directory while it is being opened costs one.
-_ATTEMPTS = 5
+from rbstorage.snapshot import Finished, Folder, check_still_finished, verify
 
 
 class StoreSource(Source):
     def __init__(self, path: Path) -> None:
         with warnings.catch_warnings(record=True) as losses:
             warnings.simplefilter("always", StorageWarning)
-            self._finished = finished = self._open(path)
+            self._finished = finished = Finished.open(path, self._hold)
         self._snapshot, self._order = finished.snapshot, finished.steps_oldest_first
         manifest = self._snapshot.manifest
         self._columns = {column.field.key: column for column in manifest.columns}
@@ -40,14 +37,7 @@ class StoreSource(Source):
         self.before_gaps = finished.before_gaps
         self.notes = [str(each.message) for each in losses if each.category is StorageWarning]
 
-    def _open(self, path: Path) -> Finished:
-        for _ in range(_ATTEMPTS - 1):
-            with contextlib.suppress(ChangedError):
-                return self._find_and_hold(path)
-        return self._find_and_hold(path)
-
-    def _find_and_hold(self, path: Path) -> Finished:
-        finished = Finished.find(path)
+    def _hold(self, finished: Finished) -> Finished:
         files, names = finished.snapshot.source, [item.name for item in finished.snapshot.on_disk]
         self._is_held = isinstance(files, Folder) and files.hold(names)
         check_still_finished(finished.root, finished.state)

@@ -7,7 +7,7 @@ the same way: the write does not follow the one that the shard's newest row came
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ import torch
 from rbstorage.adapter.compat import sharding
 from rbstorage.adapter.tree import to_array, to_tensor
 from rbstorage.adapter.tree.tensors import cast, dtype_name
+from rbstorage.boundaries import set_end_flags, with_companions
 from rbstorage.distributed.streams.ids import UniqueIds, apart_from_neighbours
 from rbstorage.distributed.streams.log import LoggedWrite
 from rbstorage.distributed.streams.stream import Token
@@ -23,7 +24,6 @@ from rbstorage.format.manifest import Column
 from rbstorage.format.schema import Key, show_keys
 from rbstorage.store import Store
 
-_NEXT_DONE, _NEXT_TRUNCATED = ("next", "done"), ("next", "truncated")
 _UNKNOWN_STREAM = b""
 
 
@@ -167,11 +167,11 @@ class SeamMarker:
         self, rows: IncomingRows, named: list[Key], seams: np.ndarray
     ) -> Iterator[bool]:
         """Set end flags on the rows before the seams, where their episodes have not ended."""
-        store, keys = self._store, _with_companions(named)
+        store, keys = self._store, with_companions(named)
         if seams[1:].any():
             flags = {key: rows.get(key).copy() for key in keys if rows.has(key)}
             is_cut = np.append(seams[1:], False)[:, None] & np.ones(rows.width, bool)
-            for key in _set_end_flags(flags, named, is_cut):
+            for key in set_end_flags(flags, named, is_cut):
                 rows.set(key, flags[key])
         before: dict[Column, np.ndarray] = {}
         if seams[0]:
@@ -179,7 +179,7 @@ class SeamMarker:
             columns = {key: column for key in keys if (column := self._column(key))}
             stored = dict(zip(columns, store.read(last_rows, list(columns.values())), strict=True))
             flags = {key: each.reshape(rows.width, -1).copy() for key, each in stored.items()}
-            changed = _set_end_flags(flags, named, np.ones(rows.width, bool))
+            changed = set_end_flags(flags, named, np.ones(rows.width, bool))
             if before := {columns[key]: stored[key] for key in changed}:
                 after = {columns[key]: flags[key].reshape(stored[key].shape) for key in changed}
                 store.patch_durably(last_rows, after)
@@ -189,38 +189,3 @@ class SeamMarker:
         finally:
             if before and store.rows_written == rows_written:
                 store.patch_durably(last_rows, before)
-
-
-def _with_companions(keys: list[Key]) -> list[Key]:
-    """Add the flags that go with `keys`. A "done" without "truncated" would read as terminal."""
-    others = [(*key[:-1], "truncated") for key in keys if key[-1] == "done"]
-    return list(dict.fromkeys(keys + others + [_NEXT_DONE] * (_NEXT_TRUNCATED in keys)))
-
-
-def _set_end_flags(
-    flags: Mapping[Key, np.ndarray], named: list[Key], is_cut: np.ndarray
-) -> list[Key]:
-    """End the episodes at the rows of `is_cut`, in `flags`. Return the keys that have changed.
-
-    "terminated" is never set: it would tell a loss that no reward follows the row.
-    """
-    present = [key for key in named if key in flags]
-    for key in present:
-        is_cut = is_cut & ~flags[key].all(-1)
-    if not is_cut.any():
-        return []
-    usable = [key for key in present if key[-1] != "terminated"]
-    if not usable:
-        raise ValueError(
-            "These rows do not continue the unfinished episode before them in their shard, as "
-            "when several workers write to it, or after a resume. A slice would join the two, "
-            f"since the sampler finds the ends of episodes by {show_keys(named)}, and the rows "
-            'have no such flag that may be set: "terminated" would say that no reward follows. '
-            'Nothing was written to this shard. Give the sampler a traj_key, or end_key=("next", '
-            '"done"), and the rows that key.'
-        )
-    mildest = min(usable, key=lambda key: (key[-1] != "truncated", key[-1] != "done"))
-    changed = [key for key in _with_companions([mildest]) if key in flags]
-    for key in changed:
-        flags[key][is_cut] = 1
-    return changed

@@ -11,7 +11,7 @@ a kill or a power cut, and the next one keeps the same rows:
 """
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -29,7 +29,6 @@ from rbstorage.pool import NoRoom, Pool
 from rbstorage.snapshot import Left, Snapshot, Survivors, has_checksums
 from rbstorage.store.capacity.manager import SpaceManager
 from rbstorage.store.catalog import Catalog
-from rbstorage.store.lifecycle.repacking import batches_of_moves
 from rbstorage.store.rows.allocation import ColumnAllocator, map_rows
 from rbstorage.store.rows.assigning import set_rows, zero_rows
 from rbstorage.store.rows.table import Table
@@ -41,6 +40,7 @@ from rbstorage.units import format_size
 _MOST_BATCH_BYTES = 2**25
 # Without room for a redo record, a kill costs one batch, so there are at least this many.
 _FEWEST_UNRECORDED_BATCHES = 256
+_FREE = -1
 
 
 class Resumer:
@@ -229,3 +229,28 @@ class Resumer:
                     values[place.number].T[...] = rows // manifest.width
                 self._table.replace_durably(rows, values)
                 advance(batch_steps)
+
+
+def batches_of_moves(
+    steps: np.ndarray, ring_steps: int, batch_steps: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield the targets and sources of each batch that moves `steps` to the start of the ring.
+
+    A batch puts up to `batch_steps` in their final places, and the steps that were there into the
+    places that this frees. So between two batches every kept step is whole somewhere in the ring,
+    and a later `resume` can start again from there.
+    """
+    # Where the step is now that belongs in each place, and the reverse.
+    place_of, belongs_in = steps.copy(), np.full(ring_steps, _FREE)
+    belongs_in[steps] = np.arange(len(steps))
+    for start in range(0, len(steps), batch_steps):
+        stop = min(start + batch_steps, len(steps))
+        targets, sources = np.arange(start, stop), place_of[start:stop]
+        in_the_way = targets[belongs_in[targets] >= stop]
+        freed = sources[sources >= stop]
+        belongs_in[freed], refilled = _FREE, freed[: len(in_the_way)]
+        belongs_in[refilled] = belongs_in[in_the_way]
+        place_of[belongs_in[refilled]] = refilled
+        targets, sources = np.append(targets, refilled), np.append(sources, in_the_way)
+        if (moves := targets != sources).any():
+            yield targets[moves], sources[moves]

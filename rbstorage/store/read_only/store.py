@@ -4,7 +4,7 @@ Its ring is exactly as long as the rows that there are. They keep the numbers th
 run, unless some were lost: then they lie as `resume` would put them.
 
 The first time that a process reads some keys of a row, it checks their stored values and ids
-(`column_checks.py`), and the planes that the ids stand for (`pool/checked_reader.py`).
+(`column_checks.py`), and the planes that the ids stand for (`CheckedKindReader`).
 """
 
 import functools
@@ -22,18 +22,14 @@ from rbstorage.format.durability.checksums import NUMBER, steps_before_gaps
 from rbstorage.format.manifest import Column, Manifest
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.pool import CheckedKindReader, PlaneReader, RowDecoder
-from rbstorage.snapshot import ChangedError, Finished, Stats, has_checksums, stats_of
+from rbstorage.snapshot import Finished, Stats, has_checksums, stats_of
 from rbstorage.store.read_only.column_checks import ColumnChecks
 from rbstorage.store.read_only.files import MappedFiles
-from rbstorage.store.rows.indexing import flat_rows
-from rbstorage.store.rows.schema import Origin, Patch, RowCopy, Rows, Schema, View
+from rbstorage.store.rows.schema import Origin, Patch, RowCopy, Rows, Schema, View, flat_rows
 from rbstorage.store.write import Write
 from rbstorage.system import memory, process
 from rbstorage.system.directory import Directory
 from rbstorage.units import format_size
-
-# A save that swaps the directory while it is being opened costs one.
-_ATTEMPTS = 5
 
 T = TypeVar("T")
 # Finds the column that holds the place of each row's time step in the ring, if there is one.
@@ -107,12 +103,7 @@ class ReadOnlyStore:
 
     @classmethod
     def open(cls, path: Path, find_place: FindPlace) -> "ReadOnlyStore":
-        for _ in range(_ATTEMPTS - 1):
-            try:
-                return cls(_metadata_of(Finished.find(path), find_place))
-            except ChangedError:
-                continue
-        return cls(_metadata_of(Finished.find(path), find_place))
+        return Finished.open(path, lambda found: cls(_metadata_of(found, find_place)))
 
     def _stored(self, column: Column) -> np.ndarray:
         data = self._files.mapped[column.name][: column.rows * column.row_bytes]

@@ -36,10 +36,9 @@ from rbstorage.store.rows.assigning import (
 )
 from rbstorage.store.rows.checksums import Checksums
 from rbstorage.store.rows.hidden import BY_PATCH, PARTLY, HiddenRows
-from rbstorage.store.rows.indexing import in_bounds
 from rbstorage.store.rows.journal import Journal
 from rbstorage.store.rows.notices import Notices, warn_of_ram
-from rbstorage.store.rows.schema import Origin, Schema, StaleViewError, View
+from rbstorage.store.rows.schema import Origin, Schema, StaleViewError, View, in_bounds
 
 _UNMAPPED = -1
 

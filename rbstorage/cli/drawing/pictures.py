@@ -1,5 +1,6 @@
-"""Rows as a GIF: one card after another."""
+"""Rows as one PNG, a grid of cards that is read as text is, or as a GIF of one card a frame."""
 
+import math
 from collections.abc import Sequence
 from typing import BinaryIO
 
@@ -10,10 +11,34 @@ from rbstorage.cli import output
 from rbstorage.cli.drawing.cards import Cards, check_size
 from rbstorage.snapshot import Snapshot
 
-_WIDTH, _SHORTEST_SIDE = 1280, 336
-_LONGEST_SIDES = (640, 480, 384, 320, 256)
+_SHEET_WIDTH, _HEIGHT, _GAP = 1600, 2400, 4
+# Large frames are shrunk to the first of these sides at which the sheet fits.
+_SHEET_LONGEST_SIDES = (1280, 960, 640, 480, 384, 320, 288, 256, 224, 192)
+_GIF_WIDTH, _SHORTEST_SIDE = 1280, 336
+_GIF_LONGEST_SIDES = (640, 480, 384, 320, 256)
 _MILLISECONDS_A_STEP = 80
 _TRANSPARENT, _KEEP_LAST_FRAME, _END_OF_GIF = 255, 1, b";"
+
+
+def write_sheet(snapshot: Snapshot, rows: list[int], keys: Sequence[str], file: BinaryIO) -> None:
+    cards = Cards(snapshot, rows, keys, is_animated=False)
+    for longest in _SHEET_LONGEST_SIDES:
+        arrangement = cards.arrange(_SHEET_WIDTH, 0, longest)
+        size = cards.size(arrangement)
+        across, down = (side + _GAP for side in size)
+        # One column is the easiest to compare, so there are more only if it would be long.
+        columns = max(
+            min(_SHEET_WIDTH // across, math.ceil(len(rows) * down / _SHEET_WIDTH), len(rows)), 1
+        )
+        height = math.ceil(len(rows) / columns) * down - _GAP
+        if height <= _HEIGHT and (arrangement.is_one_line or len(rows) == 1):
+            break
+    check_size(columns * across - _GAP, height)
+    sheet = Image.new("RGB", (columns * across - _GAP, height))
+    for place, row in enumerate(rows):
+        y, x = divmod(place, columns)
+        sheet.paste(cards.draw(row, arrangement, size), (x * across, y * down))
+    sheet.save(file, format="PNG")
 
 
 def _changes(card: np.ndarray, last: np.ndarray | None) -> Image.Image:
@@ -32,10 +57,12 @@ def _changes(card: np.ndarray, last: np.ndarray | None) -> Image.Image:
     return frame
 
 
-def write(snapshot: Snapshot, rows: list[int], keys: Sequence[str], file: BinaryIO) -> None:
+def write_animation(
+    snapshot: Snapshot, rows: list[int], keys: Sequence[str], file: BinaryIO
+) -> None:
     cards = Cards(snapshot, rows, keys, is_animated=True)
-    for longest in _LONGEST_SIDES:
-        arrangement = cards.arrange(_WIDTH, _SHORTEST_SIDE, longest)
+    for longest in _GIF_LONGEST_SIDES:
+        arrangement = cards.arrange(_GIF_WIDTH, _SHORTEST_SIDE, longest)
         if arrangement.is_one_line:
             break
     size = cards.size(arrangement)
