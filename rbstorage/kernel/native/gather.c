@@ -1,14 +1,17 @@
+#define _GNU_SOURCE
 #include "gather.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
 /* A batch this large leaves the processor's own cache before anything can read it. */
 enum { STREAMED_BYTES = 1 << 20 };
-/* Starting a thread costs about as much as writing a megabyte. More than a few gain little, since
- * they share the memory's bandwidth. */
-enum { BYTES_FOR_A_THREAD = 1 << 21, MOST_THREADS = 4, STRETCHES = 8, STACK_BYTES = 1 << 20 };
+/* Starting a thread costs about as much as writing a megabyte, and waking one of OpenMP's far less.
+ * More than a few gain little, since they share the memory's bandwidth. */
+enum { BYTES_FOR_A_THREAD = 1 << 21, BYTES_FOR_AN_OPENMP_THREAD = 1 << 19 };
+enum { MOST_THREADS = 4, STRETCHES = 8, STACK_BYTES = 1 << 20 };
 enum { PIECE_PIXELS = 1024, ROWS_AHEAD = 32 };
 /* How many planes ahead table entries are fetched, and then the bytes that they point to. */
 enum { ENTRIES_AHEAD = 32, STORED_AHEAD = 16 };
@@ -176,13 +179,53 @@ static void *work(void *argument) {
     return NULL;
 }
 
-static size_t useful_threads(const Gathering *gathering, size_t channels) {
+/* Runs `function` on each thread of OpenMP's team. A `size` of 0 leaves the team as it is. */
+typedef void (*RunOnTeam)(void (*function)(void *), void *argument, unsigned size, unsigned flags);
+
+static bool has_forked;
+
+static void note_fork(void) { has_forked = true; }
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(NULL, NULL, note_fork);
+}
+
+/* NULL unless the process has OpenMP, as it does with torch. Its threads spin after each of torch's
+ * operations, so new ones would have to wait for a core. They do not survive a fork. */
+static RunOnTeam find_openmp(void) {
+    static _Atomic(RunOnTeam) found;
+    if (has_forked)
+        return NULL;
+    if (!found) {
+        union {
+            void *address;
+            RunOnTeam function;
+        } symbol = {dlsym(RTLD_DEFAULT, "GOMP_parallel")};
+        found = symbol.function;
+    }
+    return found;
+}
+
+typedef struct {
+    Worker *workers;
+    size_t count;
+    atomic_size_t joined;
+} Team;
+
+static void join_team(void *argument) {
+    Team *team = argument;
+    size_t place = atomic_fetch_add(&team->joined, 1);
+    if (place < team->count)
+        work(&team->workers[place]);
+}
+
+static size_t useful_threads(const Gathering *gathering, size_t channels, size_t bytes_for_each) {
     for (size_t at = 0; at < gathering->out_count; at++)
         if (gathering->outs[at].channels > channels)
             return 1; /* Inserting a channel rewrites the others. */
     if (gathering->plane_bytes > BYTES_FOR_A_THREAD)
         return 1; /* Each thread would need room for several of them. */
-    size_t worthwhile = gathering->count * gathering->plane_bytes / BYTES_FOR_A_THREAD;
+    size_t worthwhile = gathering->count * gathering->plane_bytes / bytes_for_each;
     worthwhile = at_most(at_most(worthwhile, gathering->threads), MOST_THREADS);
     return worthwhile ? worthwhile : 1;
 }
@@ -203,7 +246,11 @@ static Status gather_in_order(const Loops *loops, const Gathering *gathering, si
                               size_t *failed) {
     Worker workers[MOST_THREADS];
     atomic_size_t next = 0;
-    size_t count = useful_threads(gathering, channels), started = 1, failed_at = SIZE_MAX;
+    size_t count = useful_threads(gathering, channels, BYTES_FOR_AN_OPENMP_THREAD);
+    RunOnTeam run_on_team = count > 1 ? find_openmp() : NULL;
+    if (!run_on_team)
+        count = useful_threads(gathering, channels, BYTES_FOR_A_THREAD);
+    size_t started = 1, failed_at = SIZE_MAX;
     size_t stretches = count == 1 ? 1 : STRETCHES * count;
     size_t stretch = divide_up(gathering->count / channels, stretches) * channels;
     size_t image_bytes = channels * gathering->plane_bytes;
@@ -217,9 +264,13 @@ static Status gather_in_order(const Loops *loops, const Gathering *gathering, si
         memset(worker->image_ids, -1, sizeof worker->image_ids);
         decoder_init(&worker->decoder, loops, gathering->plane_bytes, gathering->row_bytes);
     }
-    while (started < count && start(&workers[started]))
-        started++;
-    work(workers);
+    if (run_on_team) {
+        run_on_team(join_team, &(Team){.workers = workers, .count = count}, 0, 0);
+    } else {
+        while (started < count && start(&workers[started]))
+            started++;
+        work(workers);
+    }
     Status status = OK;
     for (size_t at = 0; at < count; at++) {
         if (at && at < started)

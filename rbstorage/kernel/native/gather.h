@@ -22,7 +22,7 @@ typedef struct {
     const Array *outs;
     const int64_t *ids, *order;
     size_t out_count, count, plane_bytes, row_bytes;
-    /* The most to use, with the caller's. None outlives the call. */
+    /* The most to use, with the caller's. */
     size_t threads;
 } Gathering;
 
