@@ -10,6 +10,7 @@ from benchmarks import docs, machine, results
 from benchmarks.recordings import CACHE_DIR
 from benchmarks.scale import FULL, QUICK
 from benchmarks.suites import (
+    arrays,
     convert,
     durability,
     loop,
@@ -19,6 +20,7 @@ from benchmarks.suites import (
     readers,
     restart,
     save,
+    sb3_runs,
     size,
     speed,
     stalls,
@@ -28,6 +30,8 @@ from benchmarks.suites import (
 SUITES = {
     "speed": speed,
     "loop": loop,
+    "arrays": arrays,
+    "sb3": sb3_runs,
     "size": size,
     "memory": memory,
     "readers": readers,

@@ -19,7 +19,7 @@ _Measures = dict[tuple[str, str], list[str]]  # the results by the measure's nam
 def sections(reports: dict[str, Report]) -> dict[str, str]:
     """Markdown by the name of its section. A section that has no report is left out."""
     summarizers = {"speed": _speed, "memory": _memory, "size": _first_table, "readers": _notes}
-    summarizers["sharded"] = _first_table
+    summarizers |= {"sharded": _first_table, "arrays": lambda each: each.tables[0].compact(2)}
     found = {"machine": _machine(reports), "targets": _targets(reports)}
     found |= {name: short(reports[name]) for name, short in summarizers.items() if name in reports}
     if runs := {name: report for name, report in reports.items() if name.startswith(_MILLION)}:

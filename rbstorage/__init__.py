@@ -1,4 +1,4 @@
-"""A torchrl replay storage that keeps each frame once and never dies of a full disk."""
+"""A replay storage that keeps each frame once and never dies of a full disk."""
 
 import importlib
 import sys
@@ -7,13 +7,16 @@ from typing import TYPE_CHECKING, Any
 from rbstorage.errors import CorruptStoreError, SchemaError, StorageFullError, StorageWarning
 
 if TYPE_CHECKING:
-    from rbstorage.adapter import SafeMemmapStorage, resume, save
+    from rbstorage.adapter import SafeMemmapStorage
     from rbstorage.adapter import open as open
+    from rbstorage.api import resume, save
+    from rbstorage.arrays import ArrayBuffer
     from rbstorage.options import FrameStack
     from rbstorage.planner.api import plan
 
 # `open` is left out, or `from rbstorage import *` would hide Python's own.
 __all__ = [
+    "ArrayBuffer",
     "CorruptStoreError",
     "FrameStack",
     "SafeMemmapStorage",
@@ -27,12 +30,13 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
+    "ArrayBuffer": "rbstorage.arrays",
     "FrameStack": "rbstorage.options",
     "SafeMemmapStorage": "rbstorage.adapter",
     "open": "rbstorage.adapter",
     "plan": "rbstorage.planner.api",
-    "resume": "rbstorage.adapter",
-    "save": "rbstorage.adapter",
+    "resume": "rbstorage.api",
+    "save": "rbstorage.api",
 }
 
 
@@ -42,8 +46,8 @@ class _Unsupported:
 
 
 def __getattr__(name: str) -> Any:
-    if name == "distributed":
-        return importlib.import_module("rbstorage.distributed")
+    if name in ("distributed", "sb3"):
+        return importlib.import_module(f"rbstorage.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'rbstorage' has no attribute {name!r}")
     if sys.platform == "win32":

@@ -22,6 +22,12 @@ from rbstorage.store import Patch, Schema, Store
 Read = Callable[[np.ndarray, Sequence[Column]], list[np.ndarray]]
 
 END_FLAGS = ("done", "terminated", "truncated")
+# Those and their names in Stable-Baselines3, CleanRL, D4RL and Dreamer.
+TRUNCATION_NAMES = ("truncated", "truncation", "truncations", "timeout", "timeouts")
+END_NAMES = (
+    *("done", "dones", "terminated", "termination", "terminations", "terminal", "terminals"),
+    *("is_last", "is_terminal", *TRUNCATION_NAMES),
+)
 NEXT_DONE, NEXT_TRUNCATED = ("next", "done"), ("next", "truncated")
 COLLECTOR_IDS = ("collector", "traj_ids")
 # Those that a slice sampler looks for if it is given none.

@@ -56,7 +56,9 @@ def test_the_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
 
 
-@pytest.mark.parametrize("name", ["FrameStack", "SafeMemmapStorage", "plan", "resume", "save"])
+@pytest.mark.parametrize(
+    "name", ["ArrayBuffer", "FrameStack", "SafeMemmapStorage", "plan", "resume", "save"]
+)
 def test_the_examples_in_docstrings_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     failed, attempted = doctest.testmod(sys.modules[getattr(rbstorage, name).__module__])

@@ -12,9 +12,9 @@ From the bottom, where each part imports only those before it:
 - `restart`, `api`: `save`, `resume` and `open`.
 """
 
-from rbstorage.adapter.api import SavesItself, open, resume, save
+from rbstorage.adapter.api import open, resume_buffer, save_buffer
 from rbstorage.adapter.indexing import lead_shape
 from rbstorage.adapter.storage import SafeMemmapStorage
 from rbstorage.adapter.tree import Flattener
 
-__all__ = ["Flattener", "SafeMemmapStorage", "SavesItself", "lead_shape", "open", "resume", "save"]
+__all__ = ["Flattener", "SafeMemmapStorage", "lead_shape", "open", "resume_buffer", "save_buffer"]

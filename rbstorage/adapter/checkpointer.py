@@ -16,6 +16,7 @@ from rbstorage.adapter.compat.restore import load_rows
 from rbstorage.adapter.compat.storage_attrs import StoreBacked
 from rbstorage.adapter.stock import Position, load_dense, read_stock
 from rbstorage.adapter.tree import check_containers
+from rbstorage.checkpoints import note_checkpoint
 from rbstorage.errors import CorruptStoreError
 from rbstorage.format.paths import BUFFER_METADATA, SNAPSHOT_DIR, STOCK_METADATA
 from rbstorage.snapshot import Snapshot, no_checkpoint_error
@@ -38,12 +39,6 @@ class BufferSave:
 CURRENT_SAVE: contextvars.ContextVar[BufferSave | None] = contextvars.ContextVar(
     "current_save", default=None
 )
-
-
-def note_checkpoint(store: Store, path: Path) -> None:
-    """Tell the store of a checkpoint that is now in its final place."""
-    store.track_checkpoint(path)
-    store.warn_if_ring_cannot_turn(path)
 
 
 def load_snapshot(storage: StoreBacked, snapshot: Snapshot) -> None:

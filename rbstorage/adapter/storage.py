@@ -7,7 +7,6 @@ which stays open for as long as the storage or a view of its rows is in use.
 import contextlib
 import math
 import multiprocessing.context
-import multiprocessing.util
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
@@ -33,8 +32,6 @@ from rbstorage.system.paths import StrPath, expanded
 from rbstorage.units import format_size
 
 Size = int | float | str | None
-# Below zero, multiprocessing runs a finalizer at exit only after it has ended the workers.
-_AFTER_WORKERS = -10
 _THIS_PROCESS_ONLY = ("_store", "_reader", "_has_written")
 _Storage = TypeVar("_Storage", bound="SafeMemmapStorage")
 
@@ -139,8 +136,7 @@ class SafeMemmapStorage(StoreBacked):
     def _use_store(self, store: Store) -> None:
         handle = StoreHandle(store, self._has_transforms)
         self._store, self._reader = store, RowReader(handle, self._classes)
-        if store.is_maker:
-            multiprocessing.util.Finalize(handle, store.close, exitpriority=_AFTER_WORKERS)
+        store.close_with(handle)
 
     def _has_transforms(self) -> bool:
         return any(map(buffers.has_transforms, buffers.buffers_of(self)))

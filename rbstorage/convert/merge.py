@@ -17,10 +17,7 @@ from rbstorage.boundaries import end_flags
 from rbstorage.convert.source import ConvertError, Source, Values
 from rbstorage.convert.trajectory_ids import NewIds, Stretch, id_groups, new_ids
 from rbstorage.format.manifest import Column
-from rbstorage.format.schema import JSON, Field, Key, show_key
-
-# Where torchrl's writer records the time step that it wrote a row to.
-_INDEX = ("index",)
+from rbstorage.format.schema import INDEX_KEY, JSON, Field, Key, show_key
 
 
 @dataclass(frozen=True)
@@ -38,14 +35,14 @@ class Merged(Source):
     def __init__(self, sources: Sequence[Source], id_keys: Sequence[Key] = ()) -> None:
         """`id_keys` hold trajectory ids, as the usual keys do."""
         first, is_merge = sources[0], len(sources) > 1
-        indexes = [each.fields[_INDEX] for each in sources if _INDEX in each.fields]
-        moves_rows = (is_merge or first.is_reordered) and _INDEX not in id_keys
+        indexes = [each.fields[INDEX_KEY] for each in sources if INDEX_KEY in each.fields]
+        moves_rows = (is_merge or first.is_reordered) and INDEX_KEY not in id_keys
         self._renumbers = moves_rows and bool(indexes) and all(map(_is_row_number, indexes))
         fields = dict(first.fields)
         if self._renumbers:
-            fields.setdefault(_INDEX, indexes[0])
+            fields.setdefault(INDEX_KEY, indexes[0])
         for other in sources[1:]:
-            _check_alike(first, other, ignored=[_INDEX] if self._renumbers else [])
+            _check_alike(first, other, ignored=[INDEX_KEY] if self._renumbers else [])
 
         keeps_envs = all(each.shape[1:] == first.shape[1:] for each in sources)
         stretches = [each for source in sources for each in _stretches(source, keeps_envs)]
@@ -90,11 +87,11 @@ class Merged(Source):
         own = whole[skipped : steps.stop - part.start]
         env = env if own_env is None else own_env
         width = source.width if env is None else 1
-        stored = [key for key in keys if not (self._renumbers and key == _INDEX)]
+        stored = [key for key in keys if not (self._renumbers and key == INDEX_KEY)]
         values = source.read(own, stored, env)
         if len(stored) < len(keys):
             numbers = np.arange(len(own), dtype=np.int64) + part.start + skipped
-            values[_INDEX] = numbers.repeat(width)
+            values[INDEX_KEY] = numbers.repeat(width)
         for key in values.keys() & part.new_ids.keys():
             values[key] = part.new_ids[key].applied_to(values[key])
         flags = [key for key in self._flags if key in values]

@@ -18,10 +18,11 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.data import PrioritizedSampler
 
-from rbstorage.adapter import SafeMemmapStorage, resume, save
+from rbstorage.adapter import SafeMemmapStorage
 from rbstorage.adapter.compat import restore, sharding
 from rbstorage.adapter.episodes import end_cut_episodes
 from rbstorage.adapter.tree import to_tensor
+from rbstorage.api import resume, save
 from rbstorage.distributed import batches, placement
 from rbstorage.distributed.placement import Node, SavedPart, checkpoints_in, saved_part, shard_path
 from rbstorage.distributed.streams.log import WriteLog

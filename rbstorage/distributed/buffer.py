@@ -19,10 +19,11 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.data import PrioritizedSampler
 from torchrl.data.replay_buffers import Sampler
 
-from rbstorage.adapter import SafeMemmapStorage, SavesItself
+from rbstorage.adapter import SafeMemmapStorage
 from rbstorage.adapter.compat.buffers import episode_keys
 from rbstorage.adapter.compat.samplers import check_capacity
 from rbstorage.adapter.compat.sharding import check_priorities
+from rbstorage.checkpoints import SavesItself
 from rbstorage.distributed import placement
 from rbstorage.distributed.actor import Config
 from rbstorage.distributed.recovery import Found, ShardRecovery

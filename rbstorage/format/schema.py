@@ -19,7 +19,10 @@ MAX_ROWS = 2**31 - 1
 MAX_NDIM = 8
 MAX_KEYS = 1024
 # torchrl's writers add this key to each row, so it does not count as one of the user's.
-_INDEX = ("index",)
+INDEX_KEY = ("index",)
+# An `ArrayBuffer` adds this one once a second process or thread writes. It is zero for the first.
+WRITER_KEY = ("rbstorage_writer",)
+_NEXT_PREFIX = "next_"
 MAX_COLUMNS = MAX_KEYS + 1
 MAX_DEPTH = 16
 MAX_AXES = 20
@@ -67,6 +70,11 @@ class Field:
     def is_empty_container(self) -> bool:
         return len(self.containers) > len(self.key)
 
+    @property
+    def may_be_missing(self) -> bool:
+        """Whether a write may lack it, or be the first to have it, without a warning."""
+        return self.is_empty_container or self.key == WRITER_KEY
+
 
 class Leaf(NamedTuple):
     """`values` is an array of shape `(*lead, *field.shape)`, in the dtype's carrier.
@@ -82,17 +90,25 @@ Batch = dict[Key, Leaf]
 
 
 def is_next(key: Key) -> bool:
-    """torchrl keeps the outcome of a step under "next"."""
-    return key[:1] == ("next",)
+    """torchrl keeps the outcome of a step under "next", and other loops in keys like "next_obs"."""
+    return key[:1] == ("next",) or (bool(key) and key[0].startswith(_NEXT_PREFIX))
 
 
 def without_next(key: Key) -> Key:
-    return key[1:] if is_next(key) else key
+    if not is_next(key):
+        return key
+    return key[1:] if key[0] == "next" else (key[0].removeprefix(_NEXT_PREFIX), *key[1:])
+
+
+def next_key(key: Key, keys: Container[Key]) -> Key:
+    """Return the key that has the same value a step later: one of `keys`, if it is among them."""
+    prefixed = (_NEXT_PREFIX + key[0], *key[1:]) if key else key
+    return prefixed if key and prefixed in keys else ("next", *key)
 
 
 def is_next_of(key: Key, keys: Container[Key]) -> bool:
     """Whether it is one of `keys`, a step later."""
-    return is_next(key) and key[1:] in keys
+    return is_next(key) and without_next(key) in keys
 
 
 def show_key(key: Key) -> str:
@@ -117,9 +133,20 @@ def mismatch(stored: Field, dtype: str, shape: Iterable[int]) -> SchemaError:
     )
 
 
+def wrong_lead(key: Key, shape: Iterable[int], lead: tuple[int, ...]) -> SchemaError:
+    return SchemaError(
+        f"{show_key(key)} has shape {tuple(shape)}, but the write is for {lead} rows, so its shape "
+        "must start with that. Nothing was written."
+    )
+
+
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(side for side in shape if side != 1)
+
+
 def check_fields(fields: list[Field]) -> None:
     """Refuse a schema that is past the limits, or that uses one key as a value and a container."""
-    if (count := sum(field.key != _INDEX for field in fields)) > MAX_KEYS:
+    if (count := sum(field.key != INDEX_KEY for field in fields)) > MAX_KEYS:
         raise SchemaError(
             f"A row may have {MAX_KEYS:,} keys, but this has {count:,}. "
             "Stack similar keys into one tensor."

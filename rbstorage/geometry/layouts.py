@@ -8,7 +8,7 @@ from rbstorage import trial
 from rbstorage.errors import SchemaError
 from rbstorage.format.manifest import MAX_KINDS
 from rbstorage.format.planes import Layout, PlaneKind
-from rbstorage.format.schema import JSON, Batch, Field, Key, show_key, without_next
+from rbstorage.format.schema import JSON, Batch, Field, Key, next_key, show_key, without_next
 from rbstorage.format.shards.codecs import WORTHWHILE_RATIO, trial_ratio
 from rbstorage.options import FrameStack, Options
 
@@ -85,7 +85,9 @@ def _whole_value(field: Field, *, may_split: bool) -> Layout:
 def _first_values(field: Field, batch: Batch) -> list[np.ndarray]:
     """A few rows of the key and of its twin under "next", in that order, where there are any."""
     own = without_next(field.key)
-    rows = trial.first_rows({key: batch[key] for key in (own, ("next", *own)) if key in batch})
+    rows = trial.first_rows(
+        {key: batch[key] for key in (own, next_key(own, batch)) if key in batch}
+    )
     count = _TRIAL_BYTES // field.row_bytes + 2
     return [each[:count] for each in rows.values() if each.shape[1:] == field.shape and len(each)]
 

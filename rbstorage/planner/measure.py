@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rbstorage.format.manifest import Column, Manifest
-from rbstorage.format.schema import Batch, is_next_of, show_keys
+from rbstorage.format.schema import Batch, is_next_of, next_key, show_keys
 from rbstorage.geometry import planes_per_frame, planes_per_row, sharing_all
 from rbstorage.options import Options
 from rbstorage.planner.planes import PlaneCounter
@@ -133,7 +133,7 @@ class _Meter:
     def _sharing_advice(self, number: int, kind: KindProfile) -> Iterator[str]:
         columns = {column.field.key: column for column in columns_of(self._manifest, number)}
         for key, column in columns.items():
-            twin = columns.get(("next", *key))
+            twin = columns.get(next_key(key, columns))
             twin = twin if twin and twin.row_shape == column.row_shape else None
             if is_next_of(key, columns):
                 continue

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing.context
 import multiprocessing.reduction
+import multiprocessing.util
 import operator
 import threading
 import weakref
@@ -49,6 +50,8 @@ from rbstorage.threads import Periodic
 
 T = TypeVar("T")
 
+# Below zero, multiprocessing runs a finalizer at exit only after it has ended the workers.
+_AFTER_WORKERS = -10
 _IN_THIS_PROCESS: "weakref.WeakValueDictionary[str, Store]" = weakref.WeakValueDictionary()
 
 
@@ -121,6 +124,11 @@ class Store:
         """A store with no rows. An earlier run's files stay as they are until the first write."""
         location = Location.open(options)
         return cls(options, Control(), location, is_new=True)
+
+    def close_with(self, owner: object) -> None:
+        """In the process that made the store, close it once `owner` is collected, or at exit."""
+        if self.is_maker:
+            multiprocessing.util.Finalize(owner, self.close, exitpriority=_AFTER_WORKERS)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only for a child that is being started, which inherits the descriptors."""
@@ -221,6 +229,24 @@ class Store:
         except DirectoryLostError:
             raise removed_error(str(self.root)) from None
 
+    def append(self, write: Write) -> None:
+        """As `write`, for a front end that has no cursor of its own.
+
+        The rows of `write` count from the time step after the last, and are changed to their places
+        in the ring. If it raises once they have landed, as on Ctrl-C, they are taken back.
+        """
+        self._begin_call()
+        write.moves_cursor = write.is_undoable = True
+        try:
+            self._lock.hold(self._writer.append, write)
+        except BaseException as error:
+            self.undo(write)
+            if isinstance(error, DirectoryLostError):
+                raise removed_error(str(self.root)) from None
+            raise
+        if write.has_replaced_store:
+            self.remove_earlier_store()
+
     def undo(self, write: Write) -> bool:
         """Take back a write that was `is_undoable`. False if the store has changed since."""
 
@@ -263,22 +289,24 @@ class Store:
     def read(
         self,
         rows: np.ndarray,
-        columns: Sequence[Column],
+        columns: Sequence[Column] | RowDecoder,
         origin: Origin | None = None,
         growth: float = 1,
         threads: int = 1,
     ) -> list[np.ndarray]:
         """Copies of some columns at flat row numbers, which the caller has checked.
 
-        Raises MemoryError unless there is memory for `growth` times the result.
+        A caller that reads the same columns often keeps their `RowDecoder`, and gives that. Raises
+        MemoryError unless there is memory for `growth` times the result.
         """
         self._begin_call()
-        decoder = RowDecoder(columns)
+        decoder = columns if isinstance(columns, RowDecoder) else RowDecoder(columns)
         decoder.check_memory(len(rows), growth)
 
         def locked() -> Callable[[], list[np.ndarray]]:
             self._table.check_origin(origin)
-            return decoder.prepare(self._table.take(rows, columns), self._pool.reader, threads)
+            stored = self._table.take(rows, decoder.columns)
+            return decoder.prepare(stored, self._pool.reader, threads)
 
         return self._readers.read(self._lock.hold, locked)
 

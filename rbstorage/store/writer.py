@@ -16,7 +16,7 @@ from rbstorage.errors import SchemaError, warn
 from rbstorage.format.manifest import CHECKSUMS, Manifest
 from rbstorage.format.paths import CHECKSUMS_FILE, STATE_FILE
 from rbstorage.format.placement import DISK, RAM
-from rbstorage.format.schema import CARRIERS, JSON, mismatch, show_keys
+from rbstorage.format.schema import CARRIERS, JSON, mismatch, next_key, show_keys
 from rbstorage.format.state import Tally
 from rbstorage.geometry import ring_shape, with_fields
 from rbstorage.kernel import Reason, Request, Step
@@ -90,6 +90,14 @@ class Writer:
             except BaseException:
                 self.free_memory()  # The kernel trims it only when a write lands.
                 raise
+
+    def append(self, write: Write) -> None:
+        """As `write`, for rows that count from the time step after the last."""
+        schema = self._table.schema
+        if schema.columns:
+            start = (self._table.tally.last_step + 1) * schema.width
+            write.row_or_rows = (write.row_or_rows + start) % schema.max_rows
+        self.write(write)
 
     def _commit(self, ring: Any, write: Write, *step_and_answer: Any) -> tuple[Any, ...] | None:
         values, schema = write.values, self._table.schema
@@ -280,10 +288,10 @@ class Writer:
         )
         if not known:
             keys = [field.key for field in fields]
-            if absent := [key for key in stacks if not {key, ("next", *key)} & {*keys}]:
+            if absent := [key for key in stacks if not {key, next_key(key, keys)} & {*keys}]:
                 warn(f"frames= names {show_keys(absent)}, but the data has {show_keys(keys, 12)}.")
         self.add_columns(wanted, write)
-        late = [field.key for field in fields if not field.is_empty_container]
+        late = [field.key for field in fields if not field.may_be_missing]
         if late and (length := self._table.tally.length):
             warn(
                 f"{show_keys(late)} first appeared after {length:,} rows. It is stored from here "

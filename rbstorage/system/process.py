@@ -5,6 +5,7 @@ import functools
 import os
 import resource
 import socket
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -86,6 +87,15 @@ def is_running(pid: int) -> bool:
 
 def call_in_forked_children(function: Callable[[], None]) -> None:
     os.register_at_fork(after_in_child=function)
+
+
+def call_before_forking(function: Callable[[], None]) -> None:
+    os.register_at_fork(before=function)
+
+
+def core_count() -> int:
+    """Return how many this process may run on."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def spare_descriptors() -> int:

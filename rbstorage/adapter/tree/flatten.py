@@ -46,6 +46,8 @@ from rbstorage.format.schema import (
     mismatch,
     show_key,
     show_keys,
+    squeezed,
+    wrong_lead,
 )
 
 _NUMBERS = (bool, int, float, complex, np.ndarray, np.number, np.bool_)
@@ -178,7 +180,7 @@ class Flattener:
         self, node: Any, axis: int, key: Key, tags: Key, lead: Shape, batch: Batch
     ) -> None:
         if node.shape[axis] != lead[axis]:
-            raise _wrong_lead(key, node.shape, lead)
+            raise wrong_lead(key, node.shape, lead)
         members: list[Batch] = [{} for _ in range(lead[axis])]
         for member, leaves in zip(node.unbind(axis), members, strict=True):
             self._walk(member, key, tags, lead[:axis] + lead[axis + 1 :], leaves)
@@ -191,7 +193,7 @@ class Flattener:
             self.addresses += tensor.data_ptr, tensor.data_ptr()
         if column is None:
             if shape[: len(lead)] != lead:
-                raise _wrong_lead(key, shape, lead)
+                raise wrong_lead(key, shape, lead)
             given = Field(key, dtype, row_shape, tags)
             field = self._new_fields.setdefault(key, given)
             if field.shape != row_shape:
@@ -206,12 +208,12 @@ class Flattener:
     def _reshaped(self, array: np.ndarray, field: Field, tags: Key, lead: Shape) -> np.ndarray:
         wanted = lead + field.shape
         has_lead = array.shape[: len(lead)] == lead
-        if has_lead and _squeezed(array.shape[len(lead) :]) == _squeezed(field.shape):
+        if has_lead and squeezed(array.shape[len(lead) :]) == squeezed(field.shape):
             return array.reshape(wanted)
         if self._is_patch and _is_for_every_row(array.shape, field, tags, lead):
             return np.broadcast_to(array.reshape(field.shape if array.size != 1 else ()), wanted)
         if not has_lead:
-            raise _wrong_lead(field.key, array.shape, lead)
+            raise wrong_lead(field.key, array.shape, lead)
         raise mismatch(field, field.dtype, array.shape[len(lead) :])
 
     def _non_tensor(self, node: Any, key: Key, tags: Key, lead: Shape) -> Leaf:
@@ -219,7 +221,7 @@ class Flattener:
         if not isinstance(node, LazyStackedTensorDict) and not extra:
             return self._json(key, tags, encode_values(key, [node.data], lead))
         if tuple(node.shape[: len(lead)]) != lead:
-            raise _wrong_lead(key, node.shape, lead)
+            raise wrong_lead(key, node.shape, lead)
         values = [node.tolist()]
         for _ in lead:
             values = [value for part in values for value in part]
@@ -263,28 +265,17 @@ def _dense_stack(stack: LazyStackedTensorDict, key: Key) -> TensorDict:
     return stack.to_tensordict()
 
 
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(side for side in shape if side != 1)
-
-
 def _is_for_every_row(shape: Shape, field: Field, tags: Key, lead: Shape) -> bool:
     """Return whether a patch's value is one number, or one row, that all its rows are to get.
 
     Four numbers for four rows are not a row of four. They are told from one by the batch size of
     their tensordict or, outside any, by not having exactly a row's shape.
     """
-    if _squeezed(shape) not in ((), _squeezed(field.shape)):
+    if squeezed(shape) not in ((), squeezed(field.shape)):
         return False
     if tags and tags[-1].startswith(TENSORDICT):
-        return not _squeezed(shape[: len(lead)])
-    return shape == field.shape or shape[: len(lead)] != lead or not _squeezed(lead)
-
-
-def _wrong_lead(key: Key, shape: Any, lead: Shape) -> SchemaError:
-    return SchemaError(
-        f"{show_key(key)} has shape {tuple(shape)}, but the write is for {lead} rows, so its shape "
-        "must start with that. Nothing was written."
-    )
+        return not squeezed(shape[: len(lead)])
+    return shape == field.shape or shape[: len(lead)] != lead or not squeezed(lead)
 
 
 def _stack(members: list[Batch], axis: int) -> Batch:

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
+from rbstorage import casting
 from rbstorage.errors import SchemaError
-from rbstorage.format.schema import CARRIERS, JSON, Field, Key, mismatch, show_key
-from rbstorage.geometry import find_layout
+from rbstorage.format.schema import CARRIERS, JSON, Field, Key, show_key
 
 TORCH_DTYPES = {name: getattr(torch, name) for name in CARRIERS if hasattr(torch, name)}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
@@ -80,67 +80,21 @@ def to_tensor(array: np.ndarray, dtype: str) -> torch.Tensor:
 def cast(tensor: torch.Tensor, stored: Field, row_shape: tuple[int, ...]) -> torch.Tensor:
     """Return `tensor` in the dtype of the key `stored`, or raise SchemaError if it may not go in.
 
-    Floats are rounded to the key's floats, unless they overflow. Integer images never go into a
-    float key, whose images are probably on another scale. Any other value must stay exactly what
-    it is. `row_shape` is the shape of one row of `tensor`, for the message.
+    `row_shape` is the shape of one row of `tensor`, for the message.
     """
     dtype = dtype_name(stored.key, tensor)
     if dtype == stored.dtype:
         return tensor
-    if stored.dtype == JSON or (tensor.is_complex() and not TORCH_DTYPES[stored.dtype].is_complex):
-        raise mismatch(stored, dtype, row_shape)
-    target = TORCH_DTYPES[stored.dtype]
-    if _is_inexact(target) and _is_integer_image(tensor, stored):
-        raise SchemaError(
-            f"{show_key(stored.key)} holds {stored.dtype} images, but received {dtype} ones, in "
-            "which 255 would be stored as 255.0 and not as 1.0. Nothing was written. Scale them as "
-            "the earlier rows were, for example with ToTensorImage. If those were not scaled, "
-            f"call .to(torch.{stored.dtype})."
-        )
-    tensor = to_host(tensor)
+    casting.check_dtype(stored, dtype, row_shape, tensor.numel())
+    tensor, target = to_host(tensor), TORCH_DTYPES[stored.dtype]
     converted = tensor.to(target)
-    may_round = _is_inexact(tensor.dtype) and _is_inexact(target)
-    is_kept = _is_only_rounded(tensor, converted) if may_round else _is_same(tensor, converted)
-    if not is_kept.all():
-        given, kept = tensor[~is_kept][0].item(), converted[~is_kept][0].item()
-        error = mismatch(stored, dtype, row_shape)
-        raise SchemaError(f"{error} As {stored.dtype}, {given} would become {kept}.")
+    finfo = torch.finfo(target) if target.is_floating_point or target.is_complex else None
+    casting.check_values(stored, dtype, row_shape, _numbers(tensor), _numbers(converted), finfo)
     return converted
 
 
-def _is_inexact(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
-
-
-def _is_integer_image(tensor: torch.Tensor, stored: Field) -> bool:
-    """A mask of bools is no image, and nor is one number that fills a whole key."""
-    if _is_inexact(tensor.dtype) or tensor.dtype is torch.bool or tensor.numel() <= 1:
-        return False
-    # uint8 is the type of pixels, so it counts even where they are too few to be stored as frames.
-    if tensor.dtype is torch.uint8 and sum(side > 1 for side in stored.shape) > 1:
-        return True
-    return find_layout(stored, None, find_images=True) is not None
-
-
-def _is_only_rounded(tensor: torch.Tensor, converted: torch.Tensor) -> torch.Tensor:
-    """Return, for each float, whether it has moved by no more than the precision of its new type.
-
-    A test for infinity would not do: some float8 types have none, and one has no sign.
-    """
-    if converted.is_complex():
-        before = tensor.to(torch.complex128)
-        real, imaginary = map(
-            _is_only_rounded, (before.real, before.imag), (converted.real, converted.imag)
-        )
-        return real & imaginary
-    limits = torch.finfo(converted.dtype)
-    return torch.isclose(
-        converted.double(), tensor.double(), rtol=limits.eps, atol=limits.tiny, equal_nan=True
-    )
-
-
-def _is_same(tensor: torch.Tensor, converted: torch.Tensor) -> torch.Tensor:
-    """Return, for each real number, whether its new type holds it exactly."""
-    converted = converted.real if converted.is_complex() else converted
-    # The round trip misses a wrap between signed and unsigned, and float64 misses large integers.
-    return (tensor.double() == converted.double()) & (converted.to(tensor.dtype) == tensor)
+def _numbers(tensor: torch.Tensor) -> np.ndarray:
+    """Unlike `to_array`, it widens the types that numpy lacks."""
+    if tensor.dtype in _CARRIED_AS:
+        tensor = tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
+    return copy_to_array(tensor)

@@ -10,7 +10,7 @@ from rbstorage.cli.drawing import keys
 from rbstorage.cli.drawing.rows import Reader, is_on_disk, spread
 from rbstorage.cli.values import dotted
 from rbstorage.format.manifest import Column
-from rbstorage.format.schema import without_next
+from rbstorage.format.schema import next_key, without_next
 from rbstorage.geometry import planes_per_frame
 
 _MOST_FRAMES = 32
@@ -75,7 +75,7 @@ class Frames:
             if c.layout == self._column.layout and c.field.shape == self._column.field.shape
         }
         own = without_next(self._column.field.key)
-        twin = ("next", *own)
+        twin = next_key(own, alike)
         if own in alike and twin in alike:
             before, after, rows_on = alike[own], alike[twin], 0
         else:

@@ -8,7 +8,7 @@ from rbstorage.cli.output import UsageError
 from rbstorage.cli.values import dotted
 from rbstorage.format.manifest import Column
 from rbstorage.format.planes import Layout
-from rbstorage.format.schema import JSON, is_next, show_key
+from rbstorage.format.schema import JSON, is_next, is_next_of, show_key
 from rbstorage.geometry import find_layout
 
 _MOST_UNASKED = 6
@@ -66,5 +66,5 @@ def choose(
 
 
 def _without_twins(columns: list[Column]) -> list[Column]:
-    twins = {("next", *column.field.key) for column in columns}
-    return [column for column in columns if column.field.key not in twins]
+    keys = {column.field.key for column in columns}
+    return [column for column in columns if not is_next_of(column.field.key, keys)]

@@ -7,7 +7,7 @@ import numpy as np
 from rbstorage import trial
 from rbstorage.format.ids import ZERO_ID
 from rbstorage.format.manifest import Column, Manifest
-from rbstorage.format.schema import Key, is_next_of
+from rbstorage.format.schema import Key, is_next_of, next_key
 from rbstorage.format.shards.codecs import WORTHWHILE_RATIO, trial_ratio
 from rbstorage.format.shards.record import ENTRY, SIZE_MASK, ShardRecord
 from rbstorage.format.state import Tally
@@ -109,7 +109,7 @@ def _with_twins(manifest: Manifest) -> list[tuple[Column, Column | None]]:
     images = {column.field.key: column for column in manifest.columns if column.layout}
     pairs = []
     for key, column in images.items():
-        twin = images.get(("next", *key))
+        twin = images.get(next_key(key, images))
         if not is_next_of(key, images):
             pairs.append((column, twin if twin and twin.row_shape == column.row_shape else None))
     return pairs

@@ -30,7 +30,7 @@ class Notices:
 
     def missing(self, columns: Sequence[Column]) -> None:
         warned = self._own.missing
-        fresh = [c for c in columns if not warned[c.number] and not c.field.is_empty_container]
+        fresh = [c for c in columns if not warned[c.number] and not c.field.may_be_missing]
         for column in fresh:
             warned[column.number] = True
         if fresh:

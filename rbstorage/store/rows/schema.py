@@ -8,7 +8,7 @@ import numpy as np
 
 from rbstorage import kernel
 from rbstorage.format.manifest import Column, Manifest
-from rbstorage.format.schema import is_next
+from rbstorage.format.schema import is_next, without_next
 from rbstorage.pool import RowDecoder
 
 
@@ -19,6 +19,7 @@ class Schema:
         self.epoch = epoch
         self.identity, self.shape, self.width = manifest.identity, manifest.shape, manifest.width
         self.columns, self.kinds = manifest.columns, manifest.kinds
+        self.max_rows = manifest.max_rows
         self.by_key = {column.field.key: column for column in self.columns}
         self.with_values = [each for each in self.columns if not each.field.is_empty_container]
         self.decoder = RowDecoder(self.with_values)
@@ -46,7 +47,7 @@ class Schema:
         parts = {c.field.key: slice(*edges[at : at + 2]) for at, c in enumerate(columns)}
         lags = np.full(edges[-1], self.width * edges[-1])
         for key, part in parts.items():
-            earlier = parts.get(key[1:]) if is_next(key) else None
+            earlier = parts.get(without_next(key)) if is_next(key) else None
             if earlier and earlier.stop <= part.start and len(lags[earlier]) == len(lags[part]):
                 lags[part] = part.start - earlier.start
         numbers = np.array([column.number for column in columns], np.int64)

@@ -11,11 +11,13 @@ import signal
 import time
 
 import pytest
+from tensordict import TensorDict
 
 import rbstorage
+from rbstorage.snapshot import Snapshot
 from rbstorage.store.capacity import maintenance
-from tests.buffers import ON_DISK, buffer, exit_code, fork, ring, rows_of
-from tests.oracle import assert_same
+from tests.buffers import ON_DISK, SNAPSHOT, buffer, exit_code, fork, ring, rows_of
+from tests.oracle import CONFIGS, assert_same
 from tests.store.lifecycle.histories import recording, transitions
 
 pytestmark = pytest.mark.usefixtures("cleaned_up")
@@ -35,6 +37,27 @@ class Log(ctypes.Structure):
     )
 
 
+class OnArrays(rbstorage.ArrayBuffer):
+    """An `ArrayBuffer`, with the few calls of torchrl's buffer that this test makes."""
+
+    ndim = 1
+    storage = writer = property(lambda self: self)
+    write_count = property(lambda self: self._store.rows_written)
+    _cursor = property(lambda self: (self._store.last_step + 1) % self.max_size)
+
+    def __init__(self, max_size, config, **options):
+        super().__init__(max_size, **CONFIGS[config], **options)
+
+    def extend(self, rows):
+        return self.add(rows[0].numpy()) if len(rows) == 1 else super().extend(rows.numpy())
+
+    def __getitem__(self, index):
+        return TensorDict(super().__getitem__(index), [len(index)])
+
+    def loads(self, path):
+        self._store.load(Snapshot.open(path / SNAPSHOT))
+
+
 def assert_exact(rb):
     assert len(rb) == min(rb.write_count, MAX_SIZE)
     assert rb.writer._cursor == rb.write_count % MAX_SIZE
@@ -42,7 +65,7 @@ def assert_exact(rb):
         assert_same(rows_of(rb).exclude("index"), transitions(ring(rb.write_count, MAX_SIZE)))
 
 
-def run(root, config, log, aim, rng, ready_fd):
+def run(root, make, log, aim, rng, ready_fd):
     """Write and save for ever, and say when the phase to be hit begins."""
     calls_to_skip = rng.randrange(4) if aim in ("write", "compaction", "save") else 0
 
@@ -56,7 +79,7 @@ def run(root, config, log, aim, rng, ready_fd):
 
     maintenance.compact = functools.partial(in_phase, "compaction", maintenance.compact)
     while True:
-        rb = buffer(MAX_SIZE, config, scratch_dir=root / "run")
+        rb = make(MAX_SIZE, scratch_dir=root / "run")
         in_phase("resume", rbstorage.resume, rb)
         for _ in range(3 if aim == "close" else 10**6):
             log.writing = log.written + rng.choice([1, 7, 60, 150])
@@ -69,10 +92,10 @@ def run(root, config, log, aim, rng, ready_fd):
         in_phase("close", rb.storage.close)
 
 
-def kill_once(root, config, log, aim, rng):
+def kill_once(root, make, log, aim, rng):
     read_fd, ready_fd = os.pipe()
     log.phase = 0
-    pid = fork(lambda: run(root, config, log, aim, rng, ready_fd))
+    pid = fork(lambda: run(root, make, log, aim, rng, ready_fd))
     os.close(ready_fd)
     try:
         os.read(read_fd, 1)
@@ -83,11 +106,11 @@ def kill_once(root, config, log, aim, rng):
     assert exit_code(pid) == -signal.SIGKILL
 
 
-def check_what_is_left(root, config, log):
+def check_what_is_left(root, make, log):
     """On a copy, so that the next victim meets the store as the last one left it."""
     outcome = f"killed in {PHASES[log.phase]}"
     shutil.copytree(root / "run", root / "copy")
-    rb = buffer(MAX_SIZE, config, scratch_dir=root / "copy", auto_cleanup=True)
+    rb = make(MAX_SIZE, scratch_dir=root / "copy", auto_cleanup=True)
     rbstorage.resume(rb)
     assert rb.write_count in (log.written, log.writing)
     assert_exact(rb)
@@ -109,12 +132,14 @@ def check_what_is_left(root, config, log):
 
 @pytest.mark.timeout(300 + KILLS)
 @pytest.mark.parametrize("config", ON_DISK)
-def test_no_wrong_row_no_lost_write_and_no_broken_checkpoint(config, tmp_path):
+@pytest.mark.parametrize("front_end", [buffer, OnArrays])
+def test_no_wrong_row_no_lost_write_and_no_broken_checkpoint(front_end, config, tmp_path):
+    make = functools.partial(front_end, config=config)
     log = Log.from_buffer(mmap.mmap(-1, ctypes.sizeof(Log)))
     outcomes, first = collections.Counter(), ON_DISK.index(config) * KILLS // len(ON_DISK)
     recording()
     for number in range(first, first + KILLS // len(ON_DISK)):
-        kill_once(tmp_path, config, log, AIMS[number % len(AIMS)], random.Random(number))
-        outcomes[check_what_is_left(tmp_path, config, log)] += 1
+        kill_once(tmp_path, make, log, AIMS[number % len(AIMS)], random.Random(number))
+        outcomes[check_what_is_left(tmp_path, make, log)] += 1
     print("", *(f"{config}: {count} {what}" for what, count in sorted(outcomes.items())), sep="\n")
     assert len(list(tmp_path.glob(".saved*"))) <= 1

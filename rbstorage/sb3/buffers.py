@@ -1,0 +1,346 @@
+"""Stable-Baselines3's replay buffers, with their arrays in a store. Pickles name this module.
+
+Sampling is SB3's own, on stand-ins for its arrays, so one seed gives the same batches. `add` is
+ours, because SB3's assigns the arrays one by one, and a step must be written all or none.
+
+The store is made only when it is first needed. So a model that is loaded to be evaluated, with the
+same `scratch_dir` as its run, never touches that directory.
+"""
+
+from dataclasses import astuple, replace
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common import buffers
+from stable_baselines3.common.save_util import load_from_pkl
+
+from rbstorage.arrays import ArrayBuffer
+from rbstorage.arrays.buffer import storage_options
+from rbstorage.arrays.nesting import decoder_of, matched, new_field, write_of
+from rbstorage.checkpoints import SavesItself
+from rbstorage.errors import warn
+from rbstorage.format.schema import CARRIERS, Field, Key
+from rbstorage.sb3.loading import BufferRows, SB3Restart
+from rbstorage.sb3.stored_array import StoredArray, StoredDict
+from rbstorage.snapshot import Snapshot, Stats
+from rbstorage.store import Store
+from rbstorage.system import paths
+
+_OBSERVATIONS, _NEXT_OBSERVATIONS, _TIMEOUTS = (
+    ("observations",),
+    ("next_observations",),
+    ("timeouts",),
+)
+
+
+class _Array:
+    """An attribute that is an array in SB3, or a dict of them."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, buffer: Any, owner: type | None = None) -> Any:
+        if buffer is None:
+            return self
+        fields = buffer._fields
+        if (field := fields.get((self._name,))) is not None:
+            return StoredArray(buffer, field)
+        own = (key for key in fields if key[0] == self._name)
+        return StoredDict({key[1]: StoredArray(buffer, fields[key]) for key in own})
+
+    def __set__(self, buffer: Any, value: Any) -> None:
+        if not buffer._is_built:  # SB3's constructor shows which dtypes and shapes it wants.
+            named = value.items() if isinstance(value, dict) else [(None, value)]
+            for name, array in named:
+                key = (self._name,) if name is None else (self._name, name)
+                buffer._fields[key] = new_field(key, array.dtype, array.shape[2:])
+        elif isinstance(own := self.__get__(buffer), StoredDict):
+            for name in own:
+                own[name] = value[name]
+        elif not own.is_same(value):
+            own[...] = value
+
+
+class StoredBuffer(SavesItself):
+    """What the four buffers share. It comes before SB3's class among the bases of each."""
+
+    observations, next_observations = _Array(), _Array()
+    actions, rewards, dones, timeouts = _Array(), _Array(), _Array(), _Array()
+
+    # SB3's constructor sets these.
+    handle_timeout_termination: bool
+    optimize_memory_usage: bool
+    n_envs: int
+
+    _is_built = _is_sampling = False
+    # Whether the rows are those of a pickle, and have yet to move to `scratch_dir`.
+    _is_copy = False
+    _rows: ArrayBuffer | None = None
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: torch.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        **options: Any,
+    ) -> None:
+        if isinstance(observation_space, spaces.Dict) != isinstance(self, buffers.DictReplayBuffer):
+            raise TypeError(
+                f"{type(self).__name__} does not suit a {type(observation_space).__name__} of "
+                "observations. Use rbstorage.sb3.DictReplayBuffer for a Dict, and ReplayBuffer for "
+                "any other space."
+            )
+        self._fields: dict[Key, Field] = {}
+        # SB3 makes its arrays whole, so it is asked for a single step.
+        super().__init__(  # type: ignore[call-arg]
+            n_envs,
+            observation_space,
+            action_space,
+            device,
+            n_envs,
+            optimize_memory_usage,
+            handle_timeout_termination,
+        )
+        if optimize_memory_usage:
+            self._fields[_NEXT_OBSERVATIONS] = replace(
+                self._fields[_OBSERVATIONS], key=_NEXT_OBSERVATIONS
+            )
+        self.buffer_size = max(int(buffer_size) // n_envs, 1)
+        self._set_options(options)
+        self._is_built = True
+
+    def _set_options(self, options: dict[str, Any]) -> None:
+        self._options = storage_options(self.buffer_size * self.n_envs, True, options).arguments()
+        del self._options["ndim"]
+
+    def _open(self) -> ArrayBuffer:
+        """Return the rows, for a change."""
+        if self._rows is None:
+            self._rows = ArrayBuffer(n_envs=self.n_envs, **self._options)
+        return self._rows
+
+    @property
+    def _store(self) -> Store:
+        return self._open()._store
+
+    @property
+    def pos(self) -> int:
+        """The time step that `add` writes next."""
+        return 0 if self._rows is None else (self._store.last_step + 1) % self.buffer_size
+
+    @pos.setter
+    def pos(self, pos: int) -> None:
+        if self._is_built and pos != self.pos:
+            self._store.set_last_step(int(pos) - 1)
+            if not self.full:
+                self._store.set_length(int(pos) * self.n_envs, trust=True)
+
+    @property
+    def full(self) -> bool:
+        return self._rows is not None and len(self._rows) == self._rows.max_size
+
+    @full.setter
+    def full(self, full: bool) -> None:
+        if self._is_built and full != self.full:
+            steps = self.buffer_size if full else self.pos
+            self._store.set_length(steps * self.n_envs, trust=True)
+
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        """Write one step of each environment, all or none.
+
+        Raises:
+            SchemaError: if a value has another shape than its space, or its dtype cannot hold it.
+            StorageFullError: if the step fits neither on the disk nor in the RAM fallback.
+        """
+        timeouts = np.zeros(self.n_envs, np.float32)
+        if self.handle_timeout_termination:
+            timeouts[:] = [info.get("TimeLimit.truncated", False) for info in infos]
+        given = {
+            "observations": obs,
+            "next_observations": next_obs,
+            "actions": np.reshape(action, (self.n_envs, -1)),
+            "rewards": reward,
+            "dones": done,
+            "timeouts": timeouts,
+        }
+        leaves, lead = {}, (self.n_envs,)
+        for key, field in self._fields.items():
+            value = given[key[0]] if len(key) == 1 else given[key[0]][key[1]]
+            # The space says what the scale of an image is.
+            leaves[key] = matched(value, field, lead, is_patch=not field.shape, checks_scale=False)
+        if self._is_copy:
+            self._move_to_scratch_dir()
+        self._open()._append(leaves, lead)
+
+    def _move_to_scratch_dir(self) -> None:
+        """A run that goes on from a pickle should be as safe from a kill as the first was."""
+        copy, own = self._open(), ArrayBuffer(n_envs=self.n_envs, **self._options)
+        self._is_copy = False
+        try:
+            own._store.load(Snapshot.from_memory(copy._store.save_to_memory()))
+        except RuntimeError as error:
+            own.close()
+            warn(f"The loaded buffer stays in a temporary directory, which a kill loses: {error}")
+        else:
+            self._rows = own
+            copy.close()
+
+    def _read(self, field: Field, rows: np.ndarray) -> np.ndarray:
+        """Rows that were never written are zero, as in SB3."""
+        decoder = self._rows is not None and decoder_of(self._store.schema, field.key)
+        if not decoder or not decoder.columns:
+            return np.zeros((len(rows), *field.shape), CARRIERS[field.dtype])
+        (values,) = self._store.read(rows, decoder, threads=torch.get_num_threads())
+        if self.optimize_memory_usage and field.key == _OBSERVATIONS and self._store.length:
+            # There, SB3 keeps the newest step's next observation in the place of the coming step.
+            is_coming = rows // self.n_envs == self.pos
+            if is_coming.any():
+                newest = self._rows_before(rows[is_coming])
+                values[is_coming] = self._read(self._fields[_NEXT_OBSERVATIONS], newest)
+        return values
+
+    def _rows_before(self, rows: np.ndarray) -> np.ndarray:
+        return (rows - self.n_envs) % (self.buffer_size * self.n_envs)
+
+    def _write(self, field: Field, rows: np.ndarray, values: np.ndarray) -> None:
+        store, leaves = self._store, {field.key: values}
+        store.write(write_of(store.schema, leaves, rows, rows.shape, (self.n_envs,), is_patch=True))
+        if self.optimize_memory_usage and field.key == _OBSERVATIONS:
+            self._write(self._fields[_NEXT_OBSERVATIONS], self._rows_before(rows), values)
+
+    def sample(self, batch_size: int, env: Any = None) -> Any:
+        try:
+            self._is_sampling = True
+            return super().sample(batch_size, env)  # type: ignore[misc]
+        finally:
+            self._is_sampling = False
+
+    def to_torch(self, array: np.ndarray, copy: bool = True) -> torch.Tensor:
+        """The arrays of a sample are new, so they need no second copy."""
+        return super().to_torch(array, copy and not self._is_sampling)  # type: ignore[misc]
+
+    def reset(self) -> None:
+        if self._rows is not None:
+            self._store.empty()
+
+    def load(self, source: Any, truncate_last_traj: bool = True) -> None:
+        """Replace the rows with those of another buffer, which may be of SB3's own class.
+
+        Args:
+            source: the buffer, or the file that `save_replay_buffer` wrote. That is a pickle, so
+                load only one that you trust.
+            truncate_last_traj: for HER, as in `load_replay_buffer`.
+
+        Raises:
+            ValueError: if it has other spaces or another `n_envs`, or more rows than fit.
+            StorageFullError: if its rows fit neither on the disk nor in the RAM fallback.
+        """
+        if not hasattr(source, "observations"):
+            source = load_from_pkl(paths.expanded(source) if paths.as_text(source) else source)
+        rows = BufferRows(source, self)
+        if rows.length:
+            self._after_loading(source, self._store.load_dense(rows), truncate_last_traj)
+        else:
+            self.reset()
+
+    def _after_loading(self, source: Any, moved_from: np.ndarray | None, truncates: bool) -> None:
+        """`moved_from` has the row of `source` that each row is, unless they are the same."""
+
+    def save(self, path: paths.StrPath) -> None:
+        """As `rbstorage.save`."""
+        self._open().save(path)
+
+    def resume(
+        self, checkpoint: paths.StrPath | None = None, *, truncate: bool | None = None
+    ) -> int:
+        """As `rbstorage.resume`. An episode that was cut off ends as it would at a time limit."""
+        rows = self._open()
+        SB3Restart(self, rows, truncate).run(checkpoint)
+        return len(rows)
+
+    def stats(self) -> Stats:
+        """Count the rows, bytes and files, as `SafeMemmapStorage.stats` does."""
+        return self._open().stats()
+
+    def sync(self) -> None:
+        """Make all that is written so far survive a power cut."""
+        if self._rows is not None:
+            self._rows.sync()
+
+    def close(self) -> None:
+        """Sync the files and close them. That also happens when the program ends."""
+        if self._rows is not None:
+            self._rows.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values stand for the fields, so that a pickle does not name their class."""
+        return vars(self) | {"_fields": list(map(astuple, self._fields.values()))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _fields={each[0]: Field(*each) for each in state["_fields"]})
+        has_own_store = self._rows is not None and self._store.options.scratch_dir is None
+        self._is_copy = has_own_store and self._options["scratch_dir"] is not None
+
+
+class ReplayBuffer(StoredBuffer, buffers.ReplayBuffer):
+    """SB3's `ReplayBuffer`, which here stores each frame once and never dies of a full disk.
+
+    Args:
+        buffer_size, observation_space, action_space, device, n_envs, optimize_memory_usage,
+            handle_timeout_termination: as in SB3, whose algorithms pass them.
+        **options: those of `ArrayBuffer`, such as `scratch_dir`, from `replay_buffer_kwargs`.
+
+    Examples:
+        >>> from stable_baselines3 import DQN
+        >>> import rbstorage.sb3
+        >>> model = DQN("MlpPolicy", "CartPole-v1", replay_buffer_class=rbstorage.sb3.ReplayBuffer)
+        >>> model.learn(20).replay_buffer.size()
+        20
+    """
+
+
+class DictReplayBuffer(StoredBuffer, buffers.DictReplayBuffer):
+    """SB3's `DictReplayBuffer`. It takes the same options as our `ReplayBuffer`."""
+
+
+class NStepReplayBuffer(buffers.NStepReplayBuffer, ReplayBuffer):
+    """SB3's `NStepReplayBuffer`. Give `n_steps` and `gamma` in `replay_buffer_kwargs`."""
+
+    # SB3 changes the newest step's timeouts for the length of a sample. They stay out of the store,
+    # where a full disk could refuse them, and a kill could leave them.
+    _passing_timeouts: np.ndarray | None = None
+
+    def _write(self, field: Field, rows: np.ndarray, values: np.ndarray) -> None:
+        if self._passing_timeouts is None:
+            super()._write(field, rows, values)
+        else:
+            self._passing_timeouts = values
+
+    def _read(self, field: Field, rows: np.ndarray) -> np.ndarray:
+        values = super()._read(field, rows)
+        if field.key == _TIMEOUTS and self._passing_timeouts is not None:
+            steps, envs = np.divmod(rows, self.n_envs)
+            is_newest = steps == (self.pos - 1) % self.buffer_size
+            values[is_newest] = self._passing_timeouts[envs[is_newest]]
+        return values
+
+    def _get_samples(self, batch_inds: np.ndarray, env: Any = None) -> Any:
+        try:
+            self._passing_timeouts = self.timeouts[self.pos - 1]
+            return super()._get_samples(batch_inds, env)
+        finally:
+            self._passing_timeouts = None
