@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 from tensordict import TensorDict
 
 import rbstorage
@@ -110,7 +110,9 @@ def _sb3_buffers(example: dict[str, np.ndarray], scale: Scale, directory: Path) 
     from stable_baselines3.common.buffers import ReplayBuffer
 
     pixels = Box(0, 255, example["obs"].shape[1:], np.uint8)
-    spaces = (pixels, Box(-np.inf, np.inf, (example["action"][0].size,)), "cpu")
+    action = example["action"][0]
+    is_discrete = action.dtype.kind == "i" and not action.ndim
+    spaces = (pixels, Discrete(18) if is_discrete else Box(-np.inf, np.inf, action.shape), "cpu")
     buffers = {
         OURS_FOR_SB3: rbstorage.sb3.ReplayBuffer(scale.large_rows, *spaces, scratch_dir=directory),
         SB3: ReplayBuffer(scale.speed_rows, *spaces),

@@ -20,7 +20,7 @@ from rbstorage.arrays.nesting import Shape, as_array, decoder_of, leaves_of, nes
 from rbstorage.arrays.windows import draw_windows, end_columns
 from rbstorage.checkpoints import SavesItself
 from rbstorage.errors import SchemaError
-from rbstorage.format.schema import INDEX_KEY, MAX_ROWS, WRITER_KEY, Key, show_key, show_keys
+from rbstorage.format.schema import INDEX_KEY, MAX_ROWS, WRITER_KEY, Field, Key, show_key, show_keys
 from rbstorage.options import Options, parse_options, parse_whole_number
 from rbstorage.snapshot import Snapshot, Stats
 from rbstorage.store import Store, flat_rows, in_bounds
@@ -127,7 +127,9 @@ class ArrayBuffer(SavesItself):
         last = int(np.atleast_1d(self._append(leaves, lead))[-1])
         return np.arange(last + 1 - math.prod(lead), last + 1).reshape(lead) % self.max_size
 
-    def _append(self, leaves: dict[Key, Any], lead: Shape) -> np.ndarray | int:
+    def _append(
+        self, leaves: dict[Key, Any], lead: Shape, declared: Mapping[Key, Field] | None = None
+    ) -> np.ndarray | int:
         """Returns the rows that it has written."""
         store, count = self._store, math.prod(lead)
         schema = store.schema
@@ -140,7 +142,7 @@ class ArrayBuffer(SavesItself):
         if INDEX_KEY in schema.by_key:
             leaves[INDEX_KEY] = np.zeros(lead + schema.by_key[INDEX_KEY].field.shape, np.int64)
         rows = 0 if count == 1 else np.arange(count) % self.max_size
-        write = write_of(schema, leaves, rows, lead, self._step_shape)
+        write = write_of(schema, leaves, rows, lead, self._step_shape, declared=declared)
         store.append(write)
         return write.row_or_rows
 
@@ -179,7 +181,8 @@ class ArrayBuffer(SavesItself):
         if length is None:
             if end_key is not None:
                 raise ValueError("end_key is for windows, so give their length too.")
-            return self._batch(self._generator.integers(store.length, size=batch_size))
+            # Twice as quick as `integers`, for a batch. No row is favoured by even 1 in a million.
+            return self._batch((self._generator.random(batch_size) * store.length).astype(np.int64))
         steps = parse_whole_number("length", length, 1, MAX_ROWS)
 
         def locked() -> dict[str, Any]:

@@ -95,7 +95,7 @@ def new_field(key: Key, dtype: np.dtype, shape: Shape) -> Field:
 
 
 def matched(
-    value: Any, field: Field, lead: Shape, *, is_patch: bool = False, checks_scale: bool = True
+    value: Any, field: Field, lead: Shape, is_patch: bool = False, checks_scale: bool = True
 ) -> np.ndarray:
     """Return `value` in the dtype of `field` and in the shape of `lead` rows of it.
 
@@ -134,15 +134,21 @@ def write_of(
     step_shape: Shape,
     *,
     is_patch: bool = False,
+    declared: Mapping[Key, Field] | None = None,
 ) -> Write:
-    """Return the write that puts `leaves` in `rows`. A patch leaves the other keys alone."""
+    """Return the write that puts `leaves` in `rows`. A patch leaves the other keys alone.
+
+    A key that is `declared` has that field from its first write on, and images of a known scale.
+    """
     by_key, new = schema.by_key, {}
     values: list[Any] = [None] * len(by_key)
     for key, value in leaves.items():
-        if (column := by_key.get(key)) is None:
-            new[key] = _new_leaf(key, value, lead, is_patch=is_patch)
+        if (column := by_key.get(key)) is not None:
+            values[column.number] = matched(value, column.field, lead, is_patch, not declared)
+        elif declared and key in declared:
+            new[key] = Leaf(declared[key], matched(value, declared[key], lead, is_patch, False))
         else:
-            values[column.number] = matched(value, column.field, lead, is_patch=is_patch)
+            new[key] = _new_leaf(key, value, lead, is_patch=is_patch)
     if not new and (is_patch or len(leaves) == len(values)):
         return Write(rows, values, step_shape, not is_patch, schema)
     given = (column for column in schema.columns if values[column.number] is not None)

@@ -18,14 +18,14 @@ from stable_baselines3.common.save_util import load_from_pkl
 
 from rbstorage.arrays import ArrayBuffer
 from rbstorage.arrays.buffer import storage_options
-from rbstorage.arrays.nesting import decoder_of, matched, new_field, write_of
+from rbstorage.arrays.nesting import decoder_of, new_field, write_of
 from rbstorage.checkpoints import SavesItself
 from rbstorage.errors import warn
 from rbstorage.format.schema import CARRIERS, Field, Key
 from rbstorage.sb3.loading import BufferRows, SB3Restart
 from rbstorage.sb3.stored_array import StoredArray, StoredDict
 from rbstorage.snapshot import Snapshot, Stats
-from rbstorage.store import Store
+from rbstorage.store import Store, flat_rows
 from rbstorage.system import paths
 
 _OBSERVATIONS, _NEXT_OBSERVATIONS, _TIMEOUTS = (
@@ -73,8 +73,14 @@ class StoredBuffer(SavesItself):
     handle_timeout_termination: bool
     optimize_memory_usage: bool
     n_envs: int
+    action_dim: int
+
+    # Whether a sample has every key of the same rows.
+    _samples_whole_rows = True
 
     _is_built = _is_sampling = False
+    # During a sample: its steps and environments, and the keys that it has not yet asked for.
+    _sampled: tuple[np.ndarray, np.ndarray, dict[Key, np.ndarray]] | None = None
     # Whether the rows are those of a pickle, and have yet to move to `scratch_dir`.
     _is_copy = False
     _rows: ArrayBuffer | None = None
@@ -166,25 +172,22 @@ class StoredBuffer(SavesItself):
             SchemaError: if a value has another shape than its space, or its dtype cannot hold it.
             StorageFullError: if the step fits neither on the disk nor in the RAM fallback.
         """
-        timeouts = np.zeros(self.n_envs, np.float32)
+        timeouts = [False] * self.n_envs
         if self.handle_timeout_termination:
-            timeouts[:] = [info.get("TimeLimit.truncated", False) for info in infos]
-        given = {
-            "observations": obs,
-            "next_observations": next_obs,
-            "actions": np.reshape(action, (self.n_envs, -1)),
-            "rewards": reward,
-            "dones": done,
-            "timeouts": timeouts,
-        }
-        leaves, lead = {}, (self.n_envs,)
-        for key, field in self._fields.items():
-            value = given[key[0]] if len(key) == 1 else given[key[0]][key[1]]
-            # The space says what the scale of an image is.
-            leaves[key] = matched(value, field, lead, is_patch=not field.shape, checks_scale=False)
+            timeouts = [info.get("TimeLimit.truncated", False) for info in infos]
+        action = np.asarray(action)
+        if action.size == self.n_envs * self.action_dim:
+            action = action.reshape(self.n_envs, self.action_dim)
+        if _OBSERVATIONS not in self._fields:
+            both = {"observations": obs, "next_observations": next_obs}
+            leaves = {key: both[key[0]][key[1]] for key in self._fields if len(key) > 1}
+        else:
+            leaves = {_OBSERVATIONS: obs, _NEXT_OBSERVATIONS: next_obs}
+        leaves["actions",], leaves["rewards",], leaves["dones",] = action, reward, done
+        leaves[_TIMEOUTS] = np.array(timeouts, np.float32)
         if self._is_copy:
             self._move_to_scratch_dir()
-        self._open()._append(leaves, lead)
+        self._open()._append(leaves, (self.n_envs,), self._fields)
 
     def _move_to_scratch_dir(self) -> None:
         """A run that goes on from a pickle should be as safe from a kill as the first was."""
@@ -213,6 +216,21 @@ class StoredBuffer(SavesItself):
                 values[is_coming] = self._read(self._fields[_NEXT_OBSERVATIONS], newest)
         return values
 
+    def _read_sampled(self, field: Field, steps: np.ndarray, envs: np.ndarray) -> np.ndarray:
+        """SB3 asks for one key after another, with the same indices. One read gets them all."""
+        sampled = self._sampled
+        if sampled and sampled[0] is steps and sampled[1] is envs and field.key in sampled[2]:
+            return sampled[2].pop(field.key)
+        rows = flat_rows([steps, envs], (self.buffer_size, self.n_envs))
+        if self._is_sampling and self._samples_whole_rows and not self.optimize_memory_usage:
+            decoder = decoder_of(self._store.schema)
+            arrays = self._store.read(rows, decoder, threads=torch.get_num_threads())
+            by_key = {c.field.key: each for c, each in zip(decoder.columns, arrays, strict=True)}
+            self._sampled = (steps, envs, by_key)
+            if field.key in by_key:
+                return by_key.pop(field.key)
+        return self._read(field, rows.reshape(-1)).reshape(rows.shape + field.shape)
+
     def _rows_before(self, rows: np.ndarray) -> np.ndarray:
         return (rows - self.n_envs) % (self.buffer_size * self.n_envs)
 
@@ -227,7 +245,7 @@ class StoredBuffer(SavesItself):
             self._is_sampling = True
             return super().sample(batch_size, env)  # type: ignore[misc]
         finally:
-            self._is_sampling = False
+            self._is_sampling, self._sampled = False, None
 
     def to_torch(self, array: np.ndarray, copy: bool = True) -> torch.Tensor:
         """The arrays of a sample are new, so they need no second copy."""
@@ -320,6 +338,7 @@ class DictReplayBuffer(StoredBuffer, buffers.DictReplayBuffer):
 class NStepReplayBuffer(buffers.NStepReplayBuffer, ReplayBuffer):
     """SB3's `NStepReplayBuffer`. Give `n_steps` and `gamma` in `replay_buffer_kwargs`."""
 
+    _samples_whole_rows = False
     # SB3 changes the newest step's timeouts for the length of a sample. They stay out of the store,
     # where a full disk could refuse them, and a kill could leave them.
     _passing_timeouts: np.ndarray | None = None

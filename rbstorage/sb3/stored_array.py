@@ -26,6 +26,9 @@ class KeyedRows(Protocol):
 
     def _read(self, field: Field, rows: np.ndarray) -> np.ndarray: ...
 
+    def _read_sampled(self, field: Field, steps: np.ndarray, envs: np.ndarray) -> np.ndarray:
+        """Return the values at those coordinates, which broadcast together."""
+
     def _write(self, field: Field, rows: np.ndarray, values: np.ndarray) -> None: ...
 
 
@@ -70,27 +73,23 @@ class StoredArray(NDArrayOperatorsMixin):
         return f"StoredArray(shape={self.shape}, dtype={self.dtype})"
 
     def __getitem__(self, index: Any) -> Any:
-        if (rows := self._sampled_rows(index)) is not None:
-            values = self._owner._read(self._field, rows.reshape(-1))
-            return values if rows.ndim == 1 else values.reshape(rows.shape + self._field.shape)
+        if self._is_sample(index):
+            return self._owner._read_sampled(self._field, index[0], index[1])
         rows, within = self._steps_for(index)
         values = self._read_steps(rows)
         values.flags.writeable = not is_basic_index(index)
         return values[within]
 
-    def _sampled_rows(self, index: Any) -> np.ndarray | None:
-        """Return the rows of `[steps, envs]` or `[steps, envs, :]`, as sampling gives them."""
+    def _is_sample(self, index: Any) -> bool:
+        """Whether it is `[steps, envs]` or `[steps, envs, :]`, as sampling gives them."""
         if type(index) is not tuple or not 2 <= len(index) <= 2 + bool(self._field.shape):
-            return None
-        steps, envs, *rest = index
-        if not (type(steps) is type(envs) is np.ndarray and steps.dtype == envs.dtype == np.int64):
-            return None
-        if rest and not (type(rest[0]) is slice and rest[0] == _ALL):
-            return None
-        try:
-            return np.asarray(np.ravel_multi_index((steps, envs), self.shape[:2]))
-        except ValueError:
-            return None  # Some count from the end, or are out of bounds.
+            return False
+        steps, envs, last = index[0], index[1], index[-1]
+        return (
+            type(steps) is type(envs) is np.ndarray
+            and steps.dtype.kind == envs.dtype.kind == "i"
+            and (len(index) == 2 or (type(last) is slice and last == _ALL))
+        )
 
     def _steps_for(self, index: Any) -> tuple[np.ndarray, tuple[Any, ...]]:
         """Return the rows of the time steps that `index` touches, and the same index into those."""

@@ -77,7 +77,8 @@ class Write:
                 memory = (ctypes.c_char * (self.given_rows * field.row_bytes)).from_address(values)
                 shape = (self.given_rows, *field.shape)
                 values = np.ndarray(shape, CARRIERS[field.dtype], memoryview(memory))
-            batch[field.key] = Leaf(field, values)
+            if values is not None:
+                batch[field.key] = Leaf(field, values)
         return batch
 
     def _drop_repeats(self) -> None:

@@ -106,7 +106,7 @@ class Machine(RuleBasedStateMachine):
     @has_rows
     @rule(seed=seeds, name=st.sampled_from(["obs", "next_obs", "reward", "done"]))
     def edit(self, seed, name):
-        rows = np.random.default_rng(seed).permutation(len(self.buffer))[:3]
+        rows = np.random.default_rng(seed).integers(len(self.buffer), size=3)
         values = at(self.flat(self.steps(seed % 50, seed % 50 + 3)), slice(len(rows)))[name]
         self.buffer[rows] = {name: values}
         mapped(

@@ -12,6 +12,8 @@ enum { STREAMED_BYTES = 1 << 20 };
  * More than a few gain little, since they share the memory's bandwidth. */
 enum { BYTES_FOR_A_THREAD = 1 << 21, BYTES_FOR_AN_OPENMP_THREAD = 1 << 19 };
 enum { MOST_THREADS = 4, STRETCHES = 8, STACK_BYTES = 1 << 20 };
+/* Fetching ahead starts again in each stretch. */
+enum { FEWEST_PLANES_IN_A_STRETCH = 128 };
 enum { PIECE_PIXELS = 1024, ROWS_AHEAD = 32 };
 /* How many planes ahead table entries are fetched, and then the bytes that they point to. */
 enum { ENTRIES_AHEAD = 32, STORED_AHEAD = 16 };
@@ -251,7 +253,8 @@ static Status gather_in_order(const Loops *loops, const Gathering *gathering, si
     if (!run_on_team)
         count = useful_threads(gathering, channels, BYTES_FOR_A_THREAD);
     size_t started = 1, failed_at = SIZE_MAX;
-    size_t stretches = count == 1 ? 1 : STRETCHES * count;
+    size_t for_each = divide_up(gathering->count, count * FEWEST_PLANES_IN_A_STRETCH);
+    size_t stretches = count == 1 ? 1 : at_most(for_each, STRETCHES) * count;
     size_t stretch = divide_up(gathering->count / channels, stretches) * channels;
     size_t image_bytes = channels * gathering->plane_bytes;
     uint8_t *images = channels > 1 ? malloc(count * image_bytes) : NULL;
