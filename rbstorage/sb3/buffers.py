@@ -143,9 +143,8 @@ class StoredBuffer(SavesItself):
     @pos.setter
     def pos(self, pos: int) -> None:
         if self._is_built and pos != self.pos:
+            self._set_size(self.buffer_size if self.full else int(pos))
             self._store.set_last_step(int(pos) - 1)
-            if not self.full:
-                self._store.set_length(int(pos) * self.n_envs, trust=True)
 
     @property
     def full(self) -> bool:
@@ -154,8 +153,15 @@ class StoredBuffer(SavesItself):
     @full.setter
     def full(self, full: bool) -> None:
         if self._is_built and full != self.full:
-            steps = self.buffer_size if full else self.pos
-            self._store.set_length(steps * self.n_envs, trust=True)
+            self._set_size(self.buffer_size if full else self.pos)
+
+    def _set_size(self, steps: int) -> None:
+        """For code that fills the arrays itself. Those that it has left alone are zero."""
+        for field in self._fields.values():
+            if field.key not in self._store.schema.by_key:
+                zeros = np.zeros((self.n_envs, *field.shape), CARRIERS[field.dtype])
+                self._patch(field, np.arange(self.n_envs), zeros)
+        self._store.set_length(steps * self.n_envs, trust=True)
 
     def add(
         self,
@@ -235,10 +241,13 @@ class StoredBuffer(SavesItself):
         return (rows - self.n_envs) % (self.buffer_size * self.n_envs)
 
     def _write(self, field: Field, rows: np.ndarray, values: np.ndarray) -> None:
+        self._patch(field, rows, values)
+        if self.optimize_memory_usage and field.key == _OBSERVATIONS:
+            self._patch(self._fields[_NEXT_OBSERVATIONS], self._rows_before(rows), values)
+
+    def _patch(self, field: Field, rows: np.ndarray, values: np.ndarray) -> None:
         store, leaves = self._store, {field.key: values}
         store.write(write_of(store.schema, leaves, rows, rows.shape, (self.n_envs,), is_patch=True))
-        if self.optimize_memory_usage and field.key == _OBSERVATIONS:
-            self._write(self._fields[_NEXT_OBSERVATIONS], self._rows_before(rows), values)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         try:

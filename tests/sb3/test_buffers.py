@@ -91,6 +91,13 @@ def test_a_data_set_can_be_assigned_to_the_arrays(steps):
     assert_same_buffers(ours, theirs)
 
 
+def test_a_buffer_that_is_only_said_to_be_full_samples_zeros():
+    ours, theirs = filled(count=0), filled(buffers.ReplayBuffer, 0)
+    ours.full = theirs.full = True
+    assert_same_buffers(ours, theirs)
+    assert not ours.sample(3).observations.any()
+
+
 def test_a_wrong_step_changes_nothing():
     ours, (obs, *others) = filled(), arguments(5)
     with pytest.raises(SchemaError, match=r'"observations".*\(4, 32, 32\).*\(3, 32, 32\)'):
