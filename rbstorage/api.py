@@ -63,8 +63,8 @@ def resume(
         checkpoint: the path that the run gives to `save`, which need not exist yet. If it has more
             of the latest rows than `scratch_dir`, they replace those. A line on stderr says which.
         truncate: whether to end each environment's last episode, so that no sample of several
-            steps joins it to the next run's first. None does so if a buffer on the storage draws
-            such samples. Pass False if the environments go on from where they were.
+            steps joins it to the next run's first. None does, but changes a torchrl buffer's rows
+            only if it draws such samples. Pass False if the environments go on where they were.
 
     Returns:
         The number of rows, which is 0 if there are none to get back.

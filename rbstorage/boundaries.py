@@ -7,6 +7,7 @@ which would tell a loss that no reward follows.
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -15,19 +16,18 @@ import numpy as np
 from rbstorage.errors import SchemaError, warn
 from rbstorage.format.durability.checksums import NUMBER, steps_before_gaps
 from rbstorage.format.manifest import Column
-from rbstorage.format.schema import Key, show_key, show_keys
+from rbstorage.format.schema import Field, Key, show_key, show_keys
 from rbstorage.store import Patch, Schema, Store
 
 # Gives some columns' values at flat rows.
 Read = Callable[[np.ndarray, Sequence[Column]], list[np.ndarray]]
 
 END_FLAGS = ("done", "terminated", "truncated")
-# Those and their names in Stable-Baselines3, CleanRL, D4RL and Dreamer.
-TRUNCATION_NAMES = ("truncated", "truncation", "truncations", "timeout", "timeouts")
-END_NAMES = (
-    *("done", "dones", "terminated", "termination", "terminations", "terminal", "terminals"),
-    *("is_last", "is_terminal", *TRUNCATION_NAMES),
-)
+# What Stable-Baselines3, CleanRL, D4RL, Dreamer and users' own loops call them.
+_TRUNCATION = r"trunc(ated|ations?)?|time_?outs?"
+_END = rf"dones?|term(inated|inations?|inals?)?|is_last|{_TRUNCATION}"
+# Flags on the first step of an episode, as Dreamer and torchrl have them.
+START_KEYS = (("is_first",), ("is_init",))
 NEXT_DONE, NEXT_TRUNCATED = ("next", "done"), ("next", "truncated")
 COLLECTOR_IDS = ("collector", "traj_ids")
 # Those that a slice sampler looks for if it is given none.
@@ -73,6 +73,21 @@ class ReadsEpisodes(Protocol):
         """If it reads only "terminated", have it read a flag beside that."""
 
 
+def is_end_flag(field: Field, *, only_truncation: bool = False) -> bool:
+    """Whether its name is a usual one. For bools, that may be any word of it: "is_truncated"."""
+    words, name = _TRUNCATION if only_truncation else _END, "".join(field.key[-1:]).lower()
+    if field.dtype == "bool":
+        return bool(re.search(rf"(?<![a-z])({words})(?![a-z])", name))
+    return bool(re.fullmatch(rf"(is_)?({words})", name))
+
+
+def rows_oldest_first(store: Store) -> np.ndarray:
+    """Return a line of rows for each time step, in the order of a writer that goes round."""
+    schema = store.schema
+    rows = np.arange(store.length - store.length % schema.width).reshape(-1, schema.width)
+    return np.roll(rows, -store.last_step - 1, axis=0) if len(rows) == schema.shape[0] else rows
+
+
 def mark_cuts(
     store: Store, readers: Sequence[ReadsEpisodes], truncate: bool | None, *, has_gaps: bool = True
 ) -> Cuts:
@@ -81,9 +96,7 @@ def mark_cuts(
     Unless `truncate` is True, rows change only if there are `readers`. The store remembers the new
     cut either way, for a reader that comes later. It must have rows.
     """
-    schema = store.schema
-    rows = np.arange(store.length - store.length % schema.width).reshape(-1, schema.width)
-    rows = np.roll(rows, -(store.last_step + 1) * (len(rows) == schema.shape[0]), axis=0)
+    schema, rows = store.schema, rows_oldest_first(store)
     numbers, restarts = store.records()[rows, NUMBER], store.restarts()
     after = steps_before_gaps(numbers, store.rows_written, restarts)
     if not has_gaps:

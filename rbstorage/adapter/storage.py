@@ -216,13 +216,13 @@ class SafeMemmapStorage(StoreBacked):
             attempt = None
         is_whole = set_cursor or (attempt is not None and attempt.index is not None)
         while True:
-            write = prepare_write(
-                store.schema, self._options, cursor, data, is_whole, self._classes
-            )
-            write.moves_cursor = set_cursor
-            if attempt is not None:
-                attempt.prepare(write)
             try:
+                write = prepare_write(
+                    store.schema, self._options, cursor, data, is_whole, self._classes
+                )
+                write.moves_cursor = set_cursor
+                if attempt is not None:
+                    attempt.prepare(write)
                 store.write(write)
                 break
             except ValuesMovedError:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
 from rbstorage.adapter.compat import tensordicts
 from rbstorage.adapter.indexing import Shape, any_rows, is_integer, lead_shape
@@ -23,6 +24,7 @@ from rbstorage.store import Schema, Write
 # By name: more of the same, or a key's column number, its dtype, its shape in a write, and
 # whether the bytes of a contiguous tensor are as the kernel takes them.
 _KnownKeys = dict[str, Any]
+_ANY_TENSOR = torch.empty(0, device="cpu")
 
 
 def prepare_write(
@@ -39,7 +41,8 @@ def prepare_write(
     elif is_first:
         shape = (options.max_size, *[1] * (ndim - 1))
     rows, lead = _rows_at(cursor, shape)
-    if shape == schema.shape:
+    # Under a mode of torch's, such as `set_default_device`, only `Flattener` can take addresses.
+    if shape == schema.shape and not has_torch_function_unary(_ANY_TENSOR):
         values: list[Any] = [None] * len(schema.columns)
         addresses: list[Any] = []
         if _take_values(data, _known_keys(schema, lead), values, addresses):
@@ -94,7 +97,7 @@ def _take_values(node: Any, known: Any, values: list[Any], addresses: list[Any])
             if value.dtype is not dtype or value.shape != shape or not value.is_cpu:
                 return False
             is_plain = is_in_order and value.is_contiguous() and not value.is_neg()
-            addresses += value.data_ptr, (address := value.data_ptr())
+            addresses += [value.data_ptr, address := value.data_ptr()]
             values[number] = (is_plain and address) or value.numpy()
     except (KeyError, RuntimeError, TypeError):
         return False  # A key is new, or a tensor is one that `tensors.to_array` must see to.

@@ -6,6 +6,7 @@ The buffer has no rows and no cursor of its own. Both are in the store, which ch
 import inspect
 import math
 import multiprocessing.context
+import multiprocessing.reduction
 import secrets
 import threading
 import weakref
@@ -17,7 +18,7 @@ import numpy as np
 
 from rbstorage.arrays import saving
 from rbstorage.arrays.nesting import Shape, as_array, decoder_of, leaves_of, nested, write_of
-from rbstorage.arrays.windows import draw_windows, end_columns
+from rbstorage.arrays.windows import draw_windows, flag_columns
 from rbstorage.checkpoints import SavesItself
 from rbstorage.errors import SchemaError
 from rbstorage.format.schema import INDEX_KEY, MAX_ROWS, WRITER_KEY, Field, Key, show_key, show_keys
@@ -41,7 +42,7 @@ class ArrayBuffer(SavesItself):
     """A replay buffer for nested dicts of numpy arrays, which stores each frame once.
 
     A *row* is one step of one environment. Once the buffer is full, each new row replaces the
-    oldest. The first write fixes the dtype and the shape of each key.
+    oldest. The first write fixes the keys, and the dtype and shape of each.
 
     Args:
         max_size: the capacity in rows. It is rounded up to a multiple of `n_envs`.
@@ -84,8 +85,9 @@ class ArrayBuffer(SavesItself):
         self._width = width = n_envs or 1
         self.max_size = -(-store.options.max_size // width) * width
         self._threads, self._children = process.core_count(), 0
-        # Each thread that writes has an id, so that no window joins the steps of two.
-        self._writer, self._unused_ids = threading.local(), [0] * store.is_maker
+        # Each thread that writes has an id, so that no window joins the steps of two. The
+        # first gets 0, which need not be stored.
+        self._writer, self._unused_ids = threading.local(), [0] if store.is_maker else []
         store.close_with(self)
         _IN_THIS_PROCESS.add(self)
 
@@ -122,7 +124,7 @@ class ArrayBuffer(SavesItself):
                 "Nothing was written. For one step, use add()."
             )
         lead = (len(first), *self._step_shape)
-        if not any(each.size for each in leaves.values()):
+        if all(each.shape[:1] == (0,) for each in leaves.values()):
             return np.zeros(lead, np.int64)
         last = int(np.atleast_1d(self._append(leaves, lead))[-1])
         return np.arange(last + 1 - math.prod(lead), last + 1).reshape(lead) % self.max_size
@@ -186,8 +188,8 @@ class ArrayBuffer(SavesItself):
         steps = parse_whole_number("length", length, 1, MAX_ROWS)
 
         def locked() -> dict[str, Any]:
-            ends = end_columns(store.schema, end_key)
-            return self._batch(draw_windows(store, self._generator, batch_size, steps, ends))
+            flags = flag_columns(store.schema, end_key)
+            return self._batch(draw_windows(store, self._generator, batch_size, steps, flags))
 
         return store.exclusively(locked)
 
@@ -205,27 +207,29 @@ class ArrayBuffer(SavesItself):
         a step and an environment is `step * n_envs + env`, and the pair `step, env` will do too.
         Where numpy would give a view, the copies are read-only, since a change would be lost.
         """
-        key = (index,) if isinstance(index, str) else index
-        is_key = isinstance(key, tuple) and all(isinstance(part, str) for part in key)
-        rows = self._rows_at(slice(None) if is_key else index)
-        schema = self._store.schema
-        decoder = decoder_of(schema, key if is_key else ())
-        if is_key and not decoder.columns:
-            raise KeyError(f"The rows have no {show_key(key)}, but {show_keys(schema.by_key, 12)}.")
+        key = _as_key(index)
+        rows, schema = self._rows_at(slice(None) if key else index), self._store.schema
+        decoder = decoder_of(schema, key)
+        if key and not decoder.columns:
+            others = show_keys(schema.by_key, 12) or "no keys yet"
+            raise KeyError(f"The rows have no {show_key(key)}. They have {others}.")
         if not decoder.columns:
             return {}
         arrays = self._store.read(rows.reshape(-1), decoder, threads=self._threads)
-        if is_key or is_basic_index(index):
+        if key or is_basic_index(index):
             for array in arrays:
                 array.flags.writeable = False
         data: Any = nested(decoder.columns, arrays, rows.shape)
-        for name in key if is_key else ():
+        for name in key:
             data = data[name]
         return data
 
-    def __setitem__(self, index: Any, values: Mapping[str, Any]) -> None:
+    def __setitem__(self, index: Any, values: Any) -> None:
         """Change some keys of some rows, all or none. One number goes to all of those rows."""
-        rows, store = self._rows_at(index), self._store
+        key = _as_key(index)
+        rows, store = self._rows_at(slice(None) if key else index), self._store
+        for name in reversed(key):
+            values = {name: values}
         leaves = leaves_of(values)
         write = write_of(store.schema, leaves, rows, rows.shape, self._step_shape, is_patch=True)
         if rows.size:
@@ -245,6 +249,9 @@ class ArrayBuffer(SavesItself):
                 steps = steps.reshape(steps.shape + (1,) * envs.ndim)
             return flat_rows([steps, envs], shape)
         return np.asarray(in_bounds(_integers(index, length), length, 0))
+
+    def __contains__(self, key: Any) -> bool:
+        return bool(_as_key(key) and decoder_of(self._store.schema, _as_key(key)).columns)
 
     def __len__(self) -> int:
         return self._store.length
@@ -325,6 +332,12 @@ class ArrayBuffer(SavesItself):
             store.load(Snapshot.from_memory(state["files"]))
 
 
+def _as_key(index: Any) -> Key:
+    """Return () for an index that is no key."""
+    parts = index if isinstance(index, tuple) else (index,)
+    return parts if all(isinstance(part, str) for part in parts) else ()
+
+
 def _integers(index: Any, length: int) -> np.ndarray:
     """Return integers as an array, and the places that a mask of `length` picks."""
     array = np.asarray(None if isinstance(index, tuple) else index)
@@ -344,6 +357,16 @@ def is_basic_index(index: Any) -> bool:
     return all(p is None or p is ... or isinstance(p, int | np.integer | slice) for p in parts)
 
 
+def _reduce_for_process(buffer: ArrayBuffer) -> Any:
+    if multiprocessing.context.get_spawning_popen() is None:
+        raise TypeError(
+            "A running process can get only a copy of an ArrayBuffer, whose rows would be lost. "
+            "Give the buffer to the process as it starts: in the args of a Process, or the "
+            "initargs of a Pool. To send a copy, send pickle.dumps(buffer)."
+        )
+    return buffer.__reduce_ex__(2)
+
+
 def _before_fork() -> None:
     for buffer in list(_IN_THIS_PROCESS):
         buffer._children += 1
@@ -355,5 +378,6 @@ def _after_fork() -> None:
         buffer._writer, buffer._unused_ids = threading.local(), []
 
 
+multiprocessing.reduction.register(ArrayBuffer, _reduce_for_process)
 process.call_before_forking(_before_fork)
 process.call_in_forked_children(_after_fork)

@@ -23,11 +23,12 @@ from rbstorage.format.schema import (
     Leaf,
     mismatch,
     show_key,
+    show_keys,
     squeezed,
     wrong_lead,
 )
 from rbstorage.pool import RowDecoder
-from rbstorage.store import Schema, Write
+from rbstorage.store import Schema, Write, copy_of_tensor
 
 Shape = tuple[int, ...]
 Leaves = dict[Key, Any]
@@ -74,7 +75,10 @@ def _add_leaves(node: Mapping[Any, Any], parent: Key, leaves: Leaves) -> None:
 def as_array(key: Key, value: Any) -> np.ndarray:
     """Return a number, a list or any library's array as an array of numbers."""
     try:
-        array = np.asarray(value)
+        if hasattr(value, "untyped_storage"):  # A tensor of torch's.
+            array = copy_of_tensor(value.untyped_storage().data_ptr, lambda: np.asarray(value))
+        else:
+            array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise SchemaError(
             f"{show_key(key)} is a {type(value).__name__} that numpy cannot make one array of: "
@@ -86,8 +90,7 @@ def as_array(key: Key, value: Any) -> np.ndarray:
             f"{show_key(key)} is {what}, but only numpy's bools, integers and floats of up to 64 "
             "bits can be stored. Nothing was written. Convert it to those, or leave it out."
         )
-    # Another thread can move a tensor's memory from under the array that shows it.
-    return array.copy() if hasattr(value, "data_ptr") else array
+    return array
 
 
 def new_field(key: Key, dtype: np.dtype, shape: Shape) -> Field:
@@ -95,7 +98,7 @@ def new_field(key: Key, dtype: np.dtype, shape: Shape) -> Field:
 
 
 def matched(
-    value: Any, field: Field, lead: Shape, is_patch: bool = False, checks_scale: bool = True
+    value: Any, field: Field, lead: Shape, *, is_patch: bool = False, checks_scale: bool = True
 ) -> np.ndarray:
     """Return `value` in the dtype of `field` and in the shape of `lead` rows of it.
 
@@ -118,12 +121,29 @@ def matched(
     raise mismatch(field, array.dtype.name, array.shape[len(lead) :])
 
 
-def _new_leaf(key: Key, value: Any, lead: Shape, *, is_patch: bool) -> Leaf:
+def _new_leaf(key: Key, value: Any, lead: Shape) -> Leaf:
     array = as_array(key, value)
-    if array.shape[: len(lead)] != lead and not (is_patch and array.shape == ()):
+    if array.shape[: len(lead)] != lead:
         raise wrong_lead(key, array.shape, lead)
     field = new_field(key, array.dtype, array.shape[len(lead) :])
-    return Leaf(field, matched(array, field, lead, is_patch=is_patch))
+    return Leaf(field, matched(array, field, lead))
+
+
+def _check_keys(schema: Schema, leaves: Leaves, *, is_patch: bool) -> None:
+    """A key that is misspelt or forgotten would otherwise read as zero in some rows."""
+    stored = [column.field.key for column in decoder_of(schema).columns]
+    new = [key for key in leaves if key not in stored and key not in OWN_KEYS]
+    missing = [] if is_patch else [key for key in stored if key not in leaves]
+    faults = [
+        f"{show_keys(keys)} is {what}"
+        for keys, what in ((new, "new"), (missing, "missing"))
+        if keys
+    ]
+    if faults:
+        raise SchemaError(
+            f"The rows have {show_keys(stored, 12)}, but {' and '.join(faults)}. Nothing was "
+            "written. Give every step the same keys, from the first on."
+        )
 
 
 def write_of(
@@ -138,19 +158,23 @@ def write_of(
 ) -> Write:
     """Return the write that puts `leaves` in `rows`. A patch leaves the other keys alone.
 
-    A key that is `declared` has that field from its first write on, and images of a known scale.
+    The first write sets the keys, unless they are `declared`. Declared images have a known scale.
     """
     by_key, new = schema.by_key, {}
     values: list[Any] = [None] * len(by_key)
     for key, value in leaves.items():
-        if (column := by_key.get(key)) is not None:
-            values[column.number] = matched(value, column.field, lead, is_patch, not declared)
-        elif declared and key in declared:
-            new[key] = Leaf(declared[key], matched(value, declared[key], lead, is_patch, False))
+        column = by_key.get(key)
+        field = column.field if column else declared and declared.get(key)
+        if field:
+            value = matched(value, field, lead, is_patch=is_patch, checks_scale=declared is None)
+        if column:
+            values[column.number] = value
         else:
-            new[key] = _new_leaf(key, value, lead, is_patch=is_patch)
+            new[key] = Leaf(field, value) if field else _new_leaf(key, value, lead)
     if not new and (is_patch or len(leaves) == len(values)):
         return Write(rows, values, step_shape, not is_patch, schema)
+    if by_key and declared is None:
+        _check_keys(schema, leaves, is_patch=is_patch)
     given = (column for column in schema.columns if values[column.number] is not None)
     batch = {column.field.key: Leaf(column.field, values[column.number]) for column in given}
     return Write(rows, batch | new, step_shape, not is_patch)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rbstorage.boundaries import END_NAMES, TRUNCATION_NAMES
+from rbstorage.boundaries import START_KEYS, is_end_flag, rows_oldest_first
 from rbstorage.format.durability.checksums import NUMBER
 from rbstorage.format.manifest import Column, checksums_column
 from rbstorage.format.schema import WRITER_KEY, Key, show_key, show_keys
@@ -19,12 +19,16 @@ from rbstorage.store import Schema, Store
 _TRIES_A_WINDOW = (2, 8, 32)
 
 
-def end_columns(schema: Schema, end_key: Any) -> list[Column]:
-    """Return those of `end_key`, or else of the usual flags. A time limit always counts."""
-    names = END_NAMES if end_key is None else TRUNCATION_NAMES
-    keys: list[Key] = [key for name in names for key in ((name,), ("next", name))]
-    keys = [key for key in keys if key in schema.by_key]
-    for given in end_key if isinstance(end_key, list) else [end_key] * (end_key is not None):
+def flag_columns(schema: Schema, end_key: Any) -> list[Column]:
+    """Return those of `end_key`, or else the usual ones. Time limits and starts always count."""
+    keys: list[Key] = [
+        key
+        for key, column in schema.by_key.items()
+        if column.kind is None
+        and (key in START_KEYS or is_end_flag(column.field, only_truncation=end_key is not None))
+    ]
+    named = end_key if isinstance(end_key, list) else [] if end_key is None else [end_key]
+    for given in named:
         key = (given,) if isinstance(given, str) else given
         if key not in schema.by_key:
             raise ValueError(
@@ -45,7 +49,7 @@ def end_columns(schema: Schema, end_key: Any) -> list[Column]:
 
 
 def draw_windows(
-    store: Store, generator: np.random.Generator, count: int, length: int, ends: list[Column]
+    store: Store, generator: np.random.Generator, count: int, length: int, flags: list[Column]
 ) -> np.ndarray:
     """Return the rows of `count` windows, each as likely as any other. Callers hold the lock."""
     offsets = np.arange(length) * store.schema.width
@@ -54,17 +58,17 @@ def draw_windows(
         if len(starts) < count and tries * count * length < store.length:
             tried = generator.integers(store.length, size=tries * count)
             rows = (tried[:, None] + offsets) % store.length
-            starts = np.append(starts, tried[_links(store, rows, ends).all(axis=1)])
+            starts = np.append(starts, tried[_links(store, rows, flags).all(axis=1)])
     if len(starts) < count:
-        more = generator.choice(_all_starts(store, length, ends), count - len(starts))
+        more = generator.choice(_all_starts(store, length, flags), count - len(starts))
         starts = np.append(starts, more)
     return (starts[:count, None] + offsets) % store.length
 
 
-def _links(store: Store, rows: np.ndarray, ends: list[Column]) -> np.ndarray:
+def _links(store: Store, rows: np.ndarray, flags: list[Column]) -> np.ndarray:
     """Return whether each of `rows` is linked to the next in its line."""
     width, writer = store.schema.width, store.schema.by_key.get(WRITER_KEY)
-    columns = [checksums_column(0), *ends, *filter(None, [writer])]
+    columns = [checksums_column(0), *flags, *filter(None, [writer])]
     records, *others = (
         values.reshape(*rows.shape, -1) for values in store.read(rows.reshape(-1), columns)
     )
@@ -75,17 +79,17 @@ def _links(store: Store, rows: np.ndarray, ends: list[Column]) -> np.ndarray:
         is_linked &= ~np.isin(last_of_step[:, :-1], restarts)
     if writer is not None:
         is_linked &= np.diff(others.pop()[..., 0]) == 0
-    for flags in others:
-        is_linked &= ~flags[:, :-1].any(axis=-1)
+    for column, values in zip(flags, others, strict=True):
+        values = values[:, 1:] if column.field.key in START_KEYS else values[:, :-1]
+        is_linked &= ~values.any(axis=-1)
     return is_linked
 
 
-def _all_starts(store: Store, length: int, ends: list[Column]) -> np.ndarray:
+def _all_starts(store: Store, length: int, flags: list[Column]) -> np.ndarray:
     """Return the first row of every window. Raises ValueError if there is none."""
-    by_step = np.arange(store.length).reshape(-1, store.schema.width)
-    rows = np.roll(by_step, -store.last_step - 1, axis=0).T
+    rows = rows_oldest_first(store).T
     is_first = np.ones(rows.shape, bool)
-    is_first[:, 1:] = ~_links(store, rows, ends)
+    is_first[:, 1:] = ~_links(store, rows, flags)
     places = np.arange(rows.shape[1])
     run_lengths = places + 1 - np.maximum.accumulate(places * is_first, axis=1)
     lanes, lasts = np.nonzero(run_lengths >= length)

@@ -3,7 +3,12 @@
 The live store and the planner share it, so that a plan describes the store that a run will make.
 """
 
-from rbstorage.geometry.layouts import SMALLEST_SHARED_BYTES, find_layout, stack_for
+from rbstorage.geometry.layouts import (
+    LAYOUT_TRIAL_BYTES,
+    SMALLEST_SHARED_BYTES,
+    find_layout,
+    stack_for,
+)
 from rbstorage.geometry.manifests import sharing_all, with_all_frames, with_fields
 from rbstorage.geometry.sizes import (
     corrected_slots,
@@ -17,6 +22,7 @@ from rbstorage.geometry.sizes import (
 )
 
 __all__ = [
+    "LAYOUT_TRIAL_BYTES",
     "SMALLEST_SHARED_BYTES",
     "corrected_slots",
     "find_layout",

@@ -20,7 +20,7 @@ _MOST_KINDS_FOR_ALL = MAX_KINDS - 4
 _FEWEST_FEATURES, _LARGEST_FEATURE_BYTES = 32, 2**11
 # A lone plane of floats up to this size may be a latent state, and loses little by being dense.
 _LARGEST_LATENT_BYTES = 2**13
-_TRIAL_BYTES = 2**20
+LAYOUT_TRIAL_BYTES = 2**20
 # Other axes than the shape suggests are taken only if the share of new planes differs this clearly.
 _MANY_NEW, _FEW_NEW = 0.5, 0.25
 
@@ -88,7 +88,7 @@ def _first_values(field: Field, batch: Batch) -> list[np.ndarray]:
     rows = trial.first_rows(
         {key: batch[key] for key in (own, next_key(own, batch)) if key in batch}
     )
-    count = _TRIAL_BYTES // field.row_bytes + 2
+    count = LAYOUT_TRIAL_BYTES // field.row_bytes + 2
     return [each[:count] for each in rows.values() if each.shape[1:] == field.shape and len(each)]
 
 

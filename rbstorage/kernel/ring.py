@@ -181,6 +181,9 @@ new_progress = functions.progress
 # The answer to NEED_ENCODE is the planes' bytes end to end, and each one's size and encoding.
 commit = functions.commit
 
+# copy_values(array, out, addresses) copies as `commit` reads. It is false if the values have moved.
+copy_values = functions.copy_values
+
 # append(pool, progress, kind, new_planes, is_in_ram, step, answer) stores planes for compaction, as
 # `commit` does those of a write.
 append = functions.append

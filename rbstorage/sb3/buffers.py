@@ -7,8 +7,11 @@ The store is made only when it is first needed. So a model that is loaded to be 
 same `scratch_dir` as its run, never touches that directory.
 """
 
+import contextlib
+import threading
 from dataclasses import astuple, replace
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -23,7 +26,7 @@ from rbstorage.checkpoints import SavesItself
 from rbstorage.errors import warn
 from rbstorage.format.schema import CARRIERS, Field, Key
 from rbstorage.sb3.loading import BufferRows, SB3Restart
-from rbstorage.sb3.stored_array import StoredArray, StoredDict
+from rbstorage.sb3.stored_array import StoredArray
 from rbstorage.snapshot import Snapshot, Stats
 from rbstorage.store import Store, flat_rows
 from rbstorage.system import paths
@@ -35,6 +38,20 @@ _OBSERVATIONS, _NEXT_OBSERVATIONS, _TIMEOUTS = (
 )
 
 
+class _Sample(threading.local):
+    """What this thread's call of `sample` needs while it lasts."""
+
+    buffer: object = None
+    # The indices that it has read whole rows at, and the keys that it has not yet asked for.
+    indices: tuple[Any, ...] = ()
+    unread: dict[Key, np.ndarray]
+    # The newest step's timeouts, as the n-step buffer has changed them for this sample.
+    timeouts: np.ndarray | None = None
+
+
+_SAMPLE = _Sample()
+
+
 class _Array:
     """An attribute that is an array in SB3, or a dict of them."""
 
@@ -44,11 +61,10 @@ class _Array:
     def __get__(self, buffer: Any, owner: type | None = None) -> Any:
         if buffer is None:
             return self
-        fields = buffer._fields
-        if (field := fields.get((self._name,))) is not None:
-            return StoredArray(buffer, field)
-        own = (key for key in fields if key[0] == self._name)
-        return StoredDict({key[1]: StoredArray(buffer, fields[key]) for key in own})
+        if (self._name,) in buffer._fields:
+            return buffer._array((self._name,))
+        own = (key for key in buffer._fields if key[0] == self._name)
+        return _Arrays(buffer, self._name, {key[1]: buffer._array(key) for key in own})
 
     def __set__(self, buffer: Any, value: Any) -> None:
         if not buffer._is_built:  # SB3's constructor shows which dtypes and shapes it wants.
@@ -56,11 +72,25 @@ class _Array:
             for name, array in named:
                 key = (self._name,) if name is None else (self._name, name)
                 buffer._fields[key] = new_field(key, array.dtype, array.shape[2:])
-        elif isinstance(own := self.__get__(buffer), StoredDict):
-            for name in own:
-                own[name] = value[name]
-        elif not own.is_same(value):
-            own[...] = value
+        else:
+            for key in (key for key in buffer._fields if key[0] == self._name):
+                buffer._replace_array(key, value[key[1]] if len(key) > 1 else value)
+
+
+class _Arrays(dict):
+    """The arrays of a dict of observations. An assignment to a key reaches the buffer."""
+
+    def __init__(self, buffer: "StoredBuffer", name: str, arrays: dict[str, StoredArray]) -> None:
+        super().__init__(arrays)
+        self._buffer, self._name = buffer, name
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        del self[name]  # Or it would count as someone's reference to the old array.
+        self._buffer._replace_array((self._name, name), value)
+        self.setdefault(name, self._buffer._array((self._name, name)))
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
 
 
 class StoredBuffer(SavesItself):
@@ -78,12 +108,10 @@ class StoredBuffer(SavesItself):
     # Whether a sample has every key of the same rows.
     _samples_whole_rows = True
 
-    _is_built = _is_sampling = False
-    # During a sample: its steps and environments, and the keys that it has not yet asked for.
-    _sampled: tuple[np.ndarray, np.ndarray, dict[Key, np.ndarray]] | None = None
+    _is_built = False
     # Whether the rows are those of a pickle, and have yet to move to `scratch_dir`.
-    _is_copy = False
-    _rows: ArrayBuffer | None = None
+    _must_move = False
+    _array_buffer: ArrayBuffer | None = None
 
     def __init__(
         self,
@@ -103,6 +131,7 @@ class StoredBuffer(SavesItself):
                 "any other space."
             )
         self._fields: dict[Key, Field] = {}
+        self._arrays_in_use: WeakValueDictionary[Key, StoredArray] = WeakValueDictionary()
         # SB3 makes its arrays whole, so it is asked for a single step.
         super().__init__(  # type: ignore[call-arg]
             n_envs,
@@ -125,11 +154,26 @@ class StoredBuffer(SavesItself):
         self._options = storage_options(self.buffer_size * self.n_envs, True, options).arguments()
         del self._options["ndim"]
 
+    def _array(self, key: Key) -> StoredArray:
+        if (array := self._arrays_in_use.get(key)) is None:
+            array = self._arrays_in_use[key] = StoredArray(self, self._fields[key])
+        return array
+
+    def _replace_array(self, key: Key, value: Any) -> None:
+        """As with numpy's, whoever still has the old array keeps its values."""
+        old = self._arrays_in_use.get(key)
+        if value is old:  # As after `buffer.rewards *= 2`.
+            return
+        kept = None if old is None else np.array(old[...])
+        StoredArray(self, self._fields[key])[...] = value
+        if kept is not None:
+            self._arrays_in_use.pop(key).detach(kept)
+
     def _open(self) -> ArrayBuffer:
         """Return the rows, for a change."""
-        if self._rows is None:
-            self._rows = ArrayBuffer(n_envs=self.n_envs, **self._options)
-        return self._rows
+        if self._array_buffer is None:
+            self._array_buffer = ArrayBuffer(n_envs=self.n_envs, **self._options)
+        return self._array_buffer
 
     @property
     def _store(self) -> Store:
@@ -138,30 +182,32 @@ class StoredBuffer(SavesItself):
     @property
     def pos(self) -> int:
         """The time step that `add` writes next."""
-        return 0 if self._rows is None else (self._store.last_step + 1) % self.buffer_size
+        return 0 if self._array_buffer is None else (self._store.last_step + 1) % self.buffer_size
 
     @pos.setter
     def pos(self, pos: int) -> None:
         if self._is_built and pos != self.pos:
-            self._set_size(self.buffer_size if self.full else int(pos))
-            self._store.set_last_step(int(pos) - 1)
+            self._move_to(int(pos), self.full)
 
     @property
     def full(self) -> bool:
-        return self._rows is not None and len(self._rows) == self._rows.max_size
+        return (
+            self._array_buffer is not None
+            and len(self._array_buffer) == self._array_buffer.max_size
+        )
 
     @full.setter
     def full(self, full: bool) -> None:
         if self._is_built and full != self.full:
-            self._set_size(self.buffer_size if full else self.pos)
+            self._move_to(self.pos, full)
 
-    def _set_size(self, steps: int) -> None:
-        """For code that fills the arrays itself. Those that it has left alone are zero."""
-        for field in self._fields.values():
-            if field.key not in self._store.schema.by_key:
-                zeros = np.zeros((self.n_envs, *field.shape), CARRIERS[field.dtype])
-                self._patch(field, np.arange(self.n_envs), zeros)
-        self._store.set_length(steps * self.n_envs, trust=True)
+    def _move_to(self, pos: int, full: bool) -> None:
+        """For code that fills the arrays itself."""
+        store = self._store
+        if not store.has_schema:
+            self._patch({}, np.arange(self.n_envs))
+        store.set_last_step(pos - 1)
+        store.set_length((self.buffer_size if full else pos) * self.n_envs, trust=True)
 
     def add(
         self,
@@ -191,26 +237,32 @@ class StoredBuffer(SavesItself):
             leaves = {_OBSERVATIONS: obs, _NEXT_OBSERVATIONS: next_obs}
         leaves["actions",], leaves["rewards",], leaves["dones",] = action, reward, done
         leaves[_TIMEOUTS] = np.array(timeouts, np.float32)
-        if self._is_copy:
+        if self._must_move:
             self._move_to_scratch_dir()
         self._open()._append(leaves, (self.n_envs,), self._fields)
 
     def _move_to_scratch_dir(self) -> None:
         """A run that goes on from a pickle should be as safe from a kill as the first was."""
-        copy, own = self._open(), ArrayBuffer(n_envs=self.n_envs, **self._options)
-        self._is_copy = False
+        copy = self._open()
         try:
-            own._store.load(Snapshot.from_memory(copy._store.save_to_memory()))
-        except RuntimeError as error:
-            own.close()
-            warn(f"The loaded buffer stays in a temporary directory, which a kill loses: {error}")
+            with contextlib.ExitStack() as unless_loaded:
+                own = unless_loaded.enter_context(ArrayBuffer(n_envs=self.n_envs, **self._options))
+                own._store.load(Snapshot.from_memory(copy._store.save_to_memory()))
+                unless_loaded.pop_all()
+        except (RuntimeError, OSError) as error:
+            self._must_move = False
+            warn(
+                f"The loaded buffer stays in a temporary directory, which a kill loses: {error} "
+                "(Here, rbstorage.resume takes the place of load_replay_buffer, and options go in "
+                "replay_buffer_kwargs.)"
+            )
         else:
-            self._rows = own
+            self._array_buffer, self._must_move = own, False
             copy.close()
 
     def _read(self, field: Field, rows: np.ndarray) -> np.ndarray:
         """Rows that were never written are zero, as in SB3."""
-        decoder = self._rows is not None and decoder_of(self._store.schema, field.key)
+        decoder = self._array_buffer is not None and decoder_of(self._store.schema, field.key)
         if not decoder or not decoder.columns:
             return np.zeros((len(rows), *field.shape), CARRIERS[field.dtype])
         (values,) = self._store.read(rows, decoder, threads=torch.get_num_threads())
@@ -224,44 +276,53 @@ class StoredBuffer(SavesItself):
 
     def _read_sampled(self, field: Field, steps: np.ndarray, envs: np.ndarray) -> np.ndarray:
         """SB3 asks for one key after another, with the same indices. One read gets them all."""
-        sampled = self._sampled
-        if sampled and sampled[0] is steps and sampled[1] is envs and field.key in sampled[2]:
-            return sampled[2].pop(field.key)
-        rows = flat_rows([steps, envs], (self.buffer_size, self.n_envs))
-        if self._is_sampling and self._samples_whole_rows and not self.optimize_memory_usage:
-            decoder = decoder_of(self._store.schema)
-            arrays = self._store.read(rows, decoder, threads=torch.get_num_threads())
-            by_key = {c.field.key: each for c, each in zip(decoder.columns, arrays, strict=True)}
-            self._sampled = (steps, envs, by_key)
-            if field.key in by_key:
-                return by_key.pop(field.key)
+        sample, shape = _SAMPLE, (self.buffer_size, self.n_envs)
+        has_whole_rows = self._samples_whole_rows and not self.optimize_memory_usage
+        if has_whole_rows and sample.buffer is self and steps.ndim == envs.ndim == 1:
+            indices = (steps.tobytes(), envs.tobytes(), steps.dtype, envs.dtype)
+            if not sample.indices:
+                store = self._store
+                decoder, rows = decoder_of(store.schema), flat_rows([steps, envs], shape)
+                arrays = store.read(rows, decoder, threads=torch.get_num_threads())
+                keys = (column.field.key for column in decoder.columns)
+                sample.indices, sample.unread = indices, dict(zip(keys, arrays, strict=True))
+            if sample.indices == indices and field.key in sample.unread:
+                return sample.unread.pop(field.key)
+        rows = flat_rows([steps, envs], shape)
         return self._read(field, rows.reshape(-1)).reshape(rows.shape + field.shape)
 
     def _rows_before(self, rows: np.ndarray) -> np.ndarray:
         return (rows - self.n_envs) % (self.buffer_size * self.n_envs)
 
     def _write(self, field: Field, rows: np.ndarray, values: np.ndarray) -> None:
-        self._patch(field, rows, values)
+        # This comes first, since it shows only for the newest step.
         if self.optimize_memory_usage and field.key == _OBSERVATIONS:
-            self._patch(self._fields[_NEXT_OBSERVATIONS], self._rows_before(rows), values)
+            self._patch({_NEXT_OBSERVATIONS: values}, self._rows_before(rows))
+        self._patch({field.key: values}, rows)
 
-    def _patch(self, field: Field, rows: np.ndarray, values: np.ndarray) -> None:
-        store, leaves = self._store, {field.key: values}
-        store.write(write_of(store.schema, leaves, rows, rows.shape, (self.n_envs,), is_patch=True))
+    def _patch(self, leaves: dict[Key, Any], rows: np.ndarray) -> None:
+        """Arrays that were never assigned to are made now too, and are zero."""
+        store, fields = self._store, self._fields
+        zeros = {key: np.zeros((), CARRIERS[each.dtype]) for key, each in fields.items()}
+        leaves = {key: zeros[key] for key in fields if key not in store.schema.by_key} | leaves
+        lead, step_shape, _SAMPLE.unread = rows.shape, (self.n_envs,), {}
+        store.write(
+            write_of(store.schema, leaves, rows, lead, step_shape, is_patch=True, declared=fields)
+        )
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         try:
-            self._is_sampling = True
+            _SAMPLE.buffer = self
             return super().sample(batch_size, env)  # type: ignore[misc]
         finally:
-            self._is_sampling, self._sampled = False, None
+            vars(_SAMPLE).clear()
 
     def to_torch(self, array: np.ndarray, copy: bool = True) -> torch.Tensor:
         """The arrays of a sample are new, so they need no second copy."""
-        return super().to_torch(array, copy and not self._is_sampling)  # type: ignore[misc]
+        return super().to_torch(array, copy and _SAMPLE.buffer is not self)  # type: ignore[misc]
 
     def reset(self) -> None:
-        if self._rows is not None:
+        if self._array_buffer is not None:
             self._store.empty()
 
     def load(self, source: Any, truncate_last_traj: bool = True) -> None:
@@ -295,6 +356,11 @@ class StoredBuffer(SavesItself):
         self, checkpoint: paths.StrPath | None = None, *, truncate: bool | None = None
     ) -> int:
         """As `rbstorage.resume`. An episode that was cut off ends as it would at a time limit."""
+        if self.size():  # type: ignore[attr-defined]
+            raise RuntimeError(
+                "The buffer has rows already. Call rbstorage.resume before learn, and in place of "
+                "load_replay_buffer."
+            )
         rows = self._open()
         SB3Restart(self, rows, truncate).run(checkpoint)
         return len(rows)
@@ -305,22 +371,26 @@ class StoredBuffer(SavesItself):
 
     def sync(self) -> None:
         """Make all that is written so far survive a power cut."""
-        if self._rows is not None:
-            self._rows.sync()
+        if self._array_buffer is not None:
+            self._array_buffer.sync()
 
     def close(self) -> None:
         """Sync the files and close them. That also happens when the program ends."""
-        if self._rows is not None:
-            self._rows.close()
+        if self._array_buffer is not None:
+            self._array_buffer.close()
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain values stand for the fields, so that a pickle does not name their class."""
-        return vars(self) | {"_fields": list(map(astuple, self._fields.values()))}
+        return vars(self) | {
+            "_fields": list(map(astuple, self._fields.values())),
+            "_arrays_in_use": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _fields={each[0]: Field(*each) for each in state["_fields"]})
-        has_own_store = self._rows is not None and self._store.options.scratch_dir is None
-        self._is_copy = has_own_store and self._options["scratch_dir"] is not None
+        self._arrays_in_use = WeakValueDictionary()
+        has_own_store = self._array_buffer is not None and self._store.options.scratch_dir is None
+        self._must_move = has_own_store and self._options["scratch_dir"] is not None
 
 
 class ReplayBuffer(StoredBuffer, buffers.ReplayBuffer):
@@ -348,27 +418,28 @@ class NStepReplayBuffer(buffers.NStepReplayBuffer, ReplayBuffer):
     """SB3's `NStepReplayBuffer`. Give `n_steps` and `gamma` in `replay_buffer_kwargs`."""
 
     _samples_whole_rows = False
-    # SB3 changes the newest step's timeouts for the length of a sample. They stay out of the store,
-    # where a full disk could refuse them, and a kill could leave them.
-    _passing_timeouts: np.ndarray | None = None
 
     def _write(self, field: Field, rows: np.ndarray, values: np.ndarray) -> None:
-        if self._passing_timeouts is None:
+        """SB3 changes the newest step's timeouts for the length of a sample.
+
+        They stay out of the store: a full disk could refuse them, and a kill could leave them.
+        """
+        if _SAMPLE.timeouts is None:
             super()._write(field, rows, values)
         else:
-            self._passing_timeouts = values
+            _SAMPLE.timeouts = values
 
     def _read(self, field: Field, rows: np.ndarray) -> np.ndarray:
         values = super()._read(field, rows)
-        if field.key == _TIMEOUTS and self._passing_timeouts is not None:
+        if field.key == _TIMEOUTS and _SAMPLE.timeouts is not None:
             steps, envs = np.divmod(rows, self.n_envs)
             is_newest = steps == (self.pos - 1) % self.buffer_size
-            values[is_newest] = self._passing_timeouts[envs[is_newest]]
+            values[is_newest] = _SAMPLE.timeouts[envs[is_newest]]
         return values
 
     def _get_samples(self, batch_inds: np.ndarray, env: Any = None) -> Any:
         try:
-            self._passing_timeouts = self.timeouts[self.pos - 1]
+            _SAMPLE.timeouts = self.timeouts[self.pos - 1]
             return super()._get_samples(batch_inds, env)
         finally:
-            self._passing_timeouts = None
+            _SAMPLE.timeouts = None

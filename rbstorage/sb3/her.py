@@ -85,7 +85,7 @@ class HerReplayBuffer(her_replay_buffer.HerReplayBuffer, DictReplayBuffer):
 
     def _find_episodes(self) -> None:
         """The oldest episode may have lost its start. What is left of it is still an episode."""
-        steps = (np.arange(self.size()) + self.pos * self.full) % self.buffer_size
+        steps = np.roll(np.arange(self.size()), -self.pos)
         dones = self.dones[steps]
         self.ep_length[:] = 0
         for env in range(self.n_envs):

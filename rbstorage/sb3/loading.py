@@ -28,19 +28,29 @@ class BufferRows:
     """The rows of any replay buffer of SB3's, as the `DenseRows` that `target` can load."""
 
     def __init__(self, source: Any, target: Any) -> None:
-        same = ["n_envs", "optimize_memory_usage", *["buffer_size"] * source.optimize_memory_usage]
+        same = ["n_envs", "optimize_memory_usage"]
+        if source.optimize_memory_usage:
+            same.append("buffer_size")  # Or the oldest row, which it has spoiled, would be sampled.
         for name in same:
             if (theirs := getattr(source, name)) != (ours := getattr(target, name)):
                 raise ValueError(
                     f"The buffer to load has {name}={theirs}, but this one has {name}={ours}. "
                     "Nothing was changed. Make the model with the same value."
                 )
-        if getattr(target, "copy_info_dict", False) > getattr(source, "copy_info_dict", False):
+        if source.size() > target.buffer_size:
+            rows = source.size() * source.n_envs
+            raise ValueError(
+                f"The buffer to load has {rows:,} rows, but this one has room for "
+                f"{target.buffer_size * target.n_envs:,}. Make the model with buffer_size={rows:_}."
+            )
+        if getattr(target, "copy_info_dict", False) and not getattr(
+            source, "copy_info_dict", False
+        ):
             raise ValueError(
                 "This buffer has copy_info_dict=True, but the one to load has no infos."
             )
         self._fields: dict[Key, Field] = target._fields
-        self._arrays = _arrays_of(source)
+        self._arrays = _arrays_of(source, {key[0] for key in self._fields})
         _check_shapes(
             {key: f"of shape {array.shape[2:]}" for key, array in self._arrays.items()},
             {key: f"of shape {field.shape}" for key, field in self._fields.items()},
@@ -64,9 +74,9 @@ class BufferRows:
         return batch
 
 
-def _arrays_of(buffer: Any) -> dict[Key, Any]:
+def _arrays_of(buffer: Any, names: set[str]) -> dict[Key, Any]:
     arrays: dict[Key, Any] = {}
-    for name in ("observations", "next_observations", "actions", "rewards", "dones", "timeouts"):
+    for name in sorted(names):
         is_shared = buffer.optimize_memory_usage and name == "next_observations"
         value = buffer.observations if is_shared else getattr(buffer, name)
         if isinstance(value, dict):

@@ -32,13 +32,28 @@ class KeyedRows(Protocol):
     def _write(self, field: Field, rows: np.ndarray, values: np.ndarray) -> None: ...
 
 
+class _PlainRows:
+    """The owner of an array that the buffer has replaced."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self._values, (self.buffer_size, self.n_envs) = values, values.shape[:2]
+
+    def _read(self, field: Field, rows: np.ndarray) -> np.ndarray:
+        return self._values[np.divmod(rows, self.n_envs)]
+
+    def _read_sampled(self, field: Field, steps: np.ndarray, envs: np.ndarray) -> np.ndarray:
+        return self._values[steps, envs]
+
+    def _write(self, field: Field, rows: np.ndarray, values: np.ndarray) -> None:
+        self._values[np.divmod(rows, self.n_envs)] = values
+
+
 class StoredArray(NDArrayOperatorsMixin):
     """Indexing gives a copy. Where numpy would give a view, the copy is read-only."""
 
-    __slots__ = ("_field", "_owner")
-
     def __init__(self, owner: KeyedRows, field: Field) -> None:
-        self._owner, self._field = owner, field
+        self._owner: KeyedRows = owner
+        self._field = field
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -61,10 +76,9 @@ class StoredArray(NDArrayOperatorsMixin):
         """Those of a plain array. The buffer's `stats` has what is really taken."""
         return self.size * self.dtype.itemsize
 
-    def is_same(self, other: Any) -> bool:
-        """Whether `other` stands for the same array, as it does after `array *= 2`."""
-        is_stored = isinstance(other, StoredArray)
-        return is_stored and other._owner is self._owner and other._field is self._field
+    def detach(self, values: np.ndarray) -> None:
+        """From now on, stand for `values` and no longer for the buffer's."""
+        self._owner = _PlainRows(values)
 
     def __len__(self) -> int:
         return self._owner.buffer_size
@@ -136,7 +150,8 @@ class StoredArray(NDArrayOperatorsMixin):
         self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any
     ) -> Any:
         """It makes `buffer.rewards * 2` and `buffer.rewards *= 2` work."""
-        edited = [each for each in out or inputs[: method == "at"] if isinstance(each, StoredArray)]
+        targets = inputs[:1] if method == "at" else out or ()
+        edited = [each for each in targets if isinstance(each, StoredArray)]
         copies = {id(each): np.array(each[...]) for each in edited}
 
         def plain(each: Any) -> Any:
@@ -160,14 +175,3 @@ class StoredArray(NDArrayOperatorsMixin):
     def __reduce__(self) -> Any:
         """A copy or a pickle is a plain array."""
         return np.array, (self[...],)
-
-
-class StoredDict(dict):
-    """The arrays of a dict of observations. Assigning to a key changes that array's values."""
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if not self[name].is_same(value):
-            self[name][...] = value
-
-    def __reduce__(self) -> Any:
-        return dict, (dict(self),)

@@ -24,7 +24,7 @@ from rbstorage.store.rows.schema import (
 )
 from rbstorage.store.scratch.leftovers import find_leftovers
 from rbstorage.store.store import Store
-from rbstorage.store.write import ValuesMovedError, Write
+from rbstorage.store.write import ValuesMovedError, Write, copy_of_tensor
 
 __all__ = [
     "DenseRows",
@@ -41,6 +41,7 @@ __all__ = [
     "View",
     "Write",
     "closed_error",
+    "copy_of_tensor",
     "find_leftovers",
     "flat_rows",
     "in_bounds",

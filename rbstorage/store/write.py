@@ -1,11 +1,15 @@
 """A write, as a front end hands it to the store."""
 
+import contextlib
 import ctypes
 import functools
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from rbstorage import kernel
 from rbstorage.format.schema import CARRIERS, Batch, Leaf
 from rbstorage.store.rows.schema import Schema
 
@@ -25,7 +29,8 @@ class Write:
     Unless the schema has the column `rearranged`, the address of a contiguous one will do.
 
     Another thread can move a tensor's memory from under any array or address that was taken of it.
-    So for each tensor, `addresses` has a function that says where it is, and then where it was.
+    So for each tensor, `addresses` has two entries: a method that says where it is, and where it
+    was. The method also keeps the tensor alive. Python reads values only through `first_rows`.
     """
 
     # The last row becomes the store's last step, from which a resumed writer goes on.
@@ -81,13 +86,40 @@ class Write:
                 batch[field.key] = Leaf(field, values)
         return batch
 
+    def first_rows(self, most_bytes: int) -> Batch:
+        """Return each key's first rows, which are at least as many as make up `most_bytes`."""
+        batch = dict(self.batch)
+        for key, (field, values) in batch.items() if self.addresses else ():
+            if field.row_bytes:
+                has_lead = values.ndim > len(field.shape)
+                step_bytes = max(values[:1].nbytes, 1) if has_lead else 0
+                values = values[: most_bytes // step_bytes + 2] if has_lead else values
+                batch[key] = Leaf(field, _copy(values, self.addresses))
+        return batch
+
     def _drop_repeats(self) -> None:
         rows = self.rows
         distinct, from_end = np.unique(rows[::-1], return_index=True)
         if len(distinct) < len(rows):
             kept = np.sort(len(rows) - 1 - from_end)
-            self.batch = {key: _select(leaf, len(rows), kept) for key, leaf in self.batch.items()}
+            given = self.first_rows(sys.maxsize).items()
+            self.batch = {key: _select(leaf, len(rows), kept) for key, leaf in given}
             self.row_or_rows, self.schema = rows[kept], None
+
+
+def _copy(values: np.ndarray, addresses: list[Any]) -> np.ndarray:
+    copy = np.empty(values.shape, values.dtype)
+    if copy.size and not kernel.copy_values(values, copy, addresses):
+        raise ValuesMovedError
+    return copy
+
+
+def copy_of_tensor(address: Callable[[], int], as_array: Callable[[], np.ndarray]) -> np.ndarray:
+    """Return a contiguous copy of a tensor that another thread may move, given two ways to it."""
+    while True:
+        with contextlib.suppress(ValuesMovedError):
+            addresses = [address, address()]
+            return _copy(as_array(), addresses)
 
 
 def _select(leaf: Leaf, row_count: int, kept: np.ndarray) -> Leaf:

@@ -18,7 +18,7 @@ from rbstorage.format.paths import CHECKSUMS_FILE, STATE_FILE
 from rbstorage.format.placement import DISK, RAM
 from rbstorage.format.schema import CARRIERS, JSON, mismatch, next_key, show_keys
 from rbstorage.format.state import Tally
-from rbstorage.geometry import ring_shape, with_fields
+from rbstorage.geometry import LAYOUT_TRIAL_BYTES, ring_shape, with_fields
 from rbstorage.kernel import Reason, Request, Step
 from rbstorage.options import Options
 from rbstorage.pool import NoRoom, Pool, write_error
@@ -142,7 +142,8 @@ class Writer:
 
     def _replace_earlier_store(self, write: Write) -> None:
         wanted, replacement = self._with_new_keys(write), self._replacement
-        rate = trial.trial_rate(wanted, trial.first_rows(write.batch), self._options.codec)
+        rows = trial.first_rows(write.first_rows(trial.MOST_BYTES))
+        rate = trial.trial_rate(wanted, rows, self._options.codec)
         column_bytes = sum(column.size for column in wanted.all_columns)
 
         def fill() -> None:
@@ -278,7 +279,7 @@ class Writer:
         fields = [leaf.field for key, leaf in write.batch.items() if key not in known]
         if not known:
             manifest = replace(manifest, shape=ring_shape(options.max_size, write.step_shape))
-        return with_fields(manifest, fields, options, write.batch)
+        return with_fields(manifest, fields, options, write.first_rows(LAYOUT_TRIAL_BYTES))
 
     def _add_keys(self, write: Write) -> None:
         wanted, known = self._with_new_keys(write), self._table.schema.columns
@@ -303,7 +304,9 @@ class Writer:
         try:
             self._table.add_columns(wanted)
         except NoRoom as shortage:
-            batch, rows = (write.batch, len(write.rows)) if write else ({}, 1)
+            batch, rows = (
+                (write.first_rows(trial.MOST_BYTES), len(write.rows)) if write else ({}, 1)
+            )
             raise self._space.no_room_for_columns(wanted, shortage, batch, rows) from None
 
     def empty(self) -> None:

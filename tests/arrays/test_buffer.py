@@ -81,7 +81,9 @@ def test_numbers_lists_and_other_libraries_arrays_are_taken():
         ({"pair": (np.ones(2), np.ones(3))}, '"pair" is a tuple'),
         ({"index": 3}, '"index" is the buffer\'s own'),
         ({3: 3}, "keys must be str"),
-        ({"reward": {"own": 1.0}}, '"reward" is a value in some rows'),
+        ({"reward": {"own": 1.0}}, r'\("reward", "own"\) is new and "reward" is missing'),
+        ({"dnoe": True}, '"dnoe" is new'),
+        ({"next_obs": {}}, r'\("next_obs", "pixels"\) is missing'),
     ],
 )
 def test_a_bad_step_is_refused_whole(change, message):
@@ -120,6 +122,7 @@ def test_integer_images_do_not_go_into_a_float_key():
         (lambda: filled().sample(1, end_key="done"), ValueError, "length"),
         (lambda: filled().sample(1, length=8), ValueError, "8 consecutive.*is 7"),
         (lambda: filled().sample(1, length=2, end_key="over"), ValueError, "'over'.*done"),
+        (lambda: filled().__setitem__(0, {"rewrad": 1}), SchemaError, '"rewrad" is new'),
         (lambda: filled()[20], IndexError, "20.*20"),
         (lambda: filled()[[1.0]], IndexError, "integer"),
         (lambda: filled()[1, 0], IndexError, "integer"),
@@ -167,6 +170,8 @@ def test_users_can_keep_priorities_in_the_rows():
     buffer[index[1]] = {"priority": [5, 6]}
     buffer[-2:] = {"priority": 9}
     assert buffer["priority"].tolist() == [1, 1, 5, 6, 1, 1, 9, 9]
+    buffer["priority"] = buffer["priority"] * 2
+    assert buffer[2]["priority"] == 10 and "priority" in buffer and "weight" not in buffer
 
 
 def test_a_seed_gives_the_same_batches_across_a_pickle_and_a_checkpoint(tmp_path):
@@ -198,10 +203,29 @@ def test_windows_need_an_end_flag_or_to_be_told_that_there_is_none():
     assert buffer.sample(1, length=5, end_key=[])["number"].tolist() == [[0, 1, 2, 3, 4]]
 
 
-def write_and_sample(buffer, start, results):
+def test_no_window_reaches_across_the_first_step_of_an_episode():
+    buffer, numbers = ArrayBuffer(9), np.arange(6)
+    buffer.extend({"number": numbers, "is_first": numbers % 3 == 0, "is_terminal": numbers < 0})
+    assert {*buffer.sample(50, length=3)["number"][:, 0].tolist()} == {0, 3}
+
+
+@pytest.mark.parametrize("name", ["trunc", "is_truncated", "TimeLimit.truncated", "episode_done"])
+def test_flags_are_known_by_a_word_of_their_name(name):
+    buffer, numbers = ArrayBuffer(9), np.arange(6)
+    others = {"done": numbers < 0, "terminal_reward": numbers, "abandoned": numbers >= 0}
+    buffer.extend({"number": numbers, "info": {name: numbers % 3 == 2}, **others})
+    assert {*buffer.sample(50, length=3)["number"][:, 0].tolist()} == {0, 3}
+
+
+def test_a_running_process_is_not_sent_a_copy_by_mistake():
+    with pytest.raises(TypeError, match="initargs"):
+        multiprocessing.SimpleQueue().put(filled())
+
+
+def write_and_draw(buffer, start, results):
     for first in range(start, start + 12, 3):
         buffer.extend(steps(first, first + 3, episode=10**6))
-    results.put(buffer.sample(30)["index"].tolist())
+    results.put(buffer._generator.random())
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -213,11 +237,12 @@ def test_workers_share_the_rows_and_no_window_joins_two(way):
     )
     kind, results = threading.Thread if way == "thread" else context.Process, context.SimpleQueue()
     buffer.extend(steps(0, 3, episode=10**6))
-    workers = [kind(target=write_and_sample, args=(buffer, n, results)) for n in (100, 200)]
+    workers = [kind(target=write_and_draw, args=(buffer, n, results)) for n in (100, 200)]
     for call in ("start", "join"):
         for worker in workers:
             getattr(worker, call)()
     buffer.extend(steps(3, 6, episode=10**6))
+    assert len({results.get(), results.get(), buffer._generator.random()}) == 3
     assert sorted(buffer["number"]) == [*range(6), *range(100, 112), *range(200, 212)]
     batch = buffer.sample(300, length=3)
     assert (np.diff(batch["number"]) == 1).all()

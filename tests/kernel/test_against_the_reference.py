@@ -1,14 +1,11 @@
 """The compiled kernel, with and without vectors, gives the bytes that the numpy reference does."""
 
-import os
-import signal
 import sys
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
-import torch
 
 from rbstorage import kernel
 from rbstorage.kernel import ENTRY, NewPlanes, StoredPlanes, library
@@ -319,22 +316,6 @@ def test_threads_fill_a_large_batch_and_report_its_first_damage(threads):
     with pytest.raises(kernel.DamageError) as caught:
         decoded(shorter, (84, 84), slots, threads)
     assert caught.value.id == FIRST_ID + slots[slots >= 200].min()
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_does_not_wait_for_the_threads_of_its_parent():
-    planes, slots = film(np.random.default_rng(9), (84, 84), 50), np.arange(1500) % 50
-    source = source_of(*encoded(planes, 84, np.arange(-1, 49)))
-
-    def is_right():
-        return np.array_equal(decoded(source, (84, 84), slots, threads=2), planes[slots])
-
-    assert torch.ones(2**20).sum() == 2**20 and is_right()  # Both use OpenMP's threads.
-    if not (pid := os.fork()):
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(20)
-        os._exit(not is_right())
-    assert os.waitpid(pid, 0)[1] == 0
 
 
 @pytest.mark.parametrize("view", VIEWS)

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import pickletools
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ pytestmark = [
 ]
 
 SPACES = spaces.Box(0, 255, (4, 32, 32), np.uint8), spaces.Discrete(10**6)
+OPTIMIZED = {"optimize_memory_usage": True, "handle_timeout_termination": False}
 NAMES = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 
 
@@ -81,9 +83,12 @@ def test_arithmetic_and_assignment_reach_the_store():
 
 
 @pytest.mark.parametrize("steps", [5, 8])
-def test_a_data_set_can_be_assigned_to_the_arrays(steps):
+@pytest.mark.parametrize("is_size_first", [False, True])
+def test_a_data_set_can_be_assigned_to_the_arrays(steps, is_size_first):
     ours, theirs = filled(count=0), filled(buffers.ReplayBuffer, steps)
-    for name in NAMES:
+    if is_size_first:
+        ours.full, ours.pos = theirs.full, theirs.pos
+    for name in NAMES[:-1]:
         getattr(ours, name)[:steps] = getattr(theirs, name)[:steps]
     ours.pos, ours.full = theirs.pos, theirs.full
     for buffer in (ours, theirs):
@@ -135,6 +140,9 @@ def test_a_pickle_has_compressed_frames_and_names_only_the_two_buffers():
     pickled = pickle.dumps(ours)
     assert len(pickled) < len(pickle.dumps(filled(buffers.ReplayBuffer, 300, 600))) / 15
     assert_same_buffers(pickle.loads(pickled), ours)
+    texts = {each for _, each, _ in pickletools.genops(pickled) if isinstance(each, str)}
+    modules = {each for each in texts if each.startswith("rbstorage.")}
+    assert modules == {"rbstorage.sb3.buffers", "rbstorage.arrays.buffer"}
 
 
 def test_a_loaded_buffer_goes_on_in_its_scratch_dir_unless_that_is_taken(tmp_path):
@@ -251,3 +259,90 @@ def test_a_refused_step_costs_her_no_episode(tmp_path):
     with pytest.raises(SchemaError):
         buffer.add(obs, obs, np.zeros(2), np.zeros(3), np.zeros(2), [{}, {}])
     assert np.array_equal((buffer.ep_start, buffer.ep_length), before)
+
+
+def test_a_subclass_may_sample_with_indices_of_its_own():
+    def sampled(base):
+        class Own(base):
+            def _get_samples(self, steps, env=None):
+                steps, envs = np.array([1, 2]), np.array([0, 1])
+                found = [self.actions[steps, envs], self.actions[steps, envs]]
+                steps += 1
+                return [
+                    *found,
+                    self.rewards[steps, envs],
+                    self.dones[steps[:, None] + [0, 1], envs],
+                ]
+
+        return dict(enumerate(filled(Own).sample(2)))
+
+    assert_same(sampled(sb3.ReplayBuffer), sampled(buffers.ReplayBuffer))
+
+
+def test_an_edit_of_the_coming_observation_is_one_of_the_newest_next_observation():
+    ours, theirs = (filled(kind, **OPTIMIZED) for kind in (sb3.ReplayBuffer, buffers.ReplayBuffer))
+    for buffer in (ours, theirs):
+        buffer.observations[5] = 9
+    assert_same(ours.observations[:], theirs.observations[:])
+
+
+@pytest.mark.parametrize(
+    ("count", "options", "flags"), [(6, {}, (1, 1)), (7, {}, (1, 0)), (6, OPTIMIZED, (1, 0))]
+)
+def test_resume_ends_only_an_episode_that_was_cut_off(count, options, flags, tmp_path):
+    filled(count=count, scratch_dir=tmp_path, **options).close()
+    rbstorage.resume(buffer := filled(count=0, scratch_dir=tmp_path, **options))
+    assert (buffer.dones[count - 1, 0], buffer.timeouts[count - 1, 0]) == flags
+    with pytest.raises(RuntimeError, match="has rows already"):
+        rbstorage.resume(buffer)
+
+
+def test_a_loaded_buffer_whose_scratch_dir_cannot_be_made_goes_on_without(tmp_path):
+    pickled = pickle.dumps(filled(scratch_dir=tmp_path / "place" / "run"))
+    (tmp_path / "place").rename(tmp_path / "other")
+    (tmp_path / "place").touch()
+    buffer = pickle.loads(pickled)
+    with pytest.warns(StorageWarning, match="stays in a temporary directory"):
+        buffer.add(*arguments(5))
+    assert_same_buffers(buffer, filled(buffers.ReplayBuffer, 6))
+
+
+def test_her_has_the_episodes_of_its_present_rows(tmp_path):
+    model = her_model(tmp_path).learn(30)
+    first = model.replay_buffer
+    first.observations["desired_goal"] = 5
+    larger = sb3.HerReplayBuffer(80, first.observation_space, first.action_space, None, n_envs=2)
+    larger.load(first, truncate_last_traj=False)
+    assert first.ep_length.any() and np.array_equal(larger.ep_length[:20], first.ep_length)
+    assert (larger.observations["desired_goal"][:15] == 5).all()
+    first.reset()
+    assert not first.ep_length.any()
+
+
+def test_an_array_that_is_replaced_keeps_its_values():
+    ours, theirs = filled(), filled(buffers.ReplayBuffer)
+    for buffer in (ours, theirs):
+        old = buffer.rewards
+        buffer.rewards = buffer.rewards * 100
+        old[0] = 3
+        buffer.timeouts, buffer.rewards = buffer.rewards, old
+        buffer.observations, buffer.next_observations = (
+            buffer.next_observations,
+            buffer.observations,
+        )
+    assert_same_buffers(ours, theirs)
+
+
+def test_rows_that_were_assigned_outlast_a_kill(tmp_path):
+    theirs = filled(buffers.ReplayBuffer)
+
+    def run():
+        ours = filled(count=0, scratch_dir=tmp_path)
+        ours.pos = 5
+        for name in NAMES:
+            getattr(ours, name)[:5] = getattr(theirs, name)[:5]
+        return ours
+
+    killed_after(run)
+    rbstorage.resume(ours := filled(count=0, scratch_dir=tmp_path), truncate=False)
+    assert_same_buffers(ours, theirs)

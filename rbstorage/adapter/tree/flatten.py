@@ -189,8 +189,8 @@ class Flattener:
     def _tensor(self, tensor: torch.Tensor, key: Key, tags: Key, lead: Shape) -> Leaf:
         dtype, column = tensors.dtype_name(key, tensor), self._columns.get(key)
         shape, row_shape = tuple(tensor.shape), tuple(tensor.shape[len(lead) :])
-        if tensors.can_move(tensor):
-            self.addresses += tensor.data_ptr, tensor.data_ptr()
+        if address := tensors.address_method(tensor):
+            self.addresses += [address, address()]
         if column is None:
             if shape[: len(lead)] != lead:
                 raise wrong_lead(key, shape, lead)

@@ -1,11 +1,15 @@
 """Between tensors and the arrays that the store takes, and from one dtype to another."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
+from torch.overrides import has_torch_function_unary
 
 from rbstorage import casting
 from rbstorage.errors import SchemaError
 from rbstorage.format.schema import CARRIERS, JSON, Field, Key, show_key
+from rbstorage.store import copy_of_tensor
 
 TORCH_DTYPES = {name: getattr(torch, name) for name in CARRIERS if hasattr(torch, name)}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
@@ -55,16 +59,20 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
     return tensor.numpy()
 
 
-def can_move(tensor: torch.Tensor) -> bool:
-    """Whether a queue's thread, by sending the tensor, would move it to shared memory."""
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
+def address_method(tensor: torch.Tensor) -> Callable[[], int] | None:
+    """Return what tells where the tensor is, if a queue's thread could move it by sending it.
+
+    It must run no Python, as the tensor's own methods do under `torch.set_default_device`.
+    """
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return None
+    return (tensor.untyped_storage() if has_torch_function_unary(tensor) else tensor).data_ptr
 
 
 def copy_to_array(tensor: torch.Tensor) -> np.ndarray:
-    """Return a contiguous copy. It is made again if the tensor has moved meanwhile."""
-    address = tensor.data_ptr() if can_move(tensor) else None
-    array = to_array(tensor).copy()
-    return array if address is None or address == tensor.data_ptr() else copy_to_array(tensor)
+    """Return a contiguous copy, which is right even if the tensor moves meanwhile."""
+    address = address_method(tensor)
+    return copy_of_tensor(address, lambda: to_array(tensor)) if address else to_array(tensor).copy()
 
 
 def is_numpy_dtype(dtype: str) -> bool:

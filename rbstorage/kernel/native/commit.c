@@ -88,8 +88,11 @@ static int64_t length_after(const Ring *ring, const Write *write, const Effect *
     int64_t length = now->length;
     if (!write->is_whole || effect->high <= length)
         return length;
-    if (effect->is_run && effect->low <= length && effect->high >= now->high)
-        return effect->high;
+    if (effect->is_run && effect->low <= length) {
+        for (length = effect->high; length < now->high && ring->hidden[length] == BY_WRITER;)
+            length++;
+        return length;
+    }
     uint8_t *is_written = calloc((size_t)(effect->after.high - length) + 1, 1);
     if (!is_written)
         return -1;

@@ -1,10 +1,10 @@
-#define _GNU_SOURCE
 #include "gather.h"
 
-#include <dlfcn.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+
+#include "openmp.h"
 
 /* A batch this large leaves the processor's own cache before anything can read it. */
 enum { STREAMED_BYTES = 1 << 20 };
@@ -181,33 +181,6 @@ static void *work(void *argument) {
     return NULL;
 }
 
-/* Runs `function` on each thread of OpenMP's team. A `size` of 0 leaves the team as it is. */
-typedef void (*RunOnTeam)(void (*function)(void *), void *argument, unsigned size, unsigned flags);
-
-static bool has_forked;
-
-static void note_fork(void) { has_forked = true; }
-
-__attribute__((constructor)) static void watch_forks(void) {
-    pthread_atfork(NULL, NULL, note_fork);
-}
-
-/* NULL unless the process has OpenMP, as it does with torch. Its threads spin after each of torch's
- * operations, so new ones would have to wait for a core. They do not survive a fork. */
-static RunOnTeam find_openmp(void) {
-    static _Atomic(RunOnTeam) found;
-    if (has_forked)
-        return NULL;
-    if (!found) {
-        union {
-            void *address;
-            RunOnTeam function;
-        } symbol = {dlsym(RTLD_DEFAULT, "GOMP_parallel")};
-        found = symbol.function;
-    }
-    return found;
-}
-
 typedef struct {
     Worker *workers;
     size_t count;
@@ -249,8 +222,8 @@ static Status gather_in_order(const Loops *loops, const Gathering *gathering, si
     Worker workers[MOST_THREADS];
     atomic_size_t next = 0;
     size_t count = useful_threads(gathering, channels, BYTES_FOR_AN_OPENMP_THREAD);
-    RunOnTeam run_on_team = count > 1 ? find_openmp() : NULL;
-    if (!run_on_team)
+    bool uses_openmp = count > 1 && has_openmp();
+    if (!uses_openmp)
         count = useful_threads(gathering, channels, BYTES_FOR_A_THREAD);
     size_t started = 1, failed_at = SIZE_MAX;
     size_t for_each = divide_up(gathering->count, count * FEWEST_PLANES_IN_A_STRETCH);
@@ -267,8 +240,8 @@ static Status gather_in_order(const Loops *loops, const Gathering *gathering, si
         memset(worker->image_ids, -1, sizeof worker->image_ids);
         decoder_init(&worker->decoder, loops, gathering->plane_bytes, gathering->row_bytes);
     }
-    if (run_on_team) {
-        run_on_team(join_team, &(Team){.workers = workers, .count = count}, 0, 0);
+    if (uses_openmp) {
+        run_on_openmp(join_team, &(Team){.workers = workers, .count = count});
     } else {
         while (started < count && start(&workers[started]))
             started++;

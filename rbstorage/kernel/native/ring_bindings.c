@@ -392,6 +392,27 @@ static PyObject *py_commit(PyObject *UNUSED(self), PyObject *arguments) {
     return result;
 }
 
+static PyObject *py_copy_values(PyObject *UNUSED(self), PyObject *arguments) {
+    PyObject *values, *out, *result = NULL;
+    Host host = {0};
+    Held held;
+    Array array;
+    uint8_t *flat;
+    ptrdiff_t size;
+    if (!PyArg_ParseTuple(arguments, "OOO!", &values, &out, &PyList_Type, &host.addresses))
+        return NULL;
+    if (hold(&held, 0, 0) && read_array(&held, values, WHOLE, 0, &array) &&
+        (size = read_items(&held, out, 1, 1, PyBUF_WRITABLE, &flat)) >= 0 &&
+        require((size_t)size == array.plane_bytes)) {
+        Reason reason = host_check_values(&host);
+        if (reason == DONE && size)
+            read_plane(chosen_loops, &array, array.data, flat);
+        result = reason == HOST_FAILED ? NULL : Py_BuildValue("i", reason == DONE);
+    }
+    release(&held);
+    return result;
+}
+
 static bool read_planes(Held *held, PyObject *object, size_t plane_bytes, ptrdiff_t count,
                         Buffer *texts, NewPlanes *planes) {
     if (plane_bytes)
@@ -447,7 +468,11 @@ static PyObject *py_append(PyObject *UNUSED(self), PyObject *arguments) {
 }
 
 PyMethodDef ring_methods[] = {
-    {"pool", py_pool, METH_VARARGS, NULL},         {"ring", py_ring, METH_VARARGS, NULL},
-    {"progress", py_progress, METH_VARARGS, NULL}, {"commit", py_commit, METH_VARARGS, NULL},
-    {"append", py_append, METH_VARARGS, NULL},     {NULL, NULL, 0, NULL},
+    {"pool", py_pool, METH_VARARGS, NULL},
+    {"ring", py_ring, METH_VARARGS, NULL},
+    {"progress", py_progress, METH_VARARGS, NULL},
+    {"commit", py_commit, METH_VARARGS, NULL},
+    {"copy_values", py_copy_values, METH_VARARGS, NULL},
+    {"append", py_append, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
 };
