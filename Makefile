@@ -1,5 +1,5 @@
 PYTHON ?= python3
-PYTEST_ARGS ?= -n 2
+PYTEST_ARGS ?= -n 2 --dist worksteal
 VENV ?= .venv
 BIN := $(VENV)/bin
 MICROMAMBA ?= micromamba

@@ -49,6 +49,7 @@ def test_tensors_may_move_at_any_system_call_of_a_write(config, written):
         with pytest.MonkeyPatch.context() as patch:
             injection.inject(patch, calls := MovesAtCall(number, move))
             rb.extend(data)
+        calls.move = None  # The stand-in lives on, and each moved tensor holds a descriptor.
         assert_holds(rb, ring(written + 3))
         rb.storage.close()
         if calls.calls_left > 0:

@@ -78,6 +78,7 @@ CALLS = {
         ("open", "buffer/buffer_metadata.json", "is a file"),
     ],
 )
+@pytest.mark.usefixtures("cleaned_up")
 def test_the_error_names_the_right_call(root, call, name, remedy):
     def data_files():
         return {name: data for name, data in contents(root).items() if data}

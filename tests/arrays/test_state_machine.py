@@ -187,7 +187,7 @@ class Machine(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("config", CONFIGS)
 def test_any_operations_agree_with_a_dense_ring(config):
-    examples, phases = (300, list(Phase)) if THOROUGH else (8, [Phase.generate])
+    examples, phases = (300, list(Phase)) if THOROUGH else (5, [Phase.generate])
     machine = type(f"Machine_{config}", (Machine,), {"options": CONFIGS[config]})
     run_state_machine_as_test(
         machine, settings=settings(max_examples=examples, stateful_step_count=25, phases=phases)

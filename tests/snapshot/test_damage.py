@@ -27,6 +27,7 @@ from tests.format.samples import (
     sample_rows,
 )
 from tests.oracle import CONFIGS
+from tests.runs import cases
 
 pytestmark = [
     pytest.mark.usefixtures("cleaned_up"),
@@ -183,7 +184,7 @@ def by_column(storage):
     }
 
 
-@pytest.mark.parametrize("config", ["zstd", "delta", "zarr-raw"])
+@pytest.mark.parametrize("config", cases(["delta"], thorough=["zstd", "delta", "zarr-raw"]))
 @pytest.mark.parametrize("way", ["loads", "loads into the other backend", "resume"])
 def test_a_wrong_manifest_with_right_checksums_gives_an_error_or_the_rows_it_describes(
     way, config, rounds, tmp_path

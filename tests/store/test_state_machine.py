@@ -289,7 +289,7 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.parametrize("config", CONFIGS)
 def test_any_operations_agree_with_a_dense_storage(config):
     # Shrinking a failure takes minutes, so it too is left for --thorough.
-    examples, phases = (400, list(Phase)) if THOROUGH else (12, [Phase.generate])
+    examples, phases = (400, list(Phase)) if THOROUGH else (8, [Phase.generate])
     machine = type(f"Machine_{config}", (Machine,), {"options": CONFIGS[config]})
     run_state_machine_as_test(
         machine, settings=settings(max_examples=examples, stateful_step_count=30, phases=phases)

@@ -52,7 +52,9 @@ def footprint(root):
 @pytest.fixture
 def few_descriptors():
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, before[1]))
+    gc.collect()  # Earlier tests may have left storages open.
+    in_use = len(os.listdir("/proc/self/fd"))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (in_use + 200, before[1]))
     yield
     resource.setrlimit(resource.RLIMIT_NOFILE, before)
 

@@ -1,0 +1,1 @@
+"""Programs to run and to copy from. The tests import them."""
