@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import os
 import statistics
 import subprocess
 import sys
@@ -64,14 +65,21 @@ def run(scale: Scale, directory: Path) -> Report:
                     f"{measure}: speed over {peer}",
                 )
                 targets.append(Target(name, ratio, "at least", least, scene, aim))
-    command = [sys.executable, "-c", _FIRST_ADD]
-    starts = [subprocess.check_output(command).split() for _ in range(min(scale.rounds, 5))]
+    starts = _first_adds(min(scale.rounds, 5), directory)
     seconds = statistics.median(float(each[0]) for each in starts)
     targets += [
         Target("seconds to import and to add a first step", seconds, "at most", 0.5),
         Target("imports of torch in that", sum(int(each[1]) for each in starts), "at most", 0),
     ]
     return Report([Table("Milliseconds a call", ["Scene", "Milliseconds", *_NAMES], rows)], targets)
+
+
+def _first_adds(count: int, directory: Path) -> list[list[bytes]]:
+    """An installed package has its bytecode, so a first run, which is not counted, writes that."""
+    command = [sys.executable, "-c", _FIRST_ADD]
+    with machine.scratch(directory) as cache:
+        env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(cache)}
+        return [subprocess.check_output(command, env=env).split() for _ in range(1 + count)][1:]
 
 
 def _arrays(rows: TensorDict) -> dict[str, np.ndarray]:

@@ -49,10 +49,12 @@ def test_tensors_may_move_at_any_system_call_of_a_write(config, written):
         with pytest.MonkeyPatch.context() as patch:
             injection.inject(patch, calls := MovesAtCall(number, move))
             rb.extend(data)
-        calls.move = None  # The stand-in lives on, and each moved tensor holds a descriptor.
+        has_moved = calls.calls_left <= 0
+        # The stand-in lives on, and each moved tensor holds a descriptor.
+        calls.calls_left, calls.move = 0, None
         assert_holds(rb, ring(written + 3))
         rb.storage.close()
-        if calls.calls_left > 0:
+        if not has_moved:
             break
     assert number > 2
 
