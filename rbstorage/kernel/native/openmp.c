@@ -20,11 +20,11 @@ static _Atomic(void *) run_address, pause_address;
 static bool may_be_forked;
 
 static void before_fork(void) {
-    if (run_address)
-        (Symbol){pause_address}.pause(PAUSE_SOFTLY);
+    if (atomic_load(&run_address))
+        (Symbol){atomic_load(&pause_address)}.pause(PAUSE_SOFTLY);
 }
 
-static void after_fork_in_child(void) { may_be_forked = true, run_address = NULL; }
+static void after_fork_in_child(void) { may_be_forked = true, atomic_store(&run_address, NULL); }
 
 /* The kernel may be loaded only after the fork. The flags are the seventh field after the name. */
 static bool is_known_not_forked(void) {
@@ -45,12 +45,15 @@ __attribute__((constructor)) static void watch_forks(void) {
 }
 
 bool has_openmp(void) {
-    if (!may_be_forked && !run_address &&
-        (pause_address = dlsym(RTLD_DEFAULT, "omp_pause_resource_all")))
-        run_address = dlsym(RTLD_DEFAULT, "GOMP_parallel");
-    return run_address;
+    if (may_be_forked || atomic_load(&run_address))
+        return !may_be_forked;
+    void *pause = dlsym(RTLD_DEFAULT, "omp_pause_resource_all");
+    void *run = pause ? dlsym(RTLD_DEFAULT, "GOMP_parallel") : NULL;
+    atomic_store(&pause_address, pause);
+    atomic_store(&run_address, run);
+    return run;
 }
 
 void run_on_openmp(void (*function)(void *), void *argument) {
-    (Symbol){run_address}.run(function, argument, 0, 0);
+    (Symbol){atomic_load(&run_address)}.run(function, argument, 0, 0);
 }
