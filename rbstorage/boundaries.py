@@ -17,7 +17,7 @@ from rbstorage.errors import SchemaError, warn
 from rbstorage.format.durability.checksums import NUMBER, steps_before_gaps
 from rbstorage.format.manifest import Column
 from rbstorage.format.schema import Field, Key, show_key, show_keys
-from rbstorage.store import Patch, Schema, Store
+from rbstorage.store import Patch, ReadOnlyStore, Schema, Store
 
 # Gives some columns' values at flat rows.
 Read = Callable[[np.ndarray, Sequence[Column]], list[np.ndarray]]
@@ -81,7 +81,7 @@ def is_end_flag(field: Field, *, only_truncation: bool = False) -> bool:
     return bool(re.fullmatch(rf"(is_)?({words})", name))
 
 
-def rows_oldest_first(store: Store) -> np.ndarray:
+def rows_oldest_first(store: Store | ReadOnlyStore) -> np.ndarray:
     """Return a line of rows for each time step, in the order of a writer that goes round."""
     schema = store.schema
     rows = np.arange(store.length - store.length % schema.width).reshape(-1, schema.width)

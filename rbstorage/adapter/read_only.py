@@ -5,7 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torchrl.data import ImmutableDatasetWriter
 
@@ -14,7 +13,7 @@ from rbstorage.adapter.compat.storage_attrs import FinishedStoreBacked
 from rbstorage.adapter.indexing import as_coordinates
 from rbstorage.adapter.tree.checks import unsound_container
 from rbstorage.adapter.view import RowReader, StoreHandle
-from rbstorage.boundaries import Cuts, marks
+from rbstorage.boundaries import Cuts, marks, rows_oldest_first
 from rbstorage.errors import CorruptStoreError
 from rbstorage.format.schema import show_key
 from rbstorage.snapshot import Stats
@@ -54,8 +53,7 @@ class ReadOnlyStorage(FinishedStoreBacked):
         store, readers = self._store, buffers.episode_readers(rb)
         for reader in readers:
             reader.read_truncation_too(store.schema.by_key)
-        rows = np.arange(store.length).reshape(-1, store.schema.width)
-        rows = np.roll(rows, -store.last_step - 1, axis=0)
+        rows = rows_oldest_first(store)
         if (readers or store.has_lost_rows) and len(after := store.before_gaps()):
             store.show_patched(marks(store.schema, store.read, readers, Cuts(rows, after)))
         samplers.show_steps(rb, self, torch.from_numpy(rows[:, 0] // store.schema.width))

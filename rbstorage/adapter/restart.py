@@ -21,7 +21,7 @@ from rbstorage.format.durability.checksums import (
 )
 from rbstorage.format.history import History
 from rbstorage.format.paths import STOCK_METADATA
-from rbstorage.format.schema import Key
+from rbstorage.format.schema import INDEX_KEY, Key
 from rbstorage.snapshot import (
     Snapshot,
     Survivors,
@@ -84,7 +84,7 @@ class TorchRLRestart(Restart):
 def _changing_keys(rb: Any) -> set[Key]:
     """Those that a restart may change, beside the usual flags."""
     return {
-        ("index",),
+        INDEX_KEY,
         *(key for each in readers_of(rb) for key in (*each.id_keys, *each.flag_keys)),
     }
 

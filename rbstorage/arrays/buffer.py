@@ -22,6 +22,7 @@ from rbstorage.arrays.windows import draw_windows, flag_columns
 from rbstorage.checkpoints import SavesItself
 from rbstorage.errors import SchemaError
 from rbstorage.format.schema import INDEX_KEY, MAX_ROWS, WRITER_KEY, Field, Key, show_key, show_keys
+from rbstorage.geometry import ring_shape
 from rbstorage.options import Options, parse_options, parse_whole_number
 from rbstorage.snapshot import Snapshot, Stats
 from rbstorage.store import Store, flat_rows, in_bounds
@@ -82,8 +83,7 @@ class ArrayBuffer(SavesItself):
     def _start(self, store: Store, n_envs: int | None, generator: np.random.Generator) -> None:
         self._store, self.n_envs, self._generator = store, n_envs, generator
         self._step_shape: Shape = () if n_envs is None else (n_envs,)
-        self._width = width = n_envs or 1
-        self.max_size = -(-store.options.max_size // width) * width
+        self.max_size = math.prod(ring_shape(store.options.max_size, self._step_shape))
         self._threads, self._children = process.core_count(), 0
         # Each thread that writes has an id, so that no window joins the steps of two. The
         # first gets 0, which need not be stored.

@@ -6,7 +6,16 @@ from typing import Literal, NamedTuple
 
 from rbstorage.boundaries import COLLECTOR_IDS, END_FLAGS
 from rbstorage.format.manifest import Column, Manifest
-from rbstorage.format.schema import Batch, Field, Key, is_next, is_next_of, show_key, show_keys
+from rbstorage.format.schema import (
+    INDEX_KEY,
+    Batch,
+    Field,
+    Key,
+    is_next,
+    is_next_of,
+    show_key,
+    show_keys,
+)
 from rbstorage.geometry import (
     find_layout,
     likely_depth,
@@ -193,7 +202,7 @@ def from_shapes(
     observed = named | {(flag,): ("bool", (1,)) for flag in END_FLAGS}
     row = observed | {("next", *key): leaf for key, leaf in observed.items()}
     row["next", "reward"] = ("float32", (1,))
-    row |= {key: ("int64", ()) for key in (("action",), COLLECTOR_IDS, ("index",))}
+    row |= {key: ("int64", ()) for key in (("action",), COLLECTOR_IDS, INDEX_KEY)}
     fields = [
         Field(key, dtype, shape, ("tensordict",) * len(key)) for key, (dtype, shape) in row.items()
     ]

@@ -14,14 +14,14 @@ from torchrl.envs import EnvBase
 
 from rbstorage.adapter import Flattener, lead_shape
 from rbstorage.boundaries import COLLECTOR_IDS
-from rbstorage.format.schema import Batch, Field, Leaf
+from rbstorage.format.schema import INDEX_KEY, Batch, Field, Leaf
 
 _PIECE_BYTES = 2**25
 _MOST_STEPS_IN_A_PIECE = 50
 # Frames compress too well against their own episode, so even a short rollout must have two.
 _RESET_AT_STEP = 250
 # What a TensorDictReplayBuffer and a collector add to each row.
-_INDEX = Field(("index",), "int64", (), ("tensordict",))
+_INDEX = Field(INDEX_KEY, "int64", (), ("tensordict",))
 _TRAJECTORY_IDS = Field(COLLECTOR_IDS, "int64", (), ("tensordict", "tensordict"))
 
 

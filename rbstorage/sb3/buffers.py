@@ -170,7 +170,7 @@ class StoredBuffer(SavesItself):
             self._arrays_in_use.pop(key).detach(kept)
 
     def _open(self) -> ArrayBuffer:
-        """Return the rows, for a change."""
+        """Return the buffer that holds the rows, which is made at the first call."""
         if self._array_buffer is None:
             self._array_buffer = ArrayBuffer(n_envs=self.n_envs, **self._options)
         return self._array_buffer
@@ -187,7 +187,7 @@ class StoredBuffer(SavesItself):
     @pos.setter
     def pos(self, pos: int) -> None:
         if self._is_built and pos != self.pos:
-            self._move_to(int(pos), self.full)
+            self._set_position(int(pos), self.full)
 
     @property
     def full(self) -> bool:
@@ -199,9 +199,9 @@ class StoredBuffer(SavesItself):
     @full.setter
     def full(self, full: bool) -> None:
         if self._is_built and full != self.full:
-            self._move_to(self.pos, full)
+            self._set_position(self.pos, full)
 
-    def _move_to(self, pos: int, full: bool) -> None:
+    def _set_position(self, pos: int, full: bool) -> None:
         """For code that fills the arrays itself."""
         store = self._store
         if not store.has_schema:
@@ -303,9 +303,10 @@ class StoredBuffer(SavesItself):
     def _patch(self, leaves: dict[Key, Any], rows: np.ndarray) -> None:
         """Arrays that were never assigned to are made now too, and are zero."""
         store, fields = self._store, self._fields
-        zeros = {key: np.zeros((), CARRIERS[each.dtype]) for key, each in fields.items()}
-        leaves = {key: zeros[key] for key in fields if key not in store.schema.by_key} | leaves
-        lead, step_shape, _SAMPLE.unread = rows.shape, (self.n_envs,), {}
+        missing = (each for key, each in fields.items() if key not in store.schema.by_key)
+        leaves = {each.key: np.zeros((), CARRIERS[each.dtype]) for each in missing} | leaves
+        _SAMPLE.unread = {}  # What a sample has read ahead may be out of date after this.
+        lead, step_shape = rows.shape, (self.n_envs,)
         store.write(
             write_of(store.schema, leaves, rows, lead, step_shape, is_patch=True, declared=fields)
         )

@@ -204,12 +204,10 @@ class Store:
         self._begin_call()
 
     def _begin_call(self) -> None:
-        lock = self._lock
-        if (
-            lock.is_in_call or self._syncer.failure is not None
-        ) and not lock.is_held_by_this_thread:
-            if lock.is_in_call:
+        if self._lock.is_in_call:
+            if not self._lock.is_held_by_this_thread:
                 raise nested_call_error()
+        elif self._syncer.failure is not None:
             self._syncer.raise_failure()
 
     def exclusively(self, action: Callable[[], T]) -> T:

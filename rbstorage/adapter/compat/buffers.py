@@ -18,7 +18,7 @@ from rbstorage.boundaries import NEXT_DONE, SAMPLER_ID_KEYS
 from rbstorage.errors import damage_error
 from rbstorage.format.manifest import Column
 from rbstorage.format.paths import BUFFER_METADATA
-from rbstorage.format.schema import Key
+from rbstorage.format.schema import INDEX_KEY, Key
 from rbstorage.system import paths
 
 # Room for the small files of a sampler and a writer.
@@ -177,5 +177,5 @@ def check_saved_parts(rb: Any, path: Path) -> None:
 
 def index_column(columns: Sequence[Column]) -> Column | None:
     """torchrl's writers keep each row's place in its "index" key."""
-    named = (column for column in columns if column.field.key == ("index",))
+    named = (column for column in columns if column.field.key == INDEX_KEY)
     return next((c for c in named if c.kind is None and c.field.dtype == "int64"), None)

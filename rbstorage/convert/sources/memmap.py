@@ -19,7 +19,7 @@ from rbstorage.convert.source import ConvertError, Source, Values
 from rbstorage.convert.sources import memmap_files
 from rbstorage.convert.sources.memmap_files import KeyFile
 from rbstorage.format.paths import STOCK_METADATA
-from rbstorage.format.schema import JSON, Key, show_keys
+from rbstorage.format.schema import INDEX_KEY, JSON, Key, show_keys
 from rbstorage.system import paths
 
 
@@ -107,7 +107,7 @@ def _rows_before_zeros(files: list[KeyFile], lead: Shape) -> int:
 def _is_numbered(files: list[KeyFile], lead: Shape, filled: int) -> bool:
     """Whether the last time step of `filled` rows has its own number in "index"."""
     by_key, width = {each.field.key: each for each in files}, math.prod(lead[1:])
-    index, step = by_key.get(("index",)), filled // width - 1
+    index, step = by_key.get(INDEX_KEY), filled // width - 1
     # LeRobot's data sets number their own rows under the same name.
     if index is None or index.field.dtype != "int64" or ("episode_index",) in by_key or step < 1:
         return False
