@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rbstorage.convert.merge import Merged
-from rbstorage.convert.source import ConvertError, Progress
+from rbstorage.convert.source import ConvertError, Progress, Source
 from rbstorage.convert.sources import open_sources
-from rbstorage.convert.targets import target_class
+from rbstorage.convert.targets import Target, target_class
 from rbstorage.errors import StorageFullError
 from rbstorage.format.schema import Key
 from rbstorage.system import atomic_dir, disk, io, paths
 from rbstorage.units import format_size
+
+Stages = Callable[[str], contextlib.AbstractContextManager[Progress]]
 
 
 class Converted(NamedTuple):
@@ -27,7 +29,7 @@ def convert(
     sources: Sequence[paths.StrPath],
     target: paths.StrPath,
     target_format: str,
-    progress: Callable[[str], contextlib.AbstractContextManager[Progress]],
+    progress: Stages,
     length: int | None = None,
     find_id_keys: Callable[[Collection[Key]], Sequence[Key]] = lambda keys: (),
 ) -> Converted:
@@ -50,13 +52,19 @@ def convert(
     path, source_paths = paths.expanded(target), [paths.expanded(each) for each in sources]
     _check_target(path, source_paths)
     make_target = target_class(target_format)
-    opened = open_sources(source_paths, length)
-    id_keys = find_id_keys(opened[0].fields)
-    for each in opened:
-        with progress(f"Checking {each.path.name}") as report:
-            each.check(report)
-    source = Merged(opened, id_keys)
-    writer = make_target(source)
+    with contextlib.ExitStack() as files:
+        opened = open_sources(source_paths, length, files)
+        id_keys = find_id_keys(opened[0].fields)
+        for each in opened:
+            each.choose([*each.fields, *each.faults])
+            with progress(f"Checking {each.path.name}") as report:
+                each.check(report)
+        source = Merged(opened, id_keys)
+        _write(source, make_target(source), path, progress)
+    return Converted(path, source.shape, source.notes)
+
+
+def _write(source: Source, writer: Target, path: Path, progress: Stages) -> None:
     needed, free = writer.least_bytes(), disk.probe_disk(path).free_bytes
     if needed > free:
         raise StorageFullError(
@@ -76,7 +84,6 @@ def convert(
                 "is left of it. Free some space, or write to another disk."
             ) from None
         raise
-    return Converted(path, source.shape, source.notes)
 
 
 def _taken(path: Path) -> ConvertError:

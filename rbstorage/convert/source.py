@@ -2,16 +2,17 @@
 
 import abc
 import contextlib
+import importlib.util
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from rbstorage.adapter.indexing import Shape
 from rbstorage.adapter.tree.checks import unsound_container
-from rbstorage.errors import SchemaError
+from rbstorage.errors import CorruptStoreError, SchemaError
 from rbstorage.format.schema import JSON, MAX_NDIM, MAX_ROWS, Field, Key, check_fields, show_key
 from rbstorage.options import FrameStack
 from rbstorage.system import paths
@@ -27,10 +28,30 @@ _LEAST_TEXT_BYTES = 2**10
 # Texts are measured in reads of this many rows, since their size is not yet known.
 _MEASURED_ROWS = 32
 _MOST_BATCH_ROWS = 2**16
+_SAMPLE_PLACES, _SAMPLE_ROWS = (0.1, 0.3, 0.5, 0.7, 0.9), 2**10
 
 
 class ConvertError(ValueError):
     """A source or a target that cannot be used. The message is one line, which names it."""
+
+
+@contextlib.contextmanager
+def reading(label: object) -> Iterator[None]:
+    """Each codec and each parser has exceptions of its own, and none names the file."""
+    try:
+        yield
+    except (ConvertError, CorruptStoreError):
+        raise
+    except Exception as error:
+        raise CorruptStoreError(
+            f"{label} cannot be read: {type(error).__name__}: {str(error)[:200]}"
+        ) from None
+
+
+def require(package: str, extra: str, label: object) -> None:
+    """Raise unless `package`, which our `extra` installs, is there to read `label`."""
+    if importlib.util.find_spec(package) is None:
+        raise ConvertError(f"{label} takes {package} to read: pip install 'rbstorage[{extra}]'.")
 
 
 def stamp_of(path: Path) -> int:
@@ -65,6 +86,12 @@ class Source(abc.ABC):
         self.before_gaps = np.zeros(0, np.int64)
         # Whether time steps are read at other places than they had in their ring.
         self.is_reordered = False
+        # Why some keys cannot be converted, which matters only if they are chosen.
+        self.faults: dict[Key, Exception] = {}
+        # By their names in the source, the keys that have other names here.
+        self.renamed: dict[Key, Key] = {}
+        # The keys that are decoded from video.
+        self.videos: set[Key] = set()
         # What the user should know, though it is no error.
         self.notes: list[str] = []
         # The `stamp_of` its path before anything was read, for formats that other programs write.
@@ -86,6 +113,13 @@ class Source(abc.ABC):
             raise ConvertError(f"{self.path}: {error}") from None
         if (key := unsound_container(fields, len(self.shape))) is not None:
             raise ConvertError(f"{self.path}: {show_key(key)} does not match what it holds.")
+
+    def choose(self, keys: Collection[Key]) -> None:
+        """Forget every other key, so that nothing reads it."""
+        for key, fault in self.faults.items():
+            if key in keys:
+                raise type(fault)(f"{fault} To go without it, name the other keys with --keys.")
+        self.fields = {key: field for key, field in self.fields.items() if key in keys}
 
     @abc.abstractmethod
     def read(self, steps: range, keys: Sequence[Key], env: int | None = None) -> Values:
@@ -131,6 +165,13 @@ class Source(abc.ABC):
     ) -> Iterator[tuple[range, Values]]:
         for steps in self.ranges(keys, env, within):
             yield steps, self.read(steps, keys, env)
+
+    def samples(self, keys: Sequence[Key], most_bytes: int) -> Iterator[tuple[int, Values]]:
+        """Yield runs of steps from all over the source, each with its number of rows."""
+        size = max(self.width * sum(self.row_bytes(key) for key in keys), 1)
+        count = min(max(most_bytes // size, 1), max(_SAMPLE_ROWS // self.width, 1), self.steps)
+        for start in sorted({int(place * (self.steps - count)) for place in _SAMPLE_PLACES}):
+            yield count * self.width, self.read(range(start, start + count), keys)
 
     def rows_of(self, steps: np.ndarray, env: int | None) -> np.ndarray:
         """The flat numbers of the rows, where each time step's lie together."""

@@ -1,5 +1,6 @@
 """Telling a source's format from its files, and opening it."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
@@ -7,7 +8,9 @@ from pathlib import Path
 
 from rbstorage.convert.memmap_layout import METADATA
 from rbstorage.convert.source import ConvertError, Source, stamp_of
+from rbstorage.convert.sources.hdf5 import is_hdf5
 from rbstorage.convert.sources.memmap import open_memmap, open_stock
+from rbstorage.convert.sources.robomimic import Robomimic
 from rbstorage.convert.sources.store import StoreSource
 from rbstorage.convert.zarr_layout import require_zarr
 from rbstorage.format.paths import PRIVATE_DIR, STOCK_METADATA, ZARR_METADATA
@@ -17,8 +20,13 @@ from rbstorage.system import atomic_dir, paths
 _ZARR_MARKS = (ZARR_METADATA, ".zgroup", ".zarray")
 
 
-def open_sources(source_paths: Sequence[Path], length: int | None) -> list[Source]:
-    """`length` is for the one source whose files may not say which rows it has."""
+def open_sources(
+    source_paths: Sequence[Path], length: int | None, files: contextlib.ExitStack
+) -> list[Source]:
+    """Return the sources, which can be read until `files` closes.
+
+    `length` is for the one source whose files may not say which rows it has.
+    """
     takers: list[Path] = []
 
     def take_length(path: Path) -> int | None:
@@ -30,7 +38,9 @@ def open_sources(source_paths: Sequence[Path], length: int | None) -> list[Sourc
             )
         return length
 
-    opened = [_open_source(path, functools.partial(take_length, path)) for path in source_paths]
+    opened = [
+        _open_source(path, functools.partial(take_length, path), files) for path in source_paths
+    ]
     if length is not None and not takers:
         raise ConvertError(
             "--rows gives the length of a stock scratch_dir, but every source records its own. "
@@ -46,7 +56,9 @@ def _stamped(path: Path, open_it: Callable[[], Source]) -> Source:
     return source
 
 
-def _open_source(path: Path, take_length: Callable[[], int | None]) -> Source:
+def _open_source(
+    path: Path, take_length: Callable[[], int | None], files: contextlib.ExitStack
+) -> Source:
     path = atomic_dir.whereabouts(path)
     if not paths.is_present(path):
         raise ConvertError(f"{path} does not exist.")
@@ -70,6 +82,8 @@ def _open_source(path: Path, take_length: Callable[[], int | None]) -> Source:
         from rbstorage.convert.sources.zarr_group import open_zarr
 
         return _stamped(path, lambda: open_zarr(path))
+    if os.path.isfile(path) and is_hdf5(path):
+        return _stamped(path, lambda: Robomimic(path, files))
     if os.path.isdir(path) and contents_of(path) is not Contents.OTHER:
         return StoreSource(path)  # It has lost its rows, and the error says so.
     raise ConvertError(

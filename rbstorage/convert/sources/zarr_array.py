@@ -1,10 +1,8 @@
 """One array of a Zarr source: its rows, and the damage that zarr-python would pass over."""
 
 import asyncio
-import contextlib
 import json
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,26 +11,13 @@ from zarr.buffer import default_buffer_prototype
 
 from rbstorage.adapter.indexing import Shape
 from rbstorage.adapter.tree.json_values import encode_values
-from rbstorage.convert.source import ConvertError
+from rbstorage.convert.source import ConvertError, reading
 from rbstorage.convert.sources.xarray_coding import decoded
 from rbstorage.convert.zarr_layout import Entry
 from rbstorage.errors import CorruptStoreError
 from rbstorage.format.schema import CARRIERS, JSON
 
 _BLOSC_HEADER_BYTES, _BLOSC_SIZE_AT = 16, 12
-
-
-@contextlib.contextmanager
-def reading(label: object) -> Iterator[None]:
-    """Each codec and each parser has exceptions of its own, and none names the file."""
-    try:
-        yield
-    except (ConvertError, CorruptStoreError):
-        raise
-    except Exception as error:
-        raise CorruptStoreError(
-            f"{label} cannot be read: {type(error).__name__}: {str(error)[:200]}"
-        ) from None
 
 
 def _codec_names(node: Any) -> list[str]:

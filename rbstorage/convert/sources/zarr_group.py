@@ -14,9 +14,9 @@ import zarr
 
 from rbstorage.adapter.indexing import Shape
 from rbstorage.adapter.tree.containers import TENSORDICT
-from rbstorage.convert.source import ConvertError, Progress, Source, Values
+from rbstorage.convert.source import ConvertError, Progress, Source, Values, reading
 from rbstorage.convert.sources.xarray_coding import check_same_axes
-from rbstorage.convert.sources.zarr_array import ZarrArray, dtype_of, reading
+from rbstorage.convert.sources.zarr_array import ZarrArray, dtype_of
 from rbstorage.convert.zarr_layout import ATTRIBUTE, Description, Entry
 from rbstorage.errors import CorruptStoreError
 from rbstorage.format.paths import ZARR_METADATA
