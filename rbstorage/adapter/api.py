@@ -53,15 +53,19 @@ def resume_buffer(rb: Any, checkpoint: paths.StrPath | None, truncate: bool | No
     return len(storage)
 
 
-def open(path: paths.StrPath, **buffer_options: Any) -> ReplayBuffer:
-    """Read a checkpoint, or the store of a run that has ended, as a read-only replay buffer.
+def open(path: paths.StrPath, *, keys: Any = None, **buffer_options: Any) -> ReplayBuffer:
+    """Read a checkpoint, or the store of a run, as a read-only replay buffer.
 
-    It copies nothing and writes nothing, and any number of processes can do so at once. The rows
-    stay as they are even if `path` is saved to or resumed later. Each value is checked
-    against its checksum the first time that a process reads it.
+    It writes nothing to `path`, and any number of processes can do so at once. The rows stay as
+    they are even if `path` is saved to or resumed later. Each value is checked against its checksum
+    the first time that a process reads it. Only a run that is alive is copied, to a temporary file:
+    the buffer has its rows as they were at one moment, and the run does not wait.
 
     Args:
         path: what was given to `save` or `dumps`, or as `scratch_dir`.
+        keys: the only keys to give and decode, such as `["pixels", ("next", "reward")]`. A key
+            such as `"next"` stands for all those under it. The ids and end flags that a `sampler`
+            or `transform` reads are added.
         **buffer_options: for torchrl's buffer, such as `batch_size`, `sampler` and `transform`.
 
     Returns:
@@ -69,8 +73,10 @@ def open(path: paths.StrPath, **buffer_options: Any) -> ReplayBuffer:
 
     Raises:
         FileNotFoundError: if `path` holds no checkpoint and no store.
-        ValueError: if it holds several stores, or another format, or was never written to.
-        RuntimeError: if it is the `scratch_dir` of a run that is still alive.
+        ValueError: if it holds several stores, or another format, or was never written to, or
+            lacks one of `keys`.
+        RuntimeError: if it is the `scratch_dir` of a run that is alive and keeps a key in RAM.
+        MemoryError: if there is no room for the copy of a run that is alive.
         CorruptStoreError: if a file is missing or cut short, or the metadata is altered. A
             read raises it if a value is.
 
@@ -91,7 +97,7 @@ def open(path: paths.StrPath, **buffer_options: Any) -> ReplayBuffer:
         raise ValueError(f"path must be a path, not {path!r}.")
     if taken := sorted(buffer_options.keys() & {"storage", "writer"}):
         raise TypeError(f"rbstorage.open makes the {taken[0]} itself. Leave that argument out.")
-    storage = ReadOnlyStorage(paths.expanded(path))
+    storage = ReadOnlyStorage(paths.expanded(path), keys)
     tags = storage._store.schema.columns[0].field.containers
     is_tensordict = bool(tags) and tags[0].startswith(TENSORDICT)
     try:

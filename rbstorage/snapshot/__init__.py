@@ -9,8 +9,10 @@ from rbstorage.snapshot.buffer_files import (
     damaged_buffer_files,
     record_buffer_files,
 )
+from rbstorage.snapshot.copied_files import CopiedFiles
 from rbstorage.snapshot.damage import bytes_to_check, rows_in_ram, verify
 from rbstorage.snapshot.discover import (
+    ChangedError,
     Contents,
     contents_of,
     has_store_files,
@@ -22,7 +24,9 @@ from rbstorage.snapshot.discover import (
     status_of,
     stores_below,
 )
-from rbstorage.snapshot.finished import ChangedError, Finished, check_still_finished
+from rbstorage.snapshot.finished import Finished, check_still_finished
+from rbstorage.snapshot.keys import keys_named
+from rbstorage.snapshot.live import ChooseColumns, UnreadableRunError
 from rbstorage.snapshot.live_damage import Finding, findings
 from rbstorage.snapshot.metadata import manifest_in, read_digests
 from rbstorage.snapshot.row_checks import has_checksums, stored_records, true_records
@@ -33,7 +37,9 @@ from rbstorage.snapshot.survivors import Left, LostStoreError, Survivors, is_bla
 
 __all__ = [
     "ChangedError",
+    "ChooseColumns",
     "Contents",
+    "CopiedFiles",
     "FileView",
     "Finding",
     "Finished",
@@ -44,6 +50,7 @@ __all__ = [
     "Snapshot",
     "Stats",
     "Survivors",
+    "UnreadableRunError",
     "begin_buffer_files",
     "bytes_to_check",
     "check_buffer_files",
@@ -55,6 +62,7 @@ __all__ = [
     "has_store_files",
     "is_blank",
     "is_held",
+    "keys_named",
     "manifest_in",
     "no_checkpoint_error",
     "open_live",

@@ -42,6 +42,14 @@ PAUSE_SECONDS = 0.01
 _IMPORT = "Make a checkpoint of it with the command `rbstorage convert`"
 
 
+class ChangedError(RuntimeError):
+    """The store was saved again, resumed or replaced while it was being read."""
+
+    @classmethod
+    def at(cls, path: Path) -> "ChangedError":
+        return cls(f"{path} was written again while it was being read. Read it anew.")
+
+
 class Contents(enum.Enum):
     """The kinds of directory that users mix up. Each value says what it is, and what reads it."""
 

@@ -1,13 +1,13 @@
-"""The rows of a store that nothing writes to: a checkpoint, or what an ended run left.
+"""Rows that no longer change: a checkpoint, what an ended run left, or a copy of a live run's.
 
-Finding them writes nothing. Of a checkpoint or a closed store it reads only the metadata and the
-sizes of the files. A store that was not closed is checked whole, and gives the rows that `resume`
-would keep.
+Finding them writes nothing to their directory. Of a checkpoint or a closed store it reads only the
+metadata and the sizes of the files. A store that was not closed is checked whole, and gives the
+rows that `resume` would keep. One whose run is alive is copied, as `live.py` describes.
 """
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -17,16 +17,20 @@ import numpy as np
 from rbstorage.errors import CorruptStoreError, warn
 from rbstorage.format import files
 from rbstorage.format.durability.checksums import NUMBER, steps_before_gaps
+from rbstorage.format.manifest import Column
 from rbstorage.format.paths import PRIVATE_DIR
 from rbstorage.snapshot.damage import check_size
 from rbstorage.snapshot.discover import (
+    ChangedError,
     Contents,
     contents_of,
     has_store_files,
     is_held,
+    open_live,
     state_bytes,
     stores_below,
 )
+from rbstorage.snapshot.live import ChooseColumns, ChooseRows, LiveCopy, every_row
 from rbstorage.snapshot.metadata import manifest_in
 from rbstorage.snapshot.row_checks import stored_records
 from rbstorage.snapshot.snapshot import Snapshot
@@ -41,10 +45,6 @@ _ATTEMPTS = 5
 T = TypeVar("T")
 
 
-class ChangedError(RuntimeError):
-    """The store was saved again, or resumed, while it was being read."""
-
-
 @dataclass(frozen=True)
 class Finished:
     root: Path
@@ -53,38 +53,63 @@ class Finished:
     survivors: Survivors | None
     # The state file, as it was before anything else was read.
     state: bytes
+    # The columns that were asked for. A copy has no others.
+    columns: Sequence[Column]
+    # If `snapshot` is a copy, the store that it was made from. Only its metadata is of use.
+    original: Snapshot | None = None
 
     @classmethod
-    def open(cls, path: Path, hold: Callable[["Finished"], T]) -> T:
+    def open(cls, path: Path, hold: Callable[["Finished"], T], choose: ChooseColumns = tuple) -> T:
         """Find the store at a user's `path`, and return what `hold` makes of it.
 
         `hold` opens the files, and raises ChangedError if it came too late. Both then start again.
         """
-        for _ in range(_ATTEMPTS - 1):
-            with contextlib.suppress(ChangedError):
-                return hold(cls._find(path))
-        return hold(cls._find(path))
+        return _retried(lambda: hold(cls._find(path, choose)))
 
     @classmethod
-    def _find(cls, path: Path) -> "Finished":
+    def _find(cls, path: Path, choose: ChooseColumns) -> "Finished":
         before = paths.identity(path)
         try:
             root = _only_store(path)
         except (OSError, CorruptStoreError):
             if paths.identity(path) != before:
-                raise _changed_error(path) from None
+                raise ChangedError.at(path) from None
             raise
+        found = cls._copy(root, choose, every_row) if is_held(root) else cls._left(root, choose)
+        if found.survivors is not None and found.survivors.dropped_rows:
+            warn(f"{found.survivors.describe_loss()}, and are left out.")
+        return found
+
+    @classmethod
+    def _left(cls, root: Path, choose: ChooseColumns) -> "Finished":
         state = state_bytes(root)
-        refuse_if_live(root)
         try:
             snapshot, survivors = _rows_in(Directory(root))
-        except CorruptStoreError:
+        finally:
             check_still_finished(root, state)  # A change looks like damage.
-            raise
-        check_still_finished(root, state)
-        if survivors is not None and survivors.dropped_rows:
-            warn(f"{survivors.describe_loss()}, and are left out.")
-        return cls(root, snapshot, survivors, state)
+        return cls(root, snapshot, survivors, state, choose(snapshot.manifest.columns))
+
+    @classmethod
+    def copy(
+        cls, root: Path, choose: ChooseColumns = tuple, choose_rows: ChooseRows = every_row
+    ) -> "Finished":
+        """Copy some of the store in `root`, whose run may be alive. The other rows count as lost.
+
+        Raises UnreadableRunError and MemoryError.
+        """
+        return _retried(lambda: cls._copy(root, choose, choose_rows))
+
+    @classmethod
+    def _copy(cls, root: Path, choose: ChooseColumns, choose_rows: ChooseRows) -> "Finished":
+        first = open_live(root)
+        if first is None or not first.manifest.columns or first.manifest.role == "loading":
+            raise _no_rows(Directory(root))
+        numbers = [column.number for column in choose(first.manifest.columns)]
+        copy = LiveCopy(root, first, [first.manifest.columns[n] for n in numbers], choose_rows)
+        survivors = copy.survivors()
+        snapshot, kept = survivors.snapshot, None if survivors.is_as_left else survivors
+        columns = [snapshot.manifest.columns[number] for number in numbers]
+        return cls(root, snapshot, kept, snapshot.state.packed(), columns, copy.run)
 
     @property
     def steps_oldest_first(self) -> np.ndarray:
@@ -111,24 +136,17 @@ class Finished:
         )
 
 
-def refuse_if_live(root: Path) -> None:
-    if is_held(root):
-        raise RuntimeError(
-            f"{root} is the scratch_dir of a run that is still alive, and its rows may change at "
-            "any moment. Have the run call rbstorage.save(rb, path), and read that path. Or close "
-            "its storage first."
-        )
+def _retried(action: Callable[[], T]) -> T:
+    for _ in range(_ATTEMPTS - 1):
+        with contextlib.suppress(ChangedError):
+            return action()
+    return action()
 
 
 def check_still_finished(root: Path, state: bytes) -> None:
     """Raise unless all that was read by name since `state` belongs to one unchanged store."""
-    refuse_if_live(root)
-    if state_bytes(root) != state:
-        raise _changed_error(root)
-
-
-def _changed_error(path: Path) -> ChangedError:
-    return ChangedError(f"{path} was written again while it was being read. Read it anew.")
+    if is_held(root) or state_bytes(root) != state:
+        raise ChangedError.at(root)
 
 
 def _only_store(given: Path) -> Path:

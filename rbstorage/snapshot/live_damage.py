@@ -12,8 +12,9 @@ from rbstorage.errors import CorruptStoreError, fault_of
 from rbstorage.format.manifest import Column
 from rbstorage.format.paths import CHECKSUMS_FILE, REDO_FILE
 from rbstorage.snapshot.damage import Damage, Progress, column_damage, find_damage, rows_in_ram
-from rbstorage.snapshot.discover import PAUSE_SECONDS, is_held, open_live, state_bytes
-from rbstorage.snapshot.row_checks import has_checksums, stored_records, true_records
+from rbstorage.snapshot.discover import PAUSE_SECONDS, ChangedError, is_held, open_live, state_bytes
+from rbstorage.snapshot.live import LiveRows, UnreadableRunError
+from rbstorage.snapshot.row_checks import has_checksums
 from rbstorage.snapshot.snapshot import Snapshot
 
 _SECOND_LOOKS = 3
@@ -44,9 +45,7 @@ def findings(
             is_reported[rows[rows < snapshot.length]] = True
             yield Finding(damage.name, fault_of(damage.error), rows)
     if not snapshot.is_clean and not is_reported.all():
-        rows = _failing_rows(
-            root, snapshot, was_held or is_held(root) or state_bytes(root) != state
-        )
+        rows = _failing_rows(root, snapshot)
         if len(rows := rows[~is_reported[rows]]):
             yield Finding(CHECKSUMS_FILE, _MISMATCH, rows)
     if was_held:
@@ -58,34 +57,13 @@ def findings(
         yield Finding(REDO_FILE, error, None)
 
 
-def _mismatches(snapshot: Snapshot) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that fail their checksums, and for every row its stored and its true record."""
-    stored = stored_records(snapshot)
-    true = true_records(snapshot, stored)
-    fails = (stored != true).any(axis=1)
-    in_ram = rows_in_ram(snapshot)
-    fails[in_ram[in_ram < len(fails)]] = False
-    return np.flatnonzero(fails), np.hstack([stored, true])
-
-
-def _failing_rows(root: Path, first: Snapshot, may_have_moved: bool) -> np.ndarray:
-    """In a live store a row counts only if it fails in the very same way on later looks."""
-    none = np.zeros(0, np.int64)
-    if not has_checksums(first) or any(column.in_ram for column in first.manifest.columns):
-        return none
-    try:
-        rows, records = _mismatches(first)
-        for _ in range(_SECOND_LOOKS if may_have_moved else 0):
-            snapshot = open_live(root) if len(rows) else None
-            if snapshot is None or snapshot.manifest.identity != first.manifest.identity:
-                return none
-            again, later = _mismatches(snapshot)
-            rows = np.intersect1d(rows, again)
-            rows = rows[(records[rows] == later[rows]).all(axis=1)]
-            time.sleep(PAUSE_SECONDS)
-    except CorruptStoreError:
-        return none  # A column is gone: the run has dropped it, or that is reported already.
-    return rows
+def _failing_rows(root: Path, first: Snapshot) -> np.ndarray:
+    """Return the rows that fail their checksums, and not only while they are being written."""
+    # If a column is gone, the run has dropped it, or that is reported already.
+    with contextlib.suppress(CorruptStoreError, ChangedError, UnreadableRunError):
+        rows = LiveRows(root, first).damaged_rows
+        return rows[rows < first.length]
+    return np.zeros(0, np.int64)
 
 
 def _ids(snapshot: Snapshot, column: Column, rows: np.ndarray) -> np.ndarray:

@@ -32,6 +32,25 @@ def stored_records(snapshot: Snapshot) -> np.ndarray:
     return records
 
 
+class RowChecker:
+    """Works out checksums over some `columns`, with the planes that `snapshot` has now."""
+
+    def __init__(self, snapshot: Snapshot, columns: Sequence[Column]) -> None:
+        kinds = {column.kind for column in columns} - {None}
+        self._columns, self._tables = columns, {k: _digest_table(snapshot, k) for k in kinds}
+
+    def true_records(self, stored: Sequence[np.ndarray], records: np.ndarray) -> np.ndarray:
+        """Return `records`, with the checksums of the rows that are `stored` in the columns."""
+        parts = tuple(
+            kernel.Summand(rows, seed_of(column), self._tables.get(column.kind))
+            for column, rows in zip(self._columns, stored, strict=True)
+            if column.row_bytes
+        )
+        true = records.copy()
+        kernel.checksum_rows(parts, np.arange(len(true)), true)
+        return true
+
+
 def true_records(
     snapshot: Snapshot,
     stored: np.ndarray,
@@ -40,17 +59,13 @@ def true_records(
 ) -> np.ndarray:
     """The `stored` records, with the checksums that the rows have now, over some `columns`."""
     columns = snapshot.manifest.columns if columns is None else columns
-    tables = {kind: _digest_table(snapshot, kind) for kind in {c.kind for c in columns} - {None}}
-    records, row_bytes = stored.copy(), sum(column.row_bytes for column in columns)
+    checker, records = RowChecker(snapshot, columns), stored.copy()
+    row_bytes = sum(column.row_bytes for column in columns)
     step = max(_PIECE_BYTES * len(columns) // max(row_bytes, 1), 1)
     for start in range(0, len(records), step):
         stop = min(start + step, len(records))
-        parts = tuple(
-            kernel.Summand(snapshot.stored_range(c, start, stop), seed_of(c), tables.get(c.kind))
-            for c in columns
-            if c.row_bytes
-        )
-        kernel.checksum_rows(parts, np.arange(stop - start), records[start:stop])
+        rows = [snapshot.stored_range(column, start, stop) for column in columns]
+        records[start:stop] = checker.true_records(rows, records[start:stop])
         progress((stop - start) * row_bytes)
     return records
 

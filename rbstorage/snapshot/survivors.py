@@ -21,6 +21,7 @@ from rbstorage.format.manifest import Manifest
 from rbstorage.format.paths import STATE_FILE
 from rbstorage.format.schema import show_keys
 from rbstorage.format.state import State
+from rbstorage.snapshot.copied_files import CopiedFiles
 from rbstorage.snapshot.damage import Progress, bytes_to_check, check_all, rows_in_ram
 from rbstorage.snapshot.metadata import read_metadata, read_schema, read_state
 from rbstorage.snapshot.rebuild import bytes_to_rebuild, rebuild
@@ -46,6 +47,33 @@ class Survivors:
     is_rebuilt: bool
     # How many of the dropped rows had frames in RAM, where that is known.
     rows_in_ram: int
+
+    @classmethod
+    def among(
+        cls,
+        snapshot: Snapshot,
+        records: np.ndarray,
+        is_sound: np.ndarray,
+        *,
+        is_rebuilt: bool,
+        rows_in_ram: int,
+    ) -> "Survivors":
+        """Keep the time steps whose rows are all sound, and zero the other `records`."""
+        width = snapshot.manifest.width
+        numbers = records[:, NUMBER].reshape(-1, width)
+        is_kept = is_sound.reshape(-1, width).all(axis=1)
+        if is_rebuilt:
+            # Rows of two laps can each be sound, and still make no time step together.
+            is_kept &= (np.diff(numbers) == 1).all(axis=1)
+        steps = np.flatnonzero(is_kept)
+        steps = steps[numbers[steps, 0].argsort(kind="stable")]
+        if is_rebuilt and len(steps):
+            # A `resume` that was cut off may have left a step in two places.
+            steps = steps[np.append(True, np.diff(numbers[steps, 0]) > 0)]
+        is_dropped = np.ones(len(numbers), bool)
+        is_dropped[steps] = False
+        records[np.repeat(is_dropped, width)] = 0
+        return cls(snapshot, records, steps, is_rebuilt, rows_in_ram)
 
     @property
     def width(self) -> int:
@@ -92,6 +120,8 @@ class Survivors:
         cause = "had frames only in RAM"
         if not self.rows_in_ram:
             cause = "were not wholly on the disk, or fail their checksums"
+            if isinstance(self.snapshot.source, CopiedFiles):
+                cause = "were overwritten before they could be copied, or fail their checksums"
         root = self.snapshot.source.label("")
         return f"{self.dropped_rows:,} of the {self.snapshot.length:,} rows in {root} {cause}"
 
@@ -203,7 +233,7 @@ def _is_believable(state: State, manifest: Manifest, directory: Directory) -> bo
 
 
 def _check_rows(snapshot: Snapshot, progress: Progress, *, is_rebuilt: bool) -> Survivors:
-    stored, width = stored_records(snapshot), snapshot.manifest.width
+    stored = stored_records(snapshot)
     records = true_records(snapshot, stored, progress=progress)
     is_sound = stored[:, NUMBER] > 0
     may_be_edited = snapshot.state.has_views and bool(snapshot.manifest.fingerprint)
@@ -211,17 +241,6 @@ def _check_rows(snapshot: Snapshot, progress: Progress, *, is_rebuilt: bool) -> 
         is_sound &= records[:, CHECKSUM] == stored[:, CHECKSUM]
     in_ram = rows_in_ram(snapshot)
     is_sound[in_ram := in_ram[in_ram < snapshot.length]] = False
-    numbers = stored[:, NUMBER].reshape(-1, width)
-    is_kept = is_sound.reshape(-1, width).all(axis=1)
-    if is_rebuilt:
-        # Rows of two laps can each be sound, and still make no time step together.
-        is_kept &= (np.diff(numbers) == 1).all(axis=1)
-    steps = np.flatnonzero(is_kept)
-    steps = steps[numbers[steps, 0].argsort(kind="stable")]
-    if is_rebuilt and len(steps):
-        # A `resume` that was cut off may have left a step in two places.
-        steps = steps[np.append(True, np.diff(numbers[steps, 0]) > 0)]
-    is_dropped = np.ones(len(numbers), bool)
-    is_dropped[steps] = False
-    records[np.repeat(is_dropped, width)] = 0
-    return Survivors(snapshot, records, steps, is_rebuilt, len(in_ram))
+    return Survivors.among(
+        snapshot, records, is_sound, is_rebuilt=is_rebuilt, rows_in_ram=len(in_ram)
+    )

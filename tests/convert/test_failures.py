@@ -66,12 +66,6 @@ def test_a_damaged_checkpoint(cli, tmp_path, rows):
     assert_fails(cli, tmp_path / "a", file, status=1)
 
 
-def test_a_live_run(cli, tmp_path, rows):
-    with SafeMemmapStorage(9, scratch_dir=tmp_path / "a") as storage:
-        ReplayBuffer(storage=storage).extend(rows)
-        assert_fails(cli, tmp_path / "a", "rbstorage.save", status=2)
-
-
 def test_a_checkpoint_that_is_saved_again_meanwhile(cli, tmp_path, rows, monkeypatch):
     path = checkpoint(tmp_path / "a", rows)
     while_converting(monkeypatch, lambda: checkpoint(path, rows[:3]))

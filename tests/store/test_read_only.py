@@ -1,4 +1,4 @@
-"""What `rbstorage.open` makes of runs that are alive, killed or damaged, and of later ones."""
+"""What `rbstorage.open` makes of runs that are killed or damaged, and of later ones."""
 
 import os
 import resource
@@ -29,14 +29,6 @@ from tests.buffers import (
 from tests.oracle import assert_same, steps
 from tests.store.lifecycle.histories import resume_for_slices
 from tests.volumes import overlay, volume
-
-
-def test_a_live_run_is_refused_and_undisturbed(tmp_path):
-    rb = write(buffer(scratch_dir=tmp_path), 0, 30)
-    with pytest.raises(RuntimeError, match=r"rbstorage\.save"):
-        rbstorage.open(tmp_path)
-    write(rb, 30, 40).storage.close()
-    assert_holds(rbstorage.open(tmp_path), range(40))
 
 
 @pytest.mark.parametrize("is_killed", [False, True])

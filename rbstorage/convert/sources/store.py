@@ -1,4 +1,4 @@
-"""One of our own checkpoints, or the scratch_dir of a run that has ended."""
+"""One of our own checkpoints, or the scratch_dir of a run, whether it is alive or not."""
 
 import contextlib
 import warnings
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rbstorage.convert.source import Progress, Source, Values
+from rbstorage.convert.source import ConvertError, Progress, Source, Values
 from rbstorage.errors import CorruptStoreError, StorageWarning
 from rbstorage.format.manifest import Column
 from rbstorage.format.schema import Key
@@ -20,7 +20,10 @@ class StoreSource(Source):
     def __init__(self, path: Path) -> None:
         with warnings.catch_warnings(record=True) as losses:
             warnings.simplefilter("always", StorageWarning)
-            self._finished = finished = Finished.open(path, self._hold)
+            try:
+                self._finished = finished = Finished.open(path, self._hold)
+            except MemoryError as error:
+                raise ConvertError(str(error)) from None
         self._snapshot, self._order = finished.snapshot, finished.steps_oldest_first
         manifest = self._snapshot.manifest
         self._columns = {column.field.key: column for column in manifest.columns}
@@ -38,6 +41,9 @@ class StoreSource(Source):
         self.notes = [str(each.message) for each in losses if each.category is StorageWarning]
 
     def _hold(self, finished: Finished) -> Finished:
+        self._is_held = finished.original is not None
+        if self._is_held:
+            return finished
         files, names = finished.snapshot.source, [item.name for item in finished.snapshot.on_disk]
         self._is_held = isinstance(files, Folder) and files.hold(names)
         check_still_finished(finished.root, finished.state)
@@ -59,7 +65,7 @@ class StoreSource(Source):
         try:
             yield
         except CorruptStoreError:
-            check_still_finished(self._finished.root, self._finished.state)
+            self.check_unchanged()
             raise
 
     def check_unchanged(self) -> None:

@@ -5,11 +5,12 @@ columns, which `resume` would go on to overwrite. So the first column has a shar
 long as any is mapped, and `resume` then replaces them all by copies.
 
 A child that is spawned later cannot find removed files by their names. So the files are also kept
-open, and the child opens them through this process.
+open, and the child opens them through this process. So it is with the copy of a live run, which is
+one file that never had a name.
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,8 @@ from rbstorage.system.directory import Directory
 from rbstorage.system.io import OpenFile
 
 Items = Sequence[Column | ShardRecord]
+
+_COPY = "copy"
 
 
 class MappedFiles:
@@ -83,3 +86,36 @@ class MappedFiles:
 
     def for_child(self) -> process.OpenFiles:
         return process.OpenFiles.of(self._kept, self._token)
+
+
+class MappedCopy:
+    """As `MappedFiles`, for the copy of a live run. `offsets` says where each file lies in it."""
+
+    def __init__(
+        self,
+        root: Path,
+        offsets: Mapping[str, int],
+        items: Items,
+        source: OpenFile | process.OpenFiles,
+    ) -> None:
+        """`source` is the copy, or the files of a process that has it."""
+        self._token = process.new_token()
+        self._file = source if isinstance(source, OpenFile) else _copy_of(source, root)
+        whole = mmap.map_private(self._file.fd, io.size_of(self._file.fd), keeps_alive=None)
+        mmap.expect_random_reads(whole)
+        self.mapped = {item.name: whole[offsets[item.name] :][: item.size] for item in items}
+
+    def for_child(self) -> process.OpenFiles:
+        return process.OpenFiles.of({_COPY: self._file}, self._token)
+
+
+def _copy_of(parent: process.OpenFiles, root: Path) -> OpenFile:
+    with contextlib.suppress(OSError):
+        if parent.are_still_open():
+            file = parent.reopen(_COPY)
+            if parent.are_still_open():
+                return file
+    raise RuntimeError(
+        f"These rows were copied from the live run in {root} by a process that has closed them, or "
+        "is on another machine. Keep them with the command `rbstorage convert`, and open that."
+    )

@@ -10,7 +10,7 @@ The first time that a process reads some keys of a row, it checks their stored v
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -20,15 +20,17 @@ import numpy as np
 from rbstorage.format import files
 from rbstorage.format.durability.checksums import NUMBER, steps_before_gaps
 from rbstorage.format.manifest import Column, Manifest
+from rbstorage.format.schema import Key
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.pool import CheckedKindReader, PlaneReader, RowDecoder
-from rbstorage.snapshot import Finished, Stats, has_checksums, stats_of
+from rbstorage.snapshot import ChooseColumns, CopiedFiles, Finished, Stats, has_checksums, stats_of
 from rbstorage.store.read_only.column_checks import ColumnChecks
-from rbstorage.store.read_only.files import MappedFiles
+from rbstorage.store.read_only.files import MappedCopy, MappedFiles
 from rbstorage.store.rows.schema import Origin, Patch, RowCopy, Rows, Schema, View, flat_rows
 from rbstorage.store.write import Write
 from rbstorage.system import memory, process
 from rbstorage.system.directory import Directory
+from rbstorage.system.io import OpenFile
 from rbstorage.units import format_size
 
 T = TypeVar("T")
@@ -56,6 +58,11 @@ class _Metadata:
     place: Column | None
     # As `Finished.before_gaps`, for a store that was not closed. Otherwise None.
     before_gaps: np.ndarray | None
+    # The columns that can be read, and those of them that a row consists of.
+    readable: tuple[Column, ...]
+    shown: tuple[Column, ...]
+    # For the copy of a live run, where each file lies in it.
+    offsets: Mapping[str, int] | None
     patches: tuple[Patch, ...] = ()
 
 
@@ -64,13 +71,21 @@ class ReadOnlyStore:
 
     has_schema, is_in_call = True, False
 
-    def __init__(self, metadata: _Metadata, parent: process.OpenFiles | None = None) -> None:
+    def __init__(
+        self, metadata: _Metadata, source: process.OpenFiles | OpenFile | None = None
+    ) -> None:
+        """`source` is the files of the parent process, or the copy of a live run."""
         self._metadata, manifest = metadata, metadata.manifest
         self.root, self.state = metadata.root, metadata.state
         self.length, self.last_step = manifest.max_rows, metadata.last_step
-        self.schema, self.rows_written = Schema(manifest), metadata.rows_written
-        self._files = mapped_files = MappedFiles(self.root, self.state, manifest.placed, parent)
-        self._arrays: list[np.ndarray] | None = list(map(self._rows_of, manifest.columns))
+        self.rows_written, self.is_copy = metadata.rows_written, metadata.offsets is not None
+        self.stored_keys = [column.field.key for column in manifest.columns]
+        self.readable = Schema(replace(manifest, columns=metadata.readable))
+        self.schema = Schema(replace(manifest, columns=metadata.shown))
+        self._files = mapped_files = _mapped(metadata, source)
+        self._arrays: dict[int, np.ndarray] | None = {
+            column.number: self._rows_of(column) for column in metadata.readable
+        }
 
         def open_shard(record: ShardRecord) -> tuple[np.ndarray, str]:
             return mapped_files.mapped[record.name], str(metadata.root / record.name)
@@ -102,8 +117,23 @@ class ReadOnlyStore:
         self.show_patched(metadata.patches)
 
     @classmethod
-    def open(cls, path: Path, find_place: FindPlace) -> "ReadOnlyStore":
-        return Finished.open(path, lambda found: cls(_metadata_of(found, find_place)))
+    def open(
+        cls, path: Path, find_place: FindPlace, choose: ChooseColumns = tuple
+    ) -> "ReadOnlyStore":
+        """Open the store at a user's `path`. Only the columns that `choose` gives can be read."""
+        return Finished.open(path, lambda found: cls.of(found, find_place), choose)
+
+    @classmethod
+    def of(cls, found: Finished, find_place: FindPlace) -> "ReadOnlyStore":
+        source = found.snapshot.source
+        copy = source.file if isinstance(source, CopiedFiles) else None
+        return cls(_metadata_of(found, find_place), copy)
+
+    def show_only(self, keys: Container[Key]) -> None:
+        """Have a row consist of these `readable` keys. `read` still gives the others."""
+        shown = tuple(column for column in self.readable.columns if column.field.key in keys)
+        self._metadata = replace(self._metadata, shown=shown)
+        self.schema = Schema(replace(self._metadata.manifest, columns=shown))
 
     def _stored(self, column: Column) -> np.ndarray:
         data = self._files.mapped[column.name][: column.rows * column.row_bytes]
@@ -164,7 +194,7 @@ class ReadOnlyStore:
     def is_closed(self) -> bool:
         return self._arrays is None
 
-    def _columns(self) -> list[np.ndarray]:
+    def _columns(self) -> dict[int, np.ndarray]:
         arrays = self._arrays
         if arrays is None:
             raise _closed_error()
@@ -288,6 +318,16 @@ class _PickedRows(NamedTuple):
         return self._replace(rows=self.rows[rows])
 
 
+def _mapped(
+    metadata: _Metadata, source: process.OpenFiles | OpenFile | None
+) -> MappedFiles | MappedCopy:
+    items = metadata.manifest.placed
+    if metadata.offsets is not None and source is not None:
+        return MappedCopy(metadata.root, metadata.offsets, items, source)
+    assert not isinstance(source, OpenFile)
+    return MappedFiles(metadata.root, metadata.state, items, source)
+
+
 def _closed_error() -> RuntimeError:
     return RuntimeError("This storage is closed. Call rbstorage.open again.")
 
@@ -297,10 +337,11 @@ def _metadata_of(found: Finished, find_place: FindPlace) -> _Metadata:
     stored, moved_from = snapshot.manifest, None
     if survivors is not None and survivors.must_move:
         moved_from, steps = survivors.rows, np.arange(len(steps))
-        _check_memory(found.root, len(moved_from) * stored.stored_row_bytes)
+        _check_memory(found.root, len(moved_from) * sum(c.row_bytes for c in found.columns))
     on_disk = tuple(record for record in stored.shards if not record.in_ram)
+    described = (found.original or snapshot).manifest
     stats = stats_of(
-        replace(stored, shards=on_disk),
+        replace(described, shards=tuple(each for each in described.shards if not each.in_ram)),
         snapshot.state,
         disk_bytes=files.occupied_bytes(Directory(found.root)),
         ram_bytes=0,
@@ -312,7 +353,8 @@ def _metadata_of(found: Finished, find_place: FindPlace) -> _Metadata:
         # `Finished` has checked the columns already. Once rows are moved they fit neither
         # a digest nor a checksum, so both are dropped.
         manifest = manifest.with_columns(replace(c, digest=None) for c in manifest.columns)
-    rows, redo = manifest.max_rows, snapshot.redo
+    rows, redo, source = manifest.max_rows, snapshot.redo, snapshot.source
+    columns = tuple(manifest.columns[column.number] for column in found.columns)
     return _Metadata(
         found.root,
         found.state,
@@ -331,6 +373,9 @@ def _metadata_of(found: Finished, find_place: FindPlace) -> _Metadata:
         moved_from=moved_from,
         place=find_place(manifest.columns),
         before_gaps=None if survivors is None else found.before_gaps,
+        readable=columns,
+        shown=columns,
+        offsets=source.offsets if isinstance(source, CopiedFiles) else None,
     )
 
 
