@@ -8,6 +8,7 @@ from typing import Any
 from rich.console import Console
 
 from rbstorage.cli import output, values
+from rbstorage.cli.episodes import describe_episodes, episode_lines
 from rbstorage.cli.output import BAD_NEWS, FINE, UsageError
 from rbstorage.errors import CorruptStoreError
 from rbstorage.format import files
@@ -66,7 +67,7 @@ def describe(root: Path) -> dict[str, Any]:
     snapshot = open_live(root)
     found = {"path": str(root), "status": status_of(root, snapshot)}
     if snapshot is None or not snapshot.manifest.columns:
-        return {**found, "rows": 0, "keys": []}
+        return {**found, "rows": 0, "episodes": None, "keys": []}
     manifest = snapshot.manifest
     ram_bytes = sum(column.size for column in manifest.columns if column.in_ram)
     ram_bytes += sum(record.occupied_bytes(0) for record in manifest.shards if record.in_ram)
@@ -78,6 +79,7 @@ def describe(root: Path) -> dict[str, Any]:
         "backend": manifest.backend,
         **stats,
         "rows_written": snapshot.tally.rows_written,
+        "episodes": describe_episodes(root, snapshot),
         "keys": [_key(c) for c in manifest.columns if not c.field.is_empty_container],
         "tiers": _shard_groups(snapshot),
     }
@@ -102,6 +104,7 @@ def _show(store: dict[str, Any], console: Console) -> None:
         f"{format_size(store['disk_bytes'])} on disk{in_ram}",
         f"The written rows take {format_size(written_bytes)}, "
         f"{store['saving']:.1f}x less than {format_size(store['logical_bytes'])} of arrays",
+        *episode_lines(store["episodes"], store["rows"]),
         sep="\n",
     )
     console.line()

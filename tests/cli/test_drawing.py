@@ -10,10 +10,10 @@ from PIL import Image, ImageDraw, ImageSequence
 from tensordict import NonTensorStack, TensorDict
 from torchrl.data import TensorDictReplayBuffer
 
-from rbstorage import CorruptStoreError, SafeMemmapStorage
-from rbstorage.cli.drawing import files, frames, pictures, rows, text
+from rbstorage import SafeMemmapStorage
+from rbstorage.cli.drawing import frames, pictures, text
 from tests import oracle
-from tests.cli.conftest import filled
+from tests.cli.conftest import filled, flip
 
 
 def store_of(directory, *batches, max_size=None, **options):
@@ -177,6 +177,37 @@ def test_depth_has_one_scale_for_all_rows(cli, tmp_path, dtype):
     assert last_tile(tmp_path / "a.gif") == greys([0, 51, 255])
 
 
+@pytest.mark.parametrize("shape", [(16, 16), (16, 16, 1), (1, 16, 16)])
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.int32, torch.float16, torch.float32])
+def test_holes_in_depth_stand_out_and_leave_the_scale_alone(cli, tmp_path, dtype, shape):
+    data = TensorDict({"depth": flat([100, 0, 120, 200], *shape, dtype=dtype)}, [4]).clone()
+    cli("inspect", store_of(tmp_path / "run", data), "--gif", tmp_path / "a.gif")
+    assert last_tile(tmp_path / "a.gif") == [(0, 0, 0), (255, 0, 255), *greys([51, 255])]
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "scale"),
+    [
+        (np.array([0.98, 0.99]), {"is_depth": True}, frames.Scale((0.98, 0.99))),
+        (np.array([0, *range(900, 999)]), {}, frames.Scale((900, 998), has_holes=True)),
+        (np.arange(6.0), {}, frames.Scale((0, 5))),
+        (np.array([0.25, 0.5]), {}, frames.Scale((0, 1))),
+        (np.array([7.5, 99.5]), {"is_colour": True}, frames.Scale((0, 255))),
+        (np.zeros(3), {"is_depth": True}, frames.Scale((0, 1))),
+        (np.full(3, np.nan), {"is_depth": True}, frames.Scale((0, 1))),
+    ],
+)
+def test_the_scale_suits_the_values(values, options, scale):
+    assert frames.fit_scale([values], 1, **{"is_colour": False, **options}) == scale
+
+
+@pytest.mark.parametrize("shape", [(16, 16), (3, 16, 16)])
+def test_floats_up_to_255_are_drawn_as_their_bytes_would_be(cli, tmp_path, shape):
+    data = TensorDict({"pixels": flat([40, 0, 90, 200], *shape, dtype=torch.float32)}, [4]).clone()
+    cli("inspect", store_of(tmp_path / "run", data), "--gif", tmp_path / "a.gif")
+    assert last_tile(tmp_path / "a.gif") == greys([40, 0, 90, 200])
+
+
 def test_values_that_are_not_finite(cli, tmp_path):
     levels = [2, 7, torch.nan, torch.inf, -torch.inf, 3]
     data = TensorDict({"depth": flat(levels, 16, 16, dtype=torch.float32)}, [6]).clone()
@@ -220,37 +251,29 @@ def test_a_failure_leaves_the_files_as_they_were(cli, tmp_path, monkeypatch, err
     assert (tmp_path / "a.gif").read_bytes() == b"earlier"
 
 
-def test_rows_that_a_run_replaces_meanwhile_are_not_animated(cli, tmp_path, monkeypatch):
-    rb, write = filled(tmp_path / "run", 10, 12), pictures.write_animation
+@pytest.mark.parametrize("option", ["--png", "--gif"])
+def test_a_live_run_is_drawn_as_it_was_however_far_it_goes_on(cli, tmp_path, monkeypatch, option):
+    rb, make_cards = filled(tmp_path / "run", 10, 12), pictures.Cards
 
-    def write_while_the_run_goes_on(*arguments):
-        rb.extend(oracle.steps(10, 13))
-        write(*arguments)
+    def make_while_the_run_goes_on(*arguments, **options):
+        for start in range(10, 400, 10):
+            rb.extend(oracle.steps(start, start + 10))
+        return make_cards(*arguments, **options)
 
-    monkeypatch.setattr(files, "write_animation", write_while_the_run_goes_on)
-    options = ("inspect", tmp_path / "run", "--gif", tmp_path / "a.gif", "--rows")
-    cli(*options, "0-2").assert_refused("replaced row 0")
-    assert cli(*options, "4-6").status == 0
-
-
-def test_damage_in_a_store_that_is_being_written_is_still_named(cli, tmp_path, monkeypatch):
-    rb = filled(tmp_path / "run", 10, 12)
-
-    def fail_while_the_run_goes_on(*_):
-        rb.extend(oracle.steps(10, 11))
-        raise CorruptStoreError("A frame is wrong.")
-
-    monkeypatch.setattr(files, "write_sheet", fail_while_the_run_goes_on)
-    run = cli("inspect", tmp_path / "run", "--png", tmp_path / "a.png")
-    run.assert_refused("A frame is wrong. The run in")
+    options = ("inspect", tmp_path / "run", "--rows", "0-2", option)
+    assert cli(*options, tmp_path / "still").status == 0
+    monkeypatch.setattr(pictures, "Cards", make_while_the_run_goes_on)
+    assert cli(*options, tmp_path / "moving").status == 0
+    assert rb.write_count == 400
+    assert (tmp_path / "moving").read_bytes() == (tmp_path / "still").read_bytes()
 
 
-def test_rows_that_are_too_large_to_hold_give_the_same_sheet(cli, tmp_path, monkeypatch):
-    filled(tmp_path / "run", 5)
-    for name, most in (("held.png", 2**28), ("read.png", 0)):
-        monkeypatch.setattr(rows, "_MOST_HELD_BYTES", most)
-        assert cli("inspect", tmp_path / "run", "--png", tmp_path / name).status == 0
-    assert (tmp_path / "held.png").read_bytes() == (tmp_path / "read.png").read_bytes()
+def test_a_damaged_row_of_a_live_run_is_not_drawn(cli, tmp_path):
+    filled(tmp_path / "run", 10, 12)
+    flip(next(tmp_path.glob("run/rbstore/*_step.column")), 8 * 3)
+    options = ("inspect", tmp_path / "run", "--png", tmp_path / "a.png", "--rows")
+    cli(*options, "3").assert_refused("Row 3 is damaged")
+    assert cli(*options, "2").status == 0
 
 
 def test_drawing_needs_no_torch(tmp_path):

@@ -59,6 +59,8 @@ def test_the_ram_tier_shows_but_cannot_be_drawn(cli, tmp_path):
     (store,) = cli("inspect", tmp_path / "run", "--json").json["stores"]
     assert [tier["tier"] for tier in store["tiers"]] == ["disk", "ram"]
     assert store["ram_shards"] == rb.storage.stats().ram_shards
+    steps = store["episodes"]["steps"]
+    assert 0 < steps < 500 and f"in {steps} of the rows" in cli("inspect", tmp_path / "run").out
     run = cli("inspect", tmp_path / "run", "--rows", "0,499", "--png", tmp_path / "a.png")
     run.assert_refused("Row 499 is in the RAM fallback")
 
@@ -74,6 +76,62 @@ def store_of(directory, **leaves):
     with SafeMemmapStorage(20, scratch_dir=directory) as storage:
         TensorDictReplayBuffer(storage=storage).extend(TensorDict(leaves, [20]))
     return directory
+
+
+def episodes_in(cli, directory):
+    return cli("inspect", directory, "--json").json["stores"][0]["episodes"]
+
+
+@pytest.mark.parametrize("end", ["live", "killed", "closed"])
+def test_episodes_of_a_ring_that_has_turned(cli, tmp_path, end):
+    def run():
+        rb, data = filled(tmp_path, 0, 20), oracle.steps(0, 27)
+        data["next", "done"][[9, 12, 22]] = True
+        rb.extend(data[:15])
+        rb.extend(data[15:])
+        return rb
+
+    rb = die_after(run) if end == "killed" else run()
+    if end == "closed":
+        rb.storage.close()
+    # They are the steps 7-9, 10-12, 13-22 and 23-26, and a step's reward is an eighth of it.
+    assert episodes_in(cli, tmp_path) == {
+        "count": 4,
+        "steps": 20,
+        "lengths": {"min": 3, "mean": 5, "max": 10},
+        "reward_key": ["next", "reward"],
+        "returns": {"min": 3, "mean": 330 / 32, "max": 175 / 8},
+    }
+    out = cli("inspect", tmp_path).out
+    assert "4 episodes" in out and "3 to 10 steps, mean 5" in out and "3 to 21.875" in out
+
+
+@pytest.mark.parametrize(
+    "leaves",
+    [
+        {"reward": torch.ones(20)},
+        {"done": torch.ones(20, 8, 1, dtype=torch.bool), "episode": torch.arange(20)},
+        {"episode": torch.arange(20) % 2},
+    ],
+    ids=["no ids or flags", "rows of several steps", "ids that come back"],
+)
+def test_episodes_that_cannot_be_told_are_not_guessed(cli, tmp_path, leaves):
+    assert episodes_in(cli, store_of(tmp_path, **leaves)) is None
+    run = cli("inspect", tmp_path)
+    assert (run.status, run.err) == (0, "") and "Lengths" not in run.out
+
+
+@pytest.mark.parametrize("reward", [{}, {"reward": torch.ones(20, 3)}])
+def test_there_are_no_returns_without_one_reward_a_step(cli, tmp_path, reward):
+    found = episodes_in(cli, store_of(tmp_path, episode=torch.arange(20) // 5, **reward))
+    assert (found["count"], found["returns"]) == (4, None)
+    assert "Returns" not in cli("inspect", tmp_path).out
+
+
+def test_returns_that_are_not_finite_stay_json(cli, tmp_path):
+    reward = torch.ones(20, dtype=torch.bfloat16).index_fill(0, torch.tensor(0), torch.inf)
+    found = episodes_in(cli, store_of(tmp_path, episode=torch.arange(20) // 5, reward=reward))
+    assert found["returns"] == {"min": 5, "mean": None, "max": None}
 
 
 def test_key_names_are_not_markup(cli, tmp_path):

@@ -63,8 +63,6 @@ class Cards:
         )
         check_on_disk(snapshot, [*images, *written], rows)
         reader = Reader(snapshot)
-        if not is_animated:
-            reader.hold([*images, *written], rows)
         self._captions = {row: caption(reader, written, row) for row in rows}
         self._frames = []
         for column in images:

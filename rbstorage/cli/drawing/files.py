@@ -1,6 +1,7 @@
 """Writing the pictures that were asked for, each whole or not at all."""
 
 import contextlib
+import itertools
 import os
 import secrets
 import shutil
@@ -12,8 +13,7 @@ from typing import BinaryIO
 from rbstorage.cli.drawing import rows
 from rbstorage.cli.drawing.pictures import write_animation, write_sheet
 from rbstorage.cli.output import UsageError
-from rbstorage.errors import CorruptStoreError, fault_of
-from rbstorage.snapshot import Snapshot, open_live, read_live
+from rbstorage.snapshot import Snapshot, is_held, read_live
 
 
 @contextlib.contextmanager
@@ -47,11 +47,19 @@ def draw(
 ) -> list[str]:
     """Returns a line about each file."""
 
+    def chosen(snapshot: Snapshot) -> tuple[list[int], list[int]]:
+        """The rows on the sheet, and those of the animation."""
+        return (
+            rows.for_sheet(snapshot, typed_rows) if png and snapshot.length else [],
+            rows.for_animation(snapshot, typed_rows) if gif and snapshot.length else [],
+        )
+
     def attempt(snapshot: Snapshot) -> list[str]:
+        if snapshot.length and is_held(root):
+            snapshot = rows.copy_of(root, lambda run: [*itertools.chain(*chosen(run))])
         if not snapshot.length:
             return []
-        on_sheet = rows.for_sheet(snapshot, typed_rows) if png else []
-        animated = rows.for_animation(snapshot, typed_rows) if gif else []
+        on_sheet, animated = chosen(snapshot)
         lines = []
         # Neither file appears until both are drawn.
         with contextlib.ExitStack() as stack:
@@ -60,25 +68,11 @@ def draw(
                 lines.append(f"Drew {png}")
             if gif:
                 file = stack.enter_context(_replacing("--gif", gif))
-                try:
-                    write_animation(snapshot, animated, keys, file)
-                finally:
-                    # A replaced row may also have looked like damage.
-                    rows.check_not_replaced(snapshot, open_live(root), animated[0])
+                write_animation(snapshot, animated, keys, file)
                 lines.append(f"Drew {gif}: {_steps(animated, snapshot.manifest.width)}")
         return lines
 
-    before = open_live(root)
-    try:
-        lines = read_live(root, attempt)
-    except CorruptStoreError as error:
-        after = open_live(root)
-        if before and after and before.tally.rows_written != after.tally.rows_written:
-            raise UsageError(
-                f"{fault_of(error)} The run in {root} kept writing meanwhile, which can look like "
-                "damage. Draw a checkpoint, or see whether `rbstorage verify` finds the same."
-            ) from error
-        raise
+    lines = read_live(root, attempt)
     if not lines:
         raise UsageError(f"{root} has no rows to draw.")
     return lines

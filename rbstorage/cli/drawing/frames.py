@@ -15,11 +15,15 @@ from rbstorage.geometry import planes_per_frame
 
 _MOST_FRAMES = 32
 _ROWS_COMPARED = 16
-_NAN_COLOUR = (255, 0, 255)
+_HOLE_COLOUR = (255, 0, 255)
 _SAMPLED_VALUES = 2**19
 _RANKS = 64
 # Values are bunched if a quarter of them would get no more than this share of the greys.
 _BUNCHED_SHARE = 1 / 32
+# Values from 0 to 255 that all stay below this are more likely labels than a dark picture.
+_DIMMEST_PICTURE = 32
+# 0 stands for no reading if the next value is this many usual steps away from it.
+_HOLE_GAP = 10
 
 
 class Frames:
@@ -55,7 +59,9 @@ class Frames:
         if column.field.dtype != "uint8":
             arrays = (reader.read(twin, row) for twin in twins for row in rows)
             count = len(twins) * len(rows)
-            self._scale = fit_scale(arrays, count, is_colour=self._channels == 3)
+            is_colour = self._channels == 3
+            is_depth = not is_colour and "depth" in dotted(column.field.key).lower()
+            self._scale = fit_scale(arrays, count, is_colour=is_colour, is_depth=is_depth)
             self.label += self._scale.note
 
     def _planes(self, column: Column, row: int) -> np.ndarray:
@@ -106,11 +112,13 @@ class Scale:
     """`levels` rise, and are drawn in evenly spaced greys from black to white."""
 
     levels: tuple[float, ...]
+    # Whether 0 is drawn as NaN is.
+    has_holes: bool = False
 
     @property
     def note(self) -> str:
         """For a label. There is none for the usual scale."""
-        if self.levels == (0, 1):
+        if self.levels in ((0, 1), (0, 255)) and not self.has_holes:
             return ""
         way = " by rank" if len(self.levels) > 2 else ""
         return f", {self.levels[0]:.5g} to {self.levels[-1]:.5g}{way}"
@@ -121,30 +129,52 @@ class Scale:
         halves, levels = frame.astype(np.float64) / 2, np.array(self.levels) / 2
         greys = np.interp(halves, levels, np.linspace(0, 255, len(levels)))
         pixels = np.rint(np.nan_to_num(greys)).astype(np.uint8)
-        is_nan = np.isnan(greys).any(axis=-1, keepdims=True)
-        return np.where(is_nan, np.array(_NAN_COLOUR, np.uint8), pixels) if is_nan.any() else pixels
+        is_hole = (np.isnan(greys) | (self.has_holes & (frame == 0))).any(axis=-1, keepdims=True)
+        return np.where(is_hole, np.array(_HOLE_COLOUR, np.uint8), pixels)
 
 
-def fit_scale(arrays: Iterable[np.ndarray], count: int, *, is_colour: bool) -> Scale:
+def fit_scale(
+    arrays: Iterable[np.ndarray], count: int, *, is_colour: bool, is_depth: bool = False
+) -> Scale:
     """One scale for `count` arrays, so that a brightness means the same value in them all."""
-    low, high, samples = np.inf, -np.inf, []
+    samples, is_float = [np.zeros(0)], False
     for array in arrays:
         distinct = np.unique(array[np.isfinite(array)]).astype(np.float64)
-        if len(distinct):
-            low, high = min(low, float(distinct[0])), max(high, float(distinct[-1]))
-            samples.append(distinct[:: len(distinct) * count // _SAMPLED_VALUES + 1].copy())
-    if low >= 0 and high <= 1:
+        step = len(distinct) * count // _SAMPLED_VALUES + 1
+        # The second value is the least of the scene if the first is a hole.
+        samples.append(np.concatenate([distinct[:2], distinct[::step], distinct[-1:]]))
+        is_float |= array.dtype.kind == "f"
+    distinct = np.unique(np.concatenate(samples))
+    if not len(distinct):
         return Scale((0, 1))
+    if not is_depth and distinct[0] >= 0:
+        if distinct[-1] <= 1:
+            return Scale((0, 1))
+        is_picture = is_colour or (is_float and not (distinct % 1).any())
+        if is_picture and _DIMMEST_PICTURE <= distinct[-1] <= 255:
+            return Scale((0, 255))
+    has_holes = not is_colour and _has_holes(distinct, is_depth)
+    return Scale(_levels(distinct[1:] if has_holes else distinct, is_colour), has_holes)
+
+
+def _has_holes(distinct: np.ndarray, is_depth: bool) -> bool:
+    """Whether 0 is where a sensor had no reading, and so no part of the scene's range."""
+    if distinct[0] != 0 or len(distinct) < 2:
+        return False
+    return is_depth or bool(distinct[1] / _HOLE_GAP > np.median(np.diff(distinct)))
+
+
+def _levels(distinct: np.ndarray, is_colour: bool) -> tuple[float, ...]:
+    low, high = float(distinct[0]), float(distinct[-1])
     if low == high:
-        return Scale((min(low, 0), max(high, 0)))
+        return (min(low, 0), max(high, 0)) if low else (0, 1)
     # In a depth image, the sky or a failed reading is so far that it would leave the scene black.
-    distinct = np.unique(np.concatenate([*samples, [low, high]]))
     quartiles = np.quantile(distinct, np.linspace(0, 1, 5), method="nearest")
     if (
         is_colour
         or len(distinct) < 5
         or np.diff(quartiles / 2).min() > _BUNCHED_SHARE * (high / 2 - low / 2)
     ):
-        return Scale((low, high))
+        return low, high
     levels = np.quantile(distinct, np.linspace(0, 1, _RANKS + 1), method="nearest")
-    return Scale(tuple(np.unique(levels).tolist()))
+    return tuple(np.unique(levels).tolist())

@@ -1,19 +1,19 @@
 """Which rows are drawn, and reading them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from rbstorage.cli import values
+from rbstorage.cli.episodes import as_numbers
 from rbstorage.cli.output import UsageError
 from rbstorage.format.ids import serial_of
 from rbstorage.format.manifest import Column
-from rbstorage.format.schema import Key
-from rbstorage.snapshot import Snapshot
+from rbstorage.snapshot import Finished, Snapshot, UnreadableRunError
 
 _ON_A_SHEET_UNASKED, _MOST_ON_A_SHEET = 8, 64
 _ANIMATED_UNASKED, _MOST_ANIMATED = 200, 10_000
-_MOST_HELD_BYTES = 2**28
 
 
 def spread(count: int, most: int) -> list[int]:
@@ -52,42 +52,46 @@ def is_on_disk(snapshot: Snapshot, column: Column, row: int) -> bool:
 def check_on_disk(snapshot: Snapshot, columns: Sequence[Column], rows: Sequence[int]) -> None:
     for row in rows:
         if not all(is_on_disk(snapshot, column, row) for column in columns):
-            raise UsageError(
-                f"Row {row:,} is in the RAM fallback, which only its run can read. Choose "
-                "other --rows, or draw a checkpoint."
-            )
+            raise _in_ram_error(row)
 
 
-def check_not_replaced(before: Snapshot, after: Snapshot | None, first_row: int) -> None:
-    """Raise if a run has written over `first_row`, the oldest of an animation, since `before`."""
-    if after is None:
-        return
-    written = after.tally.rows_written - before.tally.rows_written
-    free = before.manifest.max_rows - before.length
-    if written - free > (first_row - before.oldest_row) % before.length:
+def _in_ram_error(row: int) -> UsageError:
+    return UsageError(
+        f"Row {row:,} is in the RAM fallback, which only its run can read. Choose other --rows, or "
+        "draw a checkpoint."
+    )
+
+
+def copy_of(root: Path, choose: Callable[[Snapshot], list[int]]) -> Snapshot:
+    """Return a copy of a live run, with the rows that `choose` gives for it and the steps after."""
+
+    def whole_steps(run: Snapshot) -> np.ndarray:
+        width = run.manifest.width
+        firsts = np.array(choose(run), np.int64) // width * width
+        return np.unique((firsts[:, None] + np.arange(2 * width)) % max(run.length, 1))
+
+    try:
+        copy = Finished.copy(root, choose_rows=whole_steps)
+    except (UnreadableRunError, MemoryError) as error:
+        raise UsageError(str(error)) from None
+    kept = copy.survivors
+    for row in np.setdiff1d(choose(copy.snapshot), kept.rows).tolist() if kept else ():
+        if kept and kept.rows_in_ram:
+            raise _in_ram_error(row)
         raise UsageError(
-            f"The run replaced row {first_row:,} while it was being drawn. Choose newer --rows, "
-            "or draw a checkpoint."
+            f"Row {row:,} is damaged, or the run overwrites it faster than it can be read. Draw a "
+            "checkpoint, or see what `rbstorage verify` finds."
         )
+    return copy.snapshot
 
 
 class Reader:
     """Reads single values of `snapshot`."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot, self._held = snapshot, dict[tuple[Key, int], np.ndarray]()
-
-    def hold(self, columns: Sequence[Column], rows: Sequence[int]) -> None:
-        """Read these now, unless they are huge: a run may replace them faster than we draw."""
-        if len(rows) * sum(column.field.row_bytes for column in columns) <= _MOST_HELD_BYTES:
-            for key, leaf in self.snapshot.read(np.array(rows), columns).items():
-                self._held |= {(key, row): leaf.values[at : at + 1] for at, row in enumerate(rows)}
+        self.snapshot = snapshot
 
     def read(self, column: Column, row: int) -> np.ndarray:
         """One row's value, with a first axis of length 1."""
-        key = column.field.key
-        if (value := self._held.get((key, row))) is None:
-            value = self.snapshot.read(np.array([row]), [column])[key].values
-        if column.field.dtype == "bfloat16":
-            return (value.astype(np.uint32) << 16).view(np.float32)
-        return value
+        value = self.snapshot.read(np.array([row]), [column])[column.field.key].values
+        return as_numbers(value, column.field)
