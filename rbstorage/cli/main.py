@@ -158,7 +158,8 @@ def verify(directory: str, as_json: bool) -> int:
 @commands.command(
     short_help="Copy or merge buffers and data sets into another format.",
     epilog=_examples(
-        "convert demos.zarr demos",
+        "convert demos.hdf5 demos --keys obs.agentview_image,actions",
+        "convert lerobot/pusht demos --resize 128x96",
         "convert run-1/checkpoint run-2/checkpoint merged",
         "convert checkpoint rows.zarr --to zarr",
         "convert stock_scratch_dir checkpoint --rows 250000",
@@ -171,6 +172,13 @@ def verify(directory: str, as_json: bool) -> int:
     type=click.Choice(["rbstorage", "zarr", "memmap"], case_sensitive=False),
     help="The format of TARGET (default: rbstorage).",
 )
+@click.option(
+    "--keys",
+    metavar="KEY,...",
+    multiple=True,
+    help="Read only these keys, and the episode ids and end flags (default: all).",
+)
+@click.option("--resize", metavar="WIDTHxHEIGHT", help="Scale video as it is decoded.")
 @click.option(
     "--rows", metavar="N", help="The len(rb) of a stock scratch_dir, which does not record it."
 )
@@ -185,7 +193,8 @@ def convert(paths: tuple[str, ...], **typed: Any) -> int:
     """Write the rows of every SOURCE, oldest first, to TARGET, which must not exist yet.
 
     A SOURCE is a checkpoint of this or of the stock storage, the scratch_dir of a run that has
-    ended, a TensorDict.memmap directory, or a Zarr group.
+    ended, a TensorDict.memmap directory, a Zarr group, or a data set of robomimic, Minari or
+    LeRobot.
     """
     from rbstorage.cli import convert
 

@@ -1,7 +1,7 @@
 """`rbstorage convert`: from stores and other formats to one of them, a few rows at a time.
 
 `sources/` reads each format as a `Source`, `merge.py` makes one `Source` of several, and `targets/`
-writes one out. No source is ever mapped or unpickled.
+writes one out. No source is ever unpickled, and only Arrow files are mapped.
 """
 
 from rbstorage.convert.api import Converted, convert

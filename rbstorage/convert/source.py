@@ -28,7 +28,7 @@ _LEAST_TEXT_BYTES = 2**10
 # Texts are measured in reads of this many rows, since their size is not yet known.
 _MEASURED_ROWS = 32
 _MOST_BATCH_ROWS = 2**16
-_SAMPLE_PLACES, _SAMPLE_ROWS = (0.1, 0.3, 0.5, 0.7, 0.9), 2**10
+_SAMPLES, _SAMPLE_STEPS, _SAMPLE_BYTES = 5, 2**9, 2**25
 
 
 class ConvertError(ValueError):
@@ -90,6 +90,8 @@ class Source(abc.ABC):
         self.faults: dict[Key, Exception] = {}
         # By their names in the source, the keys that have other names here.
         self.renamed: dict[Key, Key] = {}
+        # Whether it is another program's data set, whose images may be far smaller than ours.
+        self.is_data_set = False
         # The keys that are decoded from video.
         self.videos: set[Key] = set()
         # What the user should know, though it is no error.
@@ -118,7 +120,8 @@ class Source(abc.ABC):
         """Forget every other key, so that nothing reads it."""
         for key, fault in self.faults.items():
             if key in keys:
-                raise type(fault)(f"{fault} To go without it, name the other keys with --keys.")
+                remedy = "To go without it, name the other keys with --keys."
+                raise type(fault)(f"{str(fault).rstrip('.')}. {remedy}")
         self.fields = {key: field for key, field in self.fields.items() if key in keys}
 
     @abc.abstractmethod
@@ -166,12 +169,13 @@ class Source(abc.ABC):
         for steps in self.ranges(keys, env, within):
             yield steps, self.read(steps, keys, env)
 
-    def samples(self, keys: Sequence[Key], most_bytes: int) -> Iterator[tuple[int, Values]]:
-        """Yield runs of steps from all over the source, each with its number of rows."""
+    def samples(self, keys: Sequence[Key]) -> list[range]:
+        """Return a few runs of steps, one from the middle of each equal part of the source."""
         size = max(self.width * sum(self.row_bytes(key) for key in keys), 1)
-        count = min(max(most_bytes // size, 1), max(_SAMPLE_ROWS // self.width, 1), self.steps)
-        for start in sorted({int(place * (self.steps - count)) for place in _SAMPLE_PLACES}):
-            yield count * self.width, self.read(range(start, start + count), keys)
+        parts = min(_SAMPLES, self.steps)
+        count = min(_SAMPLE_BYTES // size + 1, _SAMPLE_STEPS, part := self.steps // parts)
+        starts = (at * part + (part - count) // 2 for at in range(parts))
+        return [range(start, start + count) for start in starts]
 
     def rows_of(self, steps: np.ndarray, env: int | None) -> np.ndarray:
         """The flat numbers of the rows, where each time step's lie together."""

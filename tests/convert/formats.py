@@ -3,7 +3,7 @@
 import pytest
 import torch
 from tensordict import NonTensorStack, TensorDict
-from torchrl.data import LazyMemmapStorage, ReplayBuffer
+from torchrl.data import LazyMemmapStorage, ReplayBuffer, SliceSampler, TensorStorage
 
 import rbstorage
 from rbstorage import SafeMemmapStorage
@@ -81,6 +81,20 @@ def assert_fails(cli, source, *words, status=None, to="rbstorage", others=()):
     before = set(source.parent.iterdir())
     run = cli("convert", *others, source, source.parent / "target", "--to", to)
     assert run.status in ([status] if status else [1, 2]), run
-    assert (run.out, run.err.count("\n")) == ("", 1), run
+    assert all("will take about" in line for line in run.out.splitlines()), run
+    assert run.err.count("\n") == 1, run
     assert all(str(word) in run.err for word in words), run
     assert set(source.parent.iterdir()) == before
+
+
+def assert_episodes(rows, lengths):
+    """The ids and the end flags agree, and torchrl's sampler goes by them unasked."""
+    numbers = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    ids = rows.get("episode", rows.get("episode_index"))
+    assert ids.unique_consecutive(return_counts=True)[1].tolist() == lengths
+    done = rows["next", "done"]
+    oracle.assert_same(done, numbers.diff(append=torch.tensor([-1]))[:, None] != 0)
+    oracle.assert_same(rows["next", "terminated"] | rows["next", "truncated"], done)
+    storage = TensorStorage(rows.exclude("index").set("number", numbers))
+    slices = ReplayBuffer(storage=storage, sampler=SliceSampler(slice_len=2)).sample(200)
+    assert torch.equal(*slices["number"].reshape(-1, 2).T)

@@ -82,9 +82,23 @@ def test_plain_values_and_text_need_no_xarray(cli, tmp_path, write, monkeypatch)
 
 
 @pytest.mark.parametrize("dtype", ["datetime64[ns]", "timedelta64[s]"])
-def test_times_are_refused(cli, write, dtype):
-    path = write({"when": ("time", np.arange(3).astype(dtype))})
-    assert_fails(cli, path, path / "when", dtype.partition("[")[0], "into numbers", status=2)
+def test_times_become_integers(cli, tmp_path, write, dtype):
+    path = write({"when": ("time", np.arange(7, 10).astype(dtype))})
+    expected = xarray.open_zarr(path)["when"].values
+    assert str(expected.dtype) in convert(cli, path, tmp_path / "b").err
+    assert loaded(tmp_path / "b")["when"].tolist() == expected.astype("int64").tolist()
+
+
+def test_coordinates_of_other_axes_are_left_out(cli, tmp_path):
+    days = np.arange("2024-01-01", "2024-01-03", dtype="datetime64[D]").astype("datetime64[ns]")
+    coordinates = {"time": days, "joint": ["a", "b"], "limit": ("joint", [1, 2]), "robot": 7}
+    dataset = xarray.Dataset({"angle": (("time", "joint"), GAPPY[:2])}, coordinates)
+    dataset.to_zarr(tmp_path / "a")
+    assert "joint, limit, robot." in convert(cli, tmp_path / "a", tmp_path / "b").err
+    rows = loaded(tmp_path / "b")
+    assert set(rows.keys()) == {"angle", "time"}
+    assert rows["time"].tolist() == days.astype("int64").tolist()
+    oracle.assert_same(rows["angle"], torch.tensor(GAPPY[:2]))
 
 
 def test_units_that_xarray_cannot_decode(cli, write):

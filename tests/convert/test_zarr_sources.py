@@ -1,5 +1,7 @@
+import json
 import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import torch
 from rbstorage.convert import source
 from tests import oracle
 from tests.cli.conftest import flip
-from tests.convert.formats import assert_fails, convert, loaded, memmap
+from tests.convert.formats import assert_episodes, assert_fails, convert, loaded, memmap
 
 zarr = pytest.importorskip("zarr", reason=oracle.NO_ZARR_PYTHON)
 numcodecs = pytest.importorskip("numcodecs")
@@ -35,7 +37,48 @@ def test_the_layout_of_robot_learning(cli, tmp_path, monkeypatch, version, is_zi
     oracle.assert_same(rows["img"], torch.from_numpy(IMAGES))
     oracle.assert_same(rows["arm", "action"], torch.arange(1.0, 21).reshape(10, 2))
     assert rows.get("task").tolist() == list("abcdefghié")
-    assert rows["next", "done"].nonzero().tolist() == [[3, 0], [9, 0]]
+    assert_episodes(rows, [4, 6])
+    assert not rows["next", "terminated"].any()
+
+
+def test_values_of_whole_episodes_and_what_lies_beside_the_rows(cli, tmp_path):
+    root = zarr.open_group(path := demos(tmp_path / "set/a.zarr", ends=(4, 4, 10)))
+    root.create_array("meta/score", data=np.array([0.5, 7, 1.5]))
+    root.create_array("meta/name", shape=(3,), dtype=str)[:] = np.array(["x", "y", "z"])
+    root.create_array("meta/fps", data=np.array([10]))
+    root.create_array("meta/info", shape=(1,), dtype=str)
+    objects = path / "meta/info/.zarray"
+    objects.write_text(objects.read_text().replace("vlen-utf8", "json2"))
+    (path / "videos/0").mkdir(parents=True)
+    (path / "videos/0/1.mp4").write_bytes(b"video")
+    (path / "meta.json").write_text("{}")
+    archive = shutil.make_archive(tmp_path / "set", "zip", tmp_path, "set")
+    for each, target in [(path, tmp_path / "b"), (archive, tmp_path / "c")]:
+        assert "meta/fps, meta/info, videos." in convert(cli, each, target).err
+        rows = loaded(target)
+        assert rows["episode"].tolist() == [0] * 4 + [2] * 6
+        assert rows["meta", "score"].tolist() == [0.5] * 4 + [1.5] * 6
+        assert rows.get(("meta", "name")).tolist() == ["x"] * 4 + ["z"] * 6
+
+
+@pytest.mark.parametrize("name", ["Jpeg2k", "Jpegxl"])
+def test_the_image_codecs_of_diffusion_policy_and_umi(cli, tmp_path, monkeypatch, name):
+    codec = getattr(pytest.importorskip("imagecodecs.numcodecs"), name)(level=50)
+    monkeypatch.delitem(numcodecs.registry.codec_registry, codec.codec_id, raising=False)
+    path = demos(tmp_path / "a")
+    metadata = json.loads((path / "data/img/.zarray").read_text())
+    metadata |= {"chunks": [1, 32, 32, 3], "compressor": codec.get_config()}
+    (path / "data/img/.zarray").write_text(json.dumps(metadata))
+    files = [codec.encode(image) for image in IMAGES]
+    for number, file in enumerate(files):
+        (path / f"data/img/{number}.0.0.0").write_bytes(file)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "imagecodecs", None)
+        assert_fails(cli, path, "data/img", "rbstorage[umi]", status=2)
+    convert(cli, path, tmp_path / "b")
+    assert np.array_equal(loaded(tmp_path / "b")["img"], [codec.decode(file) for file in files])
+    os.truncate(path / "data/img/3.0.0.0", len(files[3]) * 9 // 10)
+    assert_fails(cli, path, "data/img", status=1)
 
 
 @pytest.mark.parametrize("ends", [(4, 9), (4, 12), (6, 4, 10), (-1, 10), (4.0, 10.0)])
@@ -43,13 +86,13 @@ def test_episode_ends_that_do_not_suit(cli, tmp_path, ends):
     assert_fails(cli, demos(tmp_path / "a", ends=ends), "meta/episode_ends", status=2)
 
 
-@pytest.mark.parametrize(
-    "values", [np.ones(9), np.array(1.0), np.arange(10).astype("datetime64[s]")], ids=str
-)
+@pytest.mark.parametrize("values", [np.ones(9), np.array(1.0), np.arange(10).astype("S2")], ids=str)
 def test_an_array_that_does_not_suit(cli, tmp_path, values):
     path = demos(tmp_path / "a")
     zarr.open_group(path).create_array("data/odd", data=values)
-    assert_fails(cli, path, "data/odd", status=2)
+    assert_fails(cli, path, "data/odd", "--keys", status=2)
+    convert(cli, path, tmp_path / "b", "--keys", "img")
+    assert set(loaded(tmp_path / "b").keys()) == {"img", "episode", "next"}
 
 
 @pytest.mark.parametrize("codec", ["Blosc", "Zstd", "GZip", "LZ4", None])

@@ -7,6 +7,7 @@ import abc
 import bisect
 import io
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,7 +22,7 @@ from rbstorage.adapter.tree.json_values import encode_values
 from rbstorage.boundaries import NEXT_DONE, NEXT_TRUNCATED, USUAL_ID_KEYS
 from rbstorage.convert.source import ConvertError, Progress, Source, Values, reading
 from rbstorage.errors import CorruptStoreError
-from rbstorage.format.schema import CARRIERS, JSON, Field, Key, show_key
+from rbstorage.format.schema import CARRIERS, JSON, Field, Key, show_key, squeezed
 
 NEXT_REWARD, NEXT_TERMINATED = ("next", "reward"), ("next", "terminated")
 # As torchrl's vision-language-action models call it.
@@ -43,6 +44,12 @@ class Series(NamedTuple):
         return self._replace(
             length=max(min(length, self.length - start), 0),
             read=lambda steps: self.read(range(start + steps.start, start + steps.stop)),
+        )
+
+    def repeated(self, length: int) -> "Series":
+        """Return its first value at each of `length` steps."""
+        return self._replace(
+            length=length, read=lambda at: self.read(range(1)).repeat(len(at), 0), is_constant=True
         )
 
 
@@ -74,7 +81,7 @@ def constant(value: Any, length: int) -> Series:
         dtype = array.dtype.name
     else:
         dtype, array = JSON, as_texts([value])
-    return Series(length, dtype, array.shape[1:], lambda steps: array.repeat(len(steps), 0), True)
+    return Series(1, dtype, array.shape[1:], lambda steps: array).repeated(length)
 
 
 def decoded_images(files: Sequence[Any]) -> np.ndarray:
@@ -86,8 +93,8 @@ def decoded_images(files: Sequence[Any]) -> np.ndarray:
 def _new_names(keys: Sequence[Key], renames: Mapping[Key, Key]) -> dict[Key, Key]:
     names: dict[Key, Key] = {}
     for old, new in renames.items():
-        # A name that is taken stays with its owner, unless that moves too.
-        if new in renames or not any(key[: len(new)] == new for key in keys):
+        # A name that is taken stays with its owner.
+        if not any(key[: len(new)] == new for key in keys):
             names |= {key: new + key[len(old) :] for key in keys if key[: len(old)] == old}
     return names
 
@@ -113,7 +120,7 @@ class EpisodeList(Source):
             if key not in faults
         ]
         super().__init__(path, (self._starts[-1],), fields)
-        self.faults, self.renamed = faults, self._names
+        self.faults, self.renamed, self.is_data_set = faults, self._names, True
 
     @abc.abstractmethod
     def open_episode(self, number: int) -> Episode:
@@ -177,12 +184,18 @@ class EpisodeList(Source):
 
     def _read_key(self, episode: Episode, steps: range, key: Key) -> np.ndarray:
         field, series = self.fields[key], episode.series.get(key) or constant(None, episode.length)
-        with reading(f"{show_key(key)} of {episode.label}"):
+        with reading(name := f"{show_key(key)} of {episode.label}"):
             values = series.read(steps)
             if field.dtype == JSON:
                 return values if series.dtype == JSON else as_texts(list(values))
-            values = values.astype(field.dtype, order="C", casting="safe", copy=False)
-            return values.reshape(len(steps), *field.shape)
+        # Some formats store each value flat.
+        shapes = (squeezed(field.shape), squeezed((math.prod(field.shape),)))
+        if squeezed(values.shape[1:]) not in shapes or not np.can_cast(values.dtype, field.dtype):
+            raise ConvertError(
+                f"{name} is {values.dtype} of shape {values.shape[1:]}, but the data set describes "
+                f"it as {field.dtype} of shape {field.shape}. Name the other keys with --keys."
+            )
+        return values.astype(field.dtype, order="C", copy=False).reshape(len(steps), *field.shape)
 
 
 def _common_kind(known: Series, series: Series, episode: Episode, key: Key) -> Series:
@@ -208,8 +221,8 @@ def _common_kind(known: Series, series: Series, episode: Episode, key: Key) -> S
 def _with_boundaries(episode: Episode, series: dict[Key, Series]) -> dict[Key, Series]:
     """Return `series` with ids and flags, in the shapes that torchrl expects."""
     length = episode.length
-    if not any(key in series for key in USUAL_ID_KEYS):
-        series["episode",] = constant(episode.id, length)
+    if all(series[key].dtype == JSON for key in USUAL_ID_KEYS if key in series):
+        series.setdefault(("episode",), constant(episode.id, length))
     for key, each in series.items():
         if key in (NEXT_REWARD, NEXT_TERMINATED, NEXT_TRUNCATED) and each.dtype != JSON:
             series[key] = each._replace(shape=each.shape or (1,))

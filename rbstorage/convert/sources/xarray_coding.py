@@ -5,7 +5,7 @@ xarray itself undoes the code, so the two cannot disagree. Other arrays are read
 
 import importlib.util
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ import numpy as np
 from rbstorage.convert.source import ConvertError
 from rbstorage.format.schema import CARRIERS
 
+# Dates and time spans, as numpy tells them.
+TIME_KINDS = "Mm"
 _CODING_ATTRIBUTES = ("scale_factor", "add_offset", "missing_value", "_Unsigned")
 # NaN, as xarray writes it into the attributes of every float array of Zarr 3. It masks nothing.
 _NAN_FILL = "AAAAAAAA+H8="
@@ -38,6 +40,19 @@ def check_same_axes(path: Path, arrays: Mapping[str, Any], ndim: int) -> None:
                 f"has {_dimensions(arrays[other])}. All must start with those of the rows. In "
                 'xarray, use transpose("time", ...), and drop the variables that lack them.'
             )
+
+
+def other_coordinates(arrays: Mapping[str, Any]) -> set[str]:
+    """Return the arrays that only label another axis than the rows', such as names of joints."""
+    labels = set()
+    for name, array in arrays.items():
+        parent = PurePosixPath(name).parent
+        listed = str(array.attrs.get("coordinates", "")).split()
+        labels |= {str(parent / each) for each in (*listed, *_dimensions(array)) if each}
+    axes = {_dimensions(array)[:1] for name, array in arrays.items() if name not in labels}
+    rows = {axis for first in axes for axis in first}
+    named = labels & arrays.keys() if rows else ()
+    return {name for name in named if rows.isdisjoint(_dimensions(arrays[name]))}
 
 
 def _mask(array: Any) -> Any:
@@ -93,7 +108,7 @@ def decoded(array: Any, label: object) -> Any | None:
         variable = xarray.decode_cf(stored, decode_coords=False).variables[key]
     except (ValueError, TypeError, LookupError, OverflowError, ImportError) as error:
         raise ConvertError(f"{coded}, which xarray cannot decode: {str(error)[:200]}") from None
-    if np.dtype(variable.dtype).name not in CARRIERS:
+    if np.dtype(variable.dtype).name not in CARRIERS and variable.dtype.kind not in TIME_KINDS:
         raise ConvertError(
             f"{coded}, and xarray reads it as {variable.dtype}, which cannot be stored. In xarray, "
             "turn it into numbers or drop it, and write the group again."

@@ -6,18 +6,41 @@ import math
 from typing import Any
 
 import numpy as np
+from numcodecs.errors import UnknownCodecError
 from zarr.abc.store import RangeByteRequest
 from zarr.buffer import default_buffer_prototype
 
 from rbstorage.adapter.indexing import Shape
 from rbstorage.adapter.tree.json_values import encode_values
-from rbstorage.convert.source import ConvertError, reading
-from rbstorage.convert.sources.xarray_coding import decoded
+from rbstorage.convert.source import ConvertError, reading, require
+from rbstorage.convert.sources.xarray_coding import TIME_KINDS, decoded
 from rbstorage.convert.zarr_layout import Entry
 from rbstorage.errors import CorruptStoreError
 from rbstorage.format.schema import CARRIERS, JSON
 
 _BLOSC_HEADER_BYTES, _BLOSC_SIZE_AT = 16, 12
+# diffusion_policy and UMI use the first two for cameras.
+_IMAGE_CODECS = [f"imagecodecs_{name}" for name in ("jpeg2k", "jpegxl", "jpeg", "png", "webp")]
+
+
+def open_node(group: Any, name: str, label: object) -> Any:
+    """Return the array or group of that name, or None if it has no metadata."""
+    with reading(label):
+        try:
+            return group.get(name)
+        except UnknownCodecError as error:
+            codec = str(error.codec_id).strip("'")
+        except ValueError as error:
+            if "data type" in str(error) or "dtype" in str(error):
+                raise ConvertError(f"{label} has a dtype that cannot be stored.") from None
+            raise
+        if codec not in _IMAGE_CODECS:
+            raise ConvertError(f"{label} has the unknown codec {codec}. Write it again with zstd.")
+        require("imagecodecs", "umi", label)
+        from imagecodecs.numcodecs import register_codecs
+
+        register_codecs([codec], force=True, verbose=False)
+        return group.get(name)
 
 
 def _codec_names(node: Any) -> list[str]:
@@ -43,7 +66,10 @@ def dtype_of(array: Any, label: object) -> str:
     """That of the values which xarray would give, as a field names it."""
     if "pickle" in codecs_of(array):
         raise ConvertError(f"{label} is pickled, which could run code, so it is not read.")
-    if (variable := decoded(array, label)) is not None:
+    variable = decoded(array, label)
+    if (array if variable is None else variable).dtype.kind in TIME_KINDS:
+        return "int64"
+    if variable is not None:
         return str(variable.dtype.name)
     if array.dtype.kind in "UT" or "vlen-utf8" in codecs_of(array):
         return JSON
@@ -56,17 +82,19 @@ class ZarrArray:
     """Its first axes are `lead`: time, and those of the environments."""
 
     def __init__(self, array: Any, label: object, entry: Entry, lead: Shape) -> None:
-        self._array, self.label, self._entry, self._lead = array, label, entry, lead
+        self._array, self.label, self._entry, self.lead = array, label, entry, lead
         self.field, self._decoded = entry.field, decoded(array, label)
+        # As its source's reader gives it, so that a date has its unit.
+        self.dtype = (array if self._decoded is None else self._decoded).dtype
         self._latest: tuple[range, int | None, np.ndarray] | None = None
 
     def read(self, steps: range, env: int | None) -> np.ndarray:
-        field, rows = self.field, len(steps) * (math.prod(self._lead[1:]) if env is None else 1)
+        field, rows = self.field, len(steps) * (math.prod(self.lead[1:]) if env is None else 1)
         if field.dtype != JSON:
             values = self._stored(steps, env).astype(CARRIERS[field.dtype], order="C", copy=False)
             return values.reshape(rows, *field.shape)
         strings = self._stored(steps, env)
-        texts = strings.reshape(rows, *self._array.shape[len(self._lead) :]).tolist()
+        texts = strings.reshape(rows, *self._array.shape[len(self.lead) :]).tolist()
         if self._entry.is_plain_text:
             return encode_values(field.key, texts, (rows,))
         with reading(self.label):
@@ -83,9 +111,9 @@ class ZarrArray:
         return np.concatenate([kept, self._decode(range(held.stop, steps.stop), env)])
 
     def _decode(self, steps: range, env: int | None) -> np.ndarray:
-        stop = min(steps.stop + -steps.stop % self._array.chunks[0], self._lead[0])
-        envs = () if env is None else map(int, np.unravel_index(env, self._lead[1:] or (1,)))
-        index = (slice(steps.start, stop), *envs)[: len(self._lead)]
+        stop = min(steps.stop + -steps.stop % self._array.chunks[0], self.lead[0])
+        envs = () if env is None else map(int, np.unravel_index(env, self.lead[1:] or (1,)))
+        index = (slice(steps.start, stop), *envs)[: len(self.lead)]
         with reading(self.label):
             values = self._array[index] if self._decoded is None else self._decoded[index].values
         self._latest = (range(steps.start, stop), env, values) if stop > steps.stop else None

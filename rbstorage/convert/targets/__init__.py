@@ -13,6 +13,9 @@ from rbstorage.convert.zarr_layout import require_zarr
 class Target(Protocol):
     """It is made from a source, and raises ConvertError then if the format cannot hold it."""
 
+    def expected_bytes(self, directory: Path) -> int:
+        """Return the size that it will probably have. It leaves `directory` empty again."""
+
     def least_bytes(self) -> int:
         """With less free disk than this, it is not worth starting."""
 

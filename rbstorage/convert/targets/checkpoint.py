@@ -3,7 +3,9 @@
 The store lies inside the target, so the checkpoint links its shards, and copies only its columns.
 """
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ from torchrl.data import ReplayBuffer
 
 from rbstorage.adapter.compat import writers
 from rbstorage.adapter.storage import SafeMemmapStorage
-from rbstorage.convert.source import Progress, Source
+from rbstorage.convert.source import Progress, Source, Values
 from rbstorage.errors import StorageWarning
 from rbstorage.format.ids import ID
 from rbstorage.format.manifest import checksums_column
@@ -29,6 +31,17 @@ class CheckpointTarget:
     def __init__(self, source: Source) -> None:
         self._source = source
 
+    def expected_bytes(self, directory: Path) -> int:
+        """Return what the rows take at the rate of a few samples, which are really stored."""
+        source, keys, rows = self._source, list(self._source.fields), 0
+        with self._storage(directory) as storage:
+            for sample in source.samples(keys):
+                for steps, values in source.batches(keys, within=sample):
+                    self._put(storage, rows, values)
+                    rows += len(steps) * source.width
+            stats = storage.stats()
+        return stats.dense_bytes + stats.frame_bytes * source.rows // rows
+
     def least_bytes(self) -> int:
         """The columns, twice. The store forecasts its frames from the first rows."""
         source, size = self._source, checksums_column(rows=1).row_bytes
@@ -39,6 +52,15 @@ class CheckpointTarget:
         return 2 * size * source.rows
 
     def write(self, directory: Path, progress: Progress) -> None:
+        source = self._source
+        with self._storage(directory) as storage:
+            for steps, values in source.batches(list(source.fields)):
+                self._put(storage, steps.start * source.width, values)
+                progress(steps.stop / source.steps)
+            _save(storage, directory)
+
+    @contextlib.contextmanager
+    def _storage(self, directory: Path) -> Iterator[SafeMemmapStorage]:
         source = self._source
         with warnings.catch_warnings():
             # They advise on a run that goes on writing, and on options that are not the user's.
@@ -52,19 +74,16 @@ class CheckpointTarget:
                 ram_budget=0,
                 sync_every=None,
             ) as storage:
-                self._fill(storage, progress)
-                _save(storage, directory)
+                yield storage
         Directory(directory).remove_if_empty(_SCRATCH)
 
-    def _fill(self, storage: SafeMemmapStorage, progress: Progress) -> None:
+    def _put(self, storage: SafeMemmapStorage, first_row: int, values: Values) -> None:
         source = self._source
-        for steps, values in source.batches(list(source.fields)):
-            rows = np.arange(steps.start * source.width, steps.stop * source.width)
-            batch = {key: Leaf(field, values[key]) for key, field in source.fields.items()}
-            write = Write(rows, batch, source.shape[1:])
-            write.moves_cursor = True
-            storage._store.write(write)
-            progress(steps.stop / source.steps)
+        rows = first_row + np.arange(len(next(iter(values.values()))))
+        batch = {key: Leaf(field, values[key]) for key, field in source.fields.items()}
+        write = Write(rows, batch, source.shape[1:])
+        write.moves_cursor = True
+        storage._store.write(write)
 
 
 def _save(storage: SafeMemmapStorage, directory: Path) -> None:

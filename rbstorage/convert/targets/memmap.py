@@ -78,6 +78,9 @@ class MemmapTarget:
     def least_bytes(self) -> int:
         return self._source.rows * sum(field.row_bytes for field in self._source.fields.values())
 
+    def expected_bytes(self, directory: Path) -> int:
+        return self.least_bytes()
+
     def write(self, directory: Path, progress: Progress) -> None:
         source, files = self._source, Directory(directory)
         for key, metadata in self._folders.items():

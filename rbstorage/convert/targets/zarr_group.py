@@ -4,6 +4,7 @@ zarr-python encodes into a store in memory, from which each chunk is moved to it
 threads would go on writing files after an error or Ctrl-C, while the target is being removed.
 """
 
+import functools
 import json
 import math
 import re
@@ -30,8 +31,6 @@ _CHUNK_BYTES = 2**22
 # Each array holds back one chunk until it is full, so with many keys the chunks are smaller.
 _ALL_CHUNKS_BYTES = 2**26
 _ZSTD_LEVEL = 1
-# Where in the source a trial compresses some rows.
-_TRIAL_PLACES = (0.1, 0.5, 0.9)
 _UNSAFE = re.compile(r"[/\\%\x00-\x1f\x7f\ud800-\udfff]|^\.|^_(?=_)")
 # The array for rows that are one bare tensor.
 _BARE = "data"
@@ -64,15 +63,23 @@ class ZarrTarget:
     def __init__(self, source: Source) -> None:
         self._source = source
 
+    def expected_bytes(self, directory: Path) -> int:
+        return int(np.mean(self._trial_sizes))
+
     def least_bytes(self) -> int:
-        """Half of what the best of a few trials of compression suggests."""
-        source, compressor = self._source, zstandard.ZstdCompressor(_ZSTD_LEVEL)
+        return min(self._trial_sizes) // 2
+
+    @functools.cached_property
+    def _trial_sizes(self) -> list[int]:
+        """The sizes that it would have if all rows compressed as each of a few samples does."""
+        source, compress = self._source, zstandard.ZstdCompressor(_ZSTD_LEVEL).compress
         keys = [key for key, field in source.fields.items() if field.row_bytes]
-        count, sizes = len(next(source.ranges(keys))), []
-        for start in {int(place * (source.steps - count)) for place in _TRIAL_PLACES}:
-            values = source.read(range(start, start + count), keys).values()
-            sizes.append(sum(len(compressor.compress(each.tobytes())) for each in values))
-        return min(sizes) * source.steps // count // 2
+        sizes = []
+        for sample in source.samples(keys):
+            steps, values = next(source.batches(keys, within=sample))
+            size = sum(len(compress(each.tobytes())) for each in values.values())
+            sizes.append(size * source.steps // len(steps))
+        return sizes
 
     def write(self, directory: Path, progress: Progress) -> None:
         source, encoded = self._source, dict[str, Any]()
