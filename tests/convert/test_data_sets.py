@@ -10,11 +10,13 @@ from pathlib import Path
 import av
 import h5py
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
 
 from rbstorage.convert import source
+from rbstorage.convert.sources import arrow
 from tests import oracle
 from tests.convert.formats import (
     FORMATS,
@@ -175,6 +177,22 @@ def test_files_that_are_cut_short_or_missing(cli, unpack, name):
         file.unlink()
         assert_fails(cli, path, file.name if file.suffix != ".parquet" else "is missing")
         file.write_bytes(whole)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "arrow"])
+def test_a_column_is_read_in_any_order_across_groups_of_rows(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(arrow, "_MOST_BATCH_ROWS", 4)
+    values, path = np.arange(100).reshape(50, 2), tmp_path / f"a.{suffix}"
+    table = pa.table({"outer": [{"inner": list(row), "other": "x"} for row in values]})
+    if suffix == "parquet":
+        pq.write_table(table, path, row_group_size=11)
+    else:
+        with pa.ipc.new_file(path, table.schema) as file:
+            file.write_table(table, 11)
+    series = arrow.Table(path).series(("outer", "inner"), (2,))
+    for start, length in np.random.default_rng(0).integers((0, 1), (50, 15), (300, 2)).tolist():
+        steps = range(50)[start : start + length]
+        assert np.array_equal(series.read(steps), values[steps])
 
 
 def test_missing_episodes(cli, tmp_path, unpack):
