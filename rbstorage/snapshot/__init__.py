@@ -25,7 +25,7 @@ from rbstorage.snapshot.discover import (
     stores_below,
 )
 from rbstorage.snapshot.finished import Finished, check_still_finished
-from rbstorage.snapshot.keys import keys_named
+from rbstorage.snapshot.keys import keys_named, keys_under
 from rbstorage.snapshot.live import ChooseColumns, UnreadableRunError
 from rbstorage.snapshot.live_damage import Finding, findings
 from rbstorage.snapshot.metadata import manifest_in, read_digests
@@ -63,6 +63,7 @@ __all__ = [
     "is_blank",
     "is_held",
     "keys_named",
+    "keys_under",
     "manifest_in",
     "no_checkpoint_error",
     "open_live",

@@ -15,11 +15,11 @@ def keys_named(given: Any, known: Collection[Key]) -> list[Key]:
     and stands for all the keys under it too. A tuple that names no key is taken as several keys.
     """
     is_one = isinstance(given, str) or not isinstance(given, Iterable)
-    if is_one or (isinstance(given, tuple) and given and _under(given, known)):
+    if is_one or (isinstance(given, tuple) and given and keys_under(given, known)):
         given = [given]
     found: set[Key] = set()
     for each in given:
-        if not (under := _under(each, known)):
+        if not (under := keys_under(each, known)):
             raise ValueError(
                 f"keys has {each!r}, but the rows have only {show_keys(known, _MOST_SHOWN)}."
             )
@@ -29,7 +29,8 @@ def keys_named(given: Any, known: Collection[Key]) -> list[Key]:
     return [key for key in known if key in found]
 
 
-def _under(typed: Any, known: Collection[Key]) -> list[Key]:
+def keys_under(typed: Any, known: Collection[Key]) -> list[Key]:
+    """Return the one of `known` that is `typed`, or those nested under it. There may be none."""
     start = _parts(typed)
     found = [key for key in known if start and key[: len(start)] == start]
     if found or not isinstance(typed, str):

@@ -29,13 +29,7 @@ class StoreSource(Source):
         self._columns = {column.field.key: column for column in manifest.columns}
         shape = (len(self._order), *manifest.shape[1:])
         super().__init__(path, shape, (column.field for column in manifest.columns))
-        self.stacks = {
-            key: stack for key, column in self._columns.items() if (stack := _declared(column))
-        }
-        self.shares_all = not self.stacks and any(
-            column.layout and not find_layout(column.field, None, find_images=True)
-            for column in manifest.columns
-        )
+        self.stacks, self.shares_all = declared_frames(manifest.columns)
         self.is_reordered = not np.array_equal(self._order, np.arange(self.steps))
         self.before_gaps = finished.before_gaps
         self.notes = [str(each.message) for each in losses if each.category is StorageWarning]
@@ -71,6 +65,16 @@ class StoreSource(Source):
     def check_unchanged(self) -> None:
         if not self._is_held:
             check_still_finished(self._finished.root, self._finished.state)
+
+
+def declared_frames(columns: Sequence[Column]) -> tuple[dict[Key, FrameStack], bool]:
+    """Return the stacks that `frames=` named when `columns` were made, and whether it was "all"."""
+    stacks = {column.field.key: stack for column in columns if (stack := _declared(column))}
+    shares_all = not stacks and any(
+        column.layout and not find_layout(column.field, None, find_images=True)
+        for column in columns
+    )
+    return stacks, shares_all
 
 
 def _declared(column: Column) -> FrameStack | None:

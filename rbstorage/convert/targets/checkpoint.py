@@ -57,7 +57,7 @@ class CheckpointTarget:
             for steps, values in source.batches(list(source.fields)):
                 self._put(storage, steps.start * source.width, values)
                 progress(steps.stop / source.steps)
-            _save(storage, directory)
+            save_checkpoint(storage, directory)
 
     @contextlib.contextmanager
     def _storage(self, directory: Path) -> Iterator[SafeMemmapStorage]:
@@ -86,7 +86,8 @@ class CheckpointTarget:
         storage._store.write(write)
 
 
-def _save(storage: SafeMemmapStorage, directory: Path) -> None:
+def save_checkpoint(storage: SafeMemmapStorage, directory: Path) -> None:
+    """Fill `directory` with the files of a plain buffer on `storage`."""
     rb = ReplayBuffer(storage=storage)
     writers.restore_write_count(rb.writer, storage)
     rb.dumps(directory)

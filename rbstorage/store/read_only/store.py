@@ -158,17 +158,19 @@ class ReadOnlyStore:
 
     def before_gaps(self) -> np.ndarray:
         """As `Finished.before_gaps`."""
-        metadata, width = self._metadata, self.schema.width
-        if metadata.before_gaps is not None or metadata.manifest.checksums is None:
-            return np.zeros(0, np.int64) if metadata.before_gaps is None else metadata.before_gaps
-        numbers = self._stored(metadata.manifest.checksums)[: self.length, NUMBER].reshape(
-            -1, width
-        )
-        return steps_before_gaps(
-            np.roll(numbers, -self.last_step - 1, axis=0),
-            self.rows_written,
-            metadata.manifest.history.restarts,
-        )
+        metadata = self._metadata
+        if metadata.before_gaps is not None:
+            return metadata.before_gaps
+        restarts = metadata.manifest.history.restarts
+        return steps_before_gaps(self.write_numbers(), self.rows_written, restarts)
+
+    def write_numbers(self) -> np.ndarray:
+        """Return a line for each time step, oldest first, or none if they are not known."""
+        checksums, width = self._metadata.manifest.checksums, self.schema.width
+        if self.has_lost_rows or checksums is None:
+            return np.zeros((0, width), np.int64)
+        numbers = self._stored(checksums)[: self.length, NUMBER].astype(np.int64)
+        return np.roll(numbers.reshape(-1, width), -self.last_step - 1, axis=0)
 
     @property
     def patches(self) -> tuple[Patch, ...]:
