@@ -25,6 +25,7 @@ from benchmarks.suites import (
     speed,
     stalls,
     wide,
+    windows,
 )
 
 SUITES = {
@@ -42,6 +43,7 @@ SUITES = {
     "save": save,
     "open": opening,
     "convert": convert,
+    "windows": windows,
     "planner": planner,
 }
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from rbstorage.adapter import open as open
     from rbstorage.api import resume, save
     from rbstorage.arrays import ArrayBuffer
+    from rbstorage.episodes import Episodes
     from rbstorage.options import FrameStack
     from rbstorage.planner.api import plan
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ArrayBuffer",
     "CorruptStoreError",
+    "Episodes",
     "FrameStack",
     "SafeMemmapStorage",
     "SchemaError",
@@ -31,6 +33,7 @@ __all__ = [
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
     "ArrayBuffer": "rbstorage.arrays",
+    "Episodes": "rbstorage.episodes",
     "FrameStack": "rbstorage.options",
     "SafeMemmapStorage": "rbstorage.adapter",
     "open": "rbstorage.adapter",

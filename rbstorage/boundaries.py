@@ -17,6 +17,7 @@ from rbstorage.errors import SchemaError, warn
 from rbstorage.format.durability.checksums import NUMBER, steps_before_gaps
 from rbstorage.format.manifest import Column
 from rbstorage.format.schema import WRITER_KEY, Field, Key, next_key, show_key, show_keys
+from rbstorage.snapshot import keys_under
 from rbstorage.store import Patch, ReadOnlyStore, Schema, Store
 
 # Gives some columns' values at flat rows.
@@ -137,7 +138,7 @@ def find_episodes(store: ReadOnlyStore, id_key: Any = None, end_key: Any = None)
     """
     signs = _signs_of_episodes(store, id_key, end_key)
     grid = rows_oldest_first(store)
-    cuts_before = store.before_gaps().searchsorted(np.arange(len(grid)))
+    cuts_before = _before_cuts(store).searchsorted(np.arange(len(grid)))
     # A stream is the steps that one environment made between two cuts.
     streams = (cuts_before[:, None] * grid.shape[1] + np.arange(grid.shape[1])).reshape(-1)
     times = np.flatnonzero(~_is_padding(store, grid.reshape(-1)))
@@ -165,6 +166,18 @@ def find_episodes(store: ReadOnlyStore, id_key: Any = None, end_key: Any = None)
         )
     edges = np.flatnonzero(np.concatenate([[True], ~is_linked, [True]]))
     return EpisodeRows(rows, edges).select(times[edges[:-1]].argsort())
+
+
+def _before_cuts(store: ReadOnlyStore) -> np.ndarray:
+    """Return the places of the time steps, oldest first, that the next one does not follow on."""
+    leaps = np.diff(store.write_numbers().min(axis=1))
+    if (leaps >= 0).all():
+        return store.before_gaps()
+    warn(
+        f"The steps in {store.root} do not lie in the order in which they were written, as with a "
+        "max-value writer or a consuming sampler. An episode ends wherever that order is broken."
+    )
+    return np.flatnonzero(leaps != store.schema.width)
 
 
 class _Signs(NamedTuple):
@@ -225,9 +238,7 @@ def _scalars(schema: Schema) -> dict[Key, Column]:
 def _columns_named(schema: Schema, option: str, given: Any) -> list[Column]:
     columns = []
     for each in given if isinstance(given, list) else [given]:
-        found = [
-            c for key, c in schema.by_key.items() if each in (key, ".".join(key), "/".join(key))
-        ]
+        found = [schema.by_key[key] for key in keys_under(each, schema.by_key)]
         if len(found) != 1:
             raise ValueError(
                 f"{option} is {each!r}, but the rows have {show_keys(schema.by_key, 20)}. A tuple "
@@ -256,6 +267,14 @@ def _usual_ends(schema: Schema, *, only_truncation: bool) -> list[Column]:
     # A nested flag may be that of one agent.
     outermost = [key for key in own if key[:-1] in ((), ("next",))]
     return [flags[key] for key in outermost or own]
+
+
+def unflagged_ends(store: Store, last_rows: np.ndarray) -> np.ndarray:
+    """Return those of some episodes' `last_rows` that have end flags, none of which is set."""
+    flags = _usual_ends(store.schema, only_truncation=False)
+    return (
+        _unset(store.read, last_rows, flags, np.any) if flags and len(last_rows) else last_rows[:0]
+    )
 
 
 def _is_padding(store: ReadOnlyStore, rows: np.ndarray) -> np.ndarray:

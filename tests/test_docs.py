@@ -57,7 +57,7 @@ def test_the_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize(
-    "name", ["ArrayBuffer", "FrameStack", "SafeMemmapStorage", "plan", "resume", "save"]
+    "name", ["ArrayBuffer", "Episodes", "FrameStack", "SafeMemmapStorage", "plan", "resume", "save"]
 )
 def test_the_examples_in_docstrings_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

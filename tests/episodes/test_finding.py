@@ -4,6 +4,7 @@ import contextlib
 
 import numpy as np
 import pytest
+import torch
 
 import rbstorage
 from rbstorage import ArrayBuffer, StorageWarning
@@ -99,6 +100,14 @@ def test_a_restart_ends_an_episode(tmp_path, rows, truncate):
 def test_named_keys(found, key):
     assert found({"info": {"over": flags(".x.")}}, end_key=key) == [[0, 1], [2]]
     assert found({"info": {"over": [[1, 2], [1, 2], [1, 3]]}}, id_key=key) == [[0, 1], [2]]
+
+
+def test_steps_that_replaced_others_out_of_turn(tmp_path):
+    with rbstorage.SafeMemmapStorage(6, scratch_dir=tmp_path) as storage:
+        for rows, first in ((torch.arange(6), 0), (torch.tensor([3, 1]), 6)):
+            storage.set(rows, {"step": first + torch.arange(len(rows)), "done": rows < 0})
+    with pytest.warns(StorageWarning, match="order"):
+        assert sorted(episodes_in(tmp_path)) == [[0], [2], [4, 5], [6], [7]]
 
 
 def test_rows_that_do_not_show_their_episodes(found):

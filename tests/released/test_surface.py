@@ -111,7 +111,7 @@ OTHER_MACHINE = {"disk": "10GB", "ram": "8GB"}
 
 
 def test_the_package_exports_exactly_these_names():
-    assert sorted(rbstorage.__all__) == ["ArrayBuffer", *NAMES]
+    assert sorted(rbstorage.__all__) == sorted(["ArrayBuffer", "Episodes", *NAMES])
     assert set(dir(rbstorage)) >= set(NAMES)
     assert [getattr(rbstorage, name).__name__ for name in NAMES] == NAMES
 
