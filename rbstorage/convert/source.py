@@ -123,6 +123,7 @@ class Source(abc.ABC):
                 remedy = "To go without it, name the other keys with --keys."
                 raise type(fault)(f"{str(fault).rstrip('.')}. {remedy}")
         self.fields = {key: field for key, field in self.fields.items() if key in keys}
+        self.stacks = {key: stack for key, stack in self.stacks.items() if key in keys}
 
     @abc.abstractmethod
     def read(self, steps: range, keys: Sequence[Key], env: int | None = None) -> Values:

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from rbstorage import FrameStack
 from rbstorage.convert import source
 from rbstorage.convert.sources import arrow
 from tests import oracle
@@ -100,7 +101,7 @@ def test_keys_as_people_type_them(cli, tmp_path, unpack, typed):
 
 def test_keys_of_a_checkpoint(cli, tmp_path):
     rows = oracle.steps(0, 8).set("run", torch.arange(8))
-    path = checkpoint(tmp_path / "a", rows)
+    path = checkpoint(tmp_path / "a", rows, frames={"pixels": FrameStack(4, -3)})
     convert(cli, path, tmp_path / "b", "--keys", "step", "--id-key", "run")
     found = loaded(tmp_path / "b")
     oracle.assert_same(found, rows.select(*found.keys(True, True)))
