@@ -7,6 +7,7 @@ The first time that a process reads some keys of a row, it checks their stored v
 (`column_checks.py`), and the planes that the ids stand for (`CheckedKindReader`).
 """
 
+import copy
 import functools
 import weakref
 from collections import defaultdict
@@ -22,7 +23,7 @@ from rbstorage.format.durability.checksums import NUMBER, steps_before_gaps
 from rbstorage.format.manifest import Column, Manifest
 from rbstorage.format.schema import Key
 from rbstorage.format.shards.record import ShardRecord
-from rbstorage.pool import CheckedKindReader, PlaneReader, RowDecoder
+from rbstorage.pool import CheckedKindReader, PlaneReader, Recycler, RowDecoder
 from rbstorage.snapshot import ChooseColumns, CopiedFiles, Finished, Stats, has_checksums, stats_of
 from rbstorage.store.read_only.column_checks import ColumnChecks
 from rbstorage.store.read_only.files import MappedCopy, MappedFiles
@@ -215,28 +216,37 @@ class ReadOnlyStore:
         origin: Origin | None = None,
         growth: float = 1,
         threads: int = 1,
+        recycler: Recycler | None = None,
     ) -> list[np.ndarray]:
+        """A `recycler` supplies the memory that frames are decoded into."""
         decoder = RowDecoder(columns)
         count = len(range(self.length)[rows] if isinstance(rows, slice) else rows)
         decoder.check_memory(count, growth)
-        return self._decode(rows, decoder, threads)
+        return self._decode(rows, decoder, threads, recycler)
 
     def _decode(
-        self, rows: np.ndarray | slice, decoder: RowDecoder, threads: int
+        self,
+        rows: np.ndarray | slice,
+        decoder: RowDecoder,
+        threads: int,
+        recycler: Recycler | None = None,
     ) -> list[np.ndarray]:
-        values = self._decode_stored(rows, decoder, threads)
+        values = self._decode_stored(rows, decoder, threads, recycler)
         for place, number in enumerate(decoder.numbers if self._patched else ()):
             if number in self._patched:
                 values[place] = self._patched[number][rows].copy()
         return values
 
     def _decode_stored(
-        self, rows: np.ndarray | slice, decoder: RowDecoder, threads: int
+        self, rows: np.ndarray | slice, decoder: RowDecoder, threads: int, recycler: Recycler | None
     ) -> list[np.ndarray]:
         try:
             reader, checked_reader, checks = self._reader, self._checked_reader, self._checks
         except AttributeError:
             raise _closed_error() from None
+        if recycler is not None:
+            reader, checked_reader = copy.copy(reader), copy.copy(checked_reader)
+            reader.recycler = checked_reader.recycler = recycler
         arrays, numbers = self._columns(), decoder.numbers
         if isinstance(rows, slice):
             stored = [arrays[number][rows].copy() for number in numbers]
