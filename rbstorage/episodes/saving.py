@@ -15,7 +15,6 @@ import numpy as np
 from tensordict import is_tensor_collection
 
 from rbstorage.adapter import Flattener, SafeMemmapStorage
-from rbstorage.adapter.tree.containers import TENSORDICT
 from rbstorage.boundaries import SAVED_IDS, unflagged_ends
 from rbstorage.convert.sources.store import declared_frames
 from rbstorage.convert.targets.checkpoint import save_checkpoint
@@ -59,12 +58,14 @@ def _pieces(episode: Any, number: int) -> Iterator[tuple[int, Batch]]:
             "transform must return a tensordict whose first axis has one or more steps, but for "
             f"episode {number:,} it gave {found}. To leave episodes out, use where()."
         )
+    if not list(episode.keys()):
+        raise ValueError(f"transform must keep some key, but left episode {number:,} with none.")
     start, count = 0, 1
     while start < len(episode):
         piece = episode[start : start + count]
         count = len(piece)
         batch = Flattener({}, 1, is_patch=False).flatten(piece, (count,), as_items=False)
-        root = next(iter(batch.values())).field.containers[:1] or (TENSORDICT,)
+        root = next(iter(batch.values())).field.containers[:1]
         batch[SAVED_IDS] = Leaf(Field(SAVED_IDS, "int64", (), root), np.full(count, number + 1))
         yield count, batch
         row_bytes = sum(leaf.field.row_bytes for leaf in batch.values())

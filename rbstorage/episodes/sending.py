@@ -1,15 +1,15 @@
 """Sending a batch from a `DataLoader`'s worker to the main process.
 
-torch would move each tensor into a new shared file. Filling new pages takes longer than decoding
+torch would copy each tensor into a new shared file. Filling new pages takes longer than decoding
 the frames did, and handing a file over is slow even for a mask. So the small tensors go by value,
-and the others in one file in RAM, which the worker uses again once the batch has been dropped.
+and a worker decodes frames straight into files in RAM, which it uses again and again.
 
-With the file goes the writing end of a pipe, which stays open for as long as any process has a
-tensor of the batch. The worker touches the file again only after it has seen that pipe close.
+With a file goes the writing end of a pipe, which stays open for as long as any process has a tensor
+in that file. The worker reuses it only once that pipe has closed, and its own tensors are gone.
 """
 
 import os
-from collections import deque
+import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import DupFd, ForkingPickler
 from typing import Any, NamedTuple
@@ -21,22 +21,16 @@ from rbstorage.adapter.tree import to_array, to_tensor
 from rbstorage.adapter.tree.tensors import DTYPE_NAMES
 from rbstorage.format.manifest import as_bytes
 from rbstorage.format.schema import CARRIERS
+from rbstorage.pool import Recycler
 from rbstorage.system import io, mmap
-from rbstorage.units import round_up
 
-_MOST_BYTES_BY_VALUE = 2**15
-_MOST_FILES_KEPT = 8
+_MOST_BYTES_BY_VALUE = 2**16
+# Each key of frames takes about five. Past this many, the oldest is left to those that use it.
+_MOST_FILES_KEPT = 48
 
 
 class WorkersBatch(dict):
     """It arrives in the main process as a plain dict."""
-
-
-class _SentTensor(NamedTuple):
-    dtype: str
-    shape: tuple[int, ...]
-    # Its bytes, or their place in the file.
-    content: bytearray | slice
 
 
 class _SharedFile:
@@ -44,35 +38,62 @@ class _SharedFile:
         self._file = io.OpenFile(io.memory_file, "batch")
         io.reserve(self._file.fd, size)
         self.mapped = mmap.map_range(self._file.fd, 0, size, writable=True)
+        self._loan: Callable[[], np.ndarray | None] = lambda: None
+        self._pipes: list[io.OpenFile] = []
 
-    def lend(self) -> tuple[Any, Any]:
-        """Return handles of the file and of a new pipe, for another process."""
+    def lend(self, size: int) -> np.ndarray:
+        """Return its first bytes. Views of that array keep it alive, since its base is no array."""
+        array = np.frombuffer(self.mapped.data, np.uint8, size)
+        self._loan, self._pipes = weakref.ref(array), []
+        return array
+
+    def handles(self) -> tuple[Any, Any]:
+        """Return those of the file and of a new pipe, for another process."""
         reader, writer = os.pipe()
-        self._pipe = io.OpenFile(int, reader)
+        self._pipes.append(io.OpenFile(int, reader))
         os.set_blocking(reader, False)
         with io.OpenFile(int, writer):
             return DupFd(self._file.fd), DupFd(writer)
 
-    def is_given_back(self) -> bool:
+    def is_free(self) -> bool:
         try:
-            return not os.read(self._pipe.fd, 1)
+            return self._loan() is None and not any(os.read(pipe.fd, 1) for pipe in self._pipes)
         except BlockingIOError:
             return False
 
 
-# Oldest first. Only a worker has any.
-_lent: deque[_SharedFile] = deque(maxlen=_MOST_FILES_KEPT)
+class SharedFiles(Recycler):
+    """The memory that a worker decodes frames into. Its queue's thread only calls `holding`."""
+
+    def __init__(self) -> None:
+        self._files: list[_SharedFile] = []
+
+    def empty(self, size: int) -> np.ndarray:
+        if size <= _MOST_BYTES_BY_VALUE:
+            return np.empty(size, np.uint8)
+        for file in self._files:
+            if size <= len(file.mapped) <= 2 * size and file.is_free():
+                break
+        else:
+            file = _SharedFile(size)
+        others = [each for each in self._files if each is not file]
+        self._files = [*others, file][-_MOST_FILES_KEPT:]
+        return file.lend(size)
+
+    def holding(self, tensor: torch.Tensor) -> _SharedFile | None:
+        """Return the file that starts with this contiguous tensor, if there is one."""
+        return next((f for f in self._files if f.mapped.ctypes.data == tensor.data_ptr()), None)
 
 
-def _free_file(size: int) -> _SharedFile:
-    """Return one of at least `size` bytes, which is no longer in `_lent`."""
-    for _ in range(len(_lent)):
-        file = _lent.popleft()
-        if not file.is_given_back():
-            _lent.append(file)
-        elif len(file.mapped) >= size:
-            return file
-    return _SharedFile(size)
+SHARED_FILES = SharedFiles()
+
+
+class _SentTensor(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    size: int
+    # Its bytes, or the handles of its file.
+    content: bytearray | tuple[Any, Any]
 
 
 def _map_values(convert: Callable[[Any], Any], batch: dict[Any, Any]) -> dict[Any, Any]:
@@ -82,55 +103,36 @@ def _map_values(convert: Callable[[Any], Any], batch: dict[Any, Any]) -> dict[An
     }
 
 
-def _is_plain_tensor(value: Any) -> bool:
+def _pack(value: Any) -> Any:
     """A collate function may have added anything to the batch. torch sends that in its own way."""
-    return (
+    is_plain = (
         type(value) is torch.Tensor
         and value.is_cpu
         and value.dtype in DTYPE_NAMES
         and value.layout is torch.strided
-        and not (value.is_nested or value.requires_grad)
+        and not (value.is_nested or value.requires_grad or value.is_conj() or value.is_neg())
         and value.is_contiguous()
         and value.numel() > 0
     )
+    if not is_plain:
+        return value
+    described = DTYPE_NAMES[value.dtype], tuple(value.shape), value.nbytes
+    if value.nbytes <= _MOST_BYTES_BY_VALUE:
+        return _SentTensor(*described, bytearray(as_bytes(to_array(value)).data))
+    file = SHARED_FILES.holding(value)
+    return value if file is None else _SentTensor(*described, file.handles())
 
 
-def _send(batch: WorkersBatch) -> tuple[Any, ...]:
-    large: list[tuple[slice, np.ndarray]] = []
-
-    def pack(value: Any) -> Any:
-        if not _is_plain_tensor(value):
-            return value
-        data, described = as_bytes(to_array(value)), (DTYPE_NAMES[value.dtype], tuple(value.shape))
-        if len(data) <= _MOST_BYTES_BY_VALUE:
-            return _SentTensor(*described, bytearray(data.data))
-        start = round_up(large[-1][0].stop, mmap.PAGE_BYTES) if large else 0
-        large.append((slice(start, start + len(data)), data))
-        return _SentTensor(*described, large[-1][0])
-
-    packed = _map_values(pack, batch)
-    if not large:
-        return _receive, (packed, 0)
-    file = _free_file(size := large[-1][0].stop)
-    for place, data in large:
-        file.mapped[place] = data
-    handles = file.lend()
-    _lent.append(file)
-    return _receive, (packed, size, *handles)
+def _unpack(value: Any) -> Any:
+    if not isinstance(value, _SentTensor):
+        return value
+    data: Any = value.content
+    if isinstance(data, tuple):
+        with io.OpenFile(data[0].detach) as fd:
+            data = mmap.map_private(fd, value.size, keeps_alive=io.OpenFile(data[1].detach))
+    return to_tensor(np.ndarray(value.shape, CARRIERS[value.dtype], data), value.dtype)
 
 
-def _receive(packed: dict[Any, Any], size: int, file: Any = None, pipe: Any = None) -> Any:
-    if size:
-        with io.OpenFile(file.detach) as fd:
-            mapped = mmap.map_private(fd, size, keeps_alive=io.OpenFile(pipe.detach))
-
-    def unpack(value: Any) -> Any:
-        if not isinstance(value, _SentTensor):
-            return value
-        data = mapped[value.content] if isinstance(value.content, slice) else value.content
-        return to_tensor(np.ndarray(value.shape, CARRIERS[value.dtype], data), value.dtype)
-
-    return _map_values(unpack, packed)
-
-
-ForkingPickler.register(WorkersBatch, _send)
+ForkingPickler.register(
+    WorkersBatch, lambda batch: (_map_values, (_unpack, _map_values(_pack, batch)))
+)

@@ -19,10 +19,11 @@ from rbstorage.episodes.saving import save_episodes
 from rbstorage.episodes.statistics import statistics_of
 from rbstorage.episodes.steps import StepReader, positions
 from rbstorage.episodes.windows import Windows
-from rbstorage.errors import StorageWarning
+from rbstorage.errors import StorageFullError, StorageWarning
 from rbstorage.format.schema import show_keys
 from rbstorage.options import parse_whole_number
-from rbstorage.system import paths
+from rbstorage.system import disk, paths
+from rbstorage.units import format_size
 
 
 class Episodes:
@@ -198,7 +199,15 @@ class Episodes:
         if paths.resolved(target).is_relative_to(self._path):
             raise ValueError(f"{target} is inside {self._path}. Choose a path outside it.")
         episodes = iter(self) if transform is None else map(transform, self)
-        save_episodes(episodes, target, len(self._rows.rows), self._reader.columns)
+        try:
+            save_episodes(episodes, target, len(self._rows.rows), self._reader.columns)
+        except StorageFullError:
+            # The store's own remedies are options that this call does not have.
+            raise StorageFullError(
+                f"{target} does not fit in the {format_size(disk.probe_disk(target).free_bytes)} "
+                "that its disk has free. Nothing is left of it. Free some space, or write to "
+                "another disk."
+            ) from None
 
     def _check_not_empty(self, action: str) -> None:
         if not len(self):

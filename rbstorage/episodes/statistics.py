@@ -13,7 +13,7 @@ from rbstorage.format.schema import JSON, show_key
 from rbstorage.geometry import find_layout
 from rbstorage.store import ReadOnlyStore
 
-_NUMBERS_IN_A_PIECE = 2**20
+_NUMBERS_IN_A_PIECE = 2**18
 # Quantiles need the numbers themselves. Past this many, they are those of a random sample.
 _MOST_NUMBERS_KEPT = 2**24
 _NEEDS_FLOAT64 = ("float64", "int32", "int64", "uint32", "uint64")
@@ -51,7 +51,7 @@ def statistics_of(
         sample.add(piece, count)
         # Each piece is centred on its own mean, so that a large mean costs no precision.
         size, own_mean = piece.shape[1], piece.mean(1)
-        squares += (piece - own_mean[:, None]).square_().sum(1)
+        squares += piece.sub_(own_mean[:, None]).square_().sum(1)
         squares += (own_mean - mean).square() * (count * size / (count + size))
         mean = (mean * count + own_mean * size) / (count + size)
         count += size

@@ -5,15 +5,17 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
 from rbstorage.adapter.tree import to_tensor
 from rbstorage.adapter.tree.json_values import decode_value
 from rbstorage.boundaries import EpisodeRows
 from rbstorage.episodes.batches import Samples, Texts
+from rbstorage.episodes.sending import SHARED_FILES
 from rbstorage.episodes.steps import StepReader, positions
 from rbstorage.format.manifest import Column
 from rbstorage.format.schema import JSON, MAX_ROWS, Key, show_key
+from rbstorage.pool import Recycler
 
 _MASKS = "is_pad"
 
@@ -62,6 +64,14 @@ class Windows(Dataset):
 
     def __getitem__(self, index: Any) -> dict[str, Any]:
         """Return the window of one step, or for several indices their batch, in one read."""
+        return self._read(index)
+
+    def __getitems__(self, indices: Any) -> Samples:
+        """Return a window for each index, from one read. A `DataLoader` calls this."""
+        recycler = None if get_worker_info() is None else SHARED_FILES
+        return Samples.of(self._read(list(indices), recycler), len(indices))
+
+    def _read(self, index: Any, recycler: Recycler | None = None) -> dict[str, Any]:
         store, (rows, edges) = self._episodes._reader.store, self._episodes._rows
         steps = positions(index, len(rows), "windows")
         following = edges.searchsorted(steps, side="right")
@@ -71,7 +81,12 @@ class Windows(Dataset):
             widened = (..., *[None] * offsets.ndim)
             wanted = np.add.outer(steps, offsets)
             inside = np.clip(wanted, firsts[widened], lasts[widened])
-            arrays = store.read(rows[inside.reshape(-1)], columns, threads=torch.get_num_threads())
+            arrays = store.read(
+                rows[inside.reshape(-1)],
+                columns,
+                threads=torch.get_num_threads(),
+                recycler=recycler,
+            )
             for column, array in zip(columns, arrays, strict=True):
                 field = column.field
                 array = array.reshape(inside.shape + field.shape)
@@ -81,10 +96,6 @@ class Windows(Dataset):
                     values[field.key] = to_tensor(array, field.dtype)
                 masks[field.key] = torch.from_numpy(np.asarray(inside != wanted))
         return self._nested(values) | {_MASKS: self._nested(masks)}
-
-    def __getitems__(self, indices: Any) -> Samples:
-        """Return a window for each index, from one read. A `DataLoader` calls this."""
-        return Samples.of(self[list(indices)], len(indices))
 
     def _nested(self, values: Mapping[Key, Any]) -> dict[str, Any]:
         root: dict[str, Any] = {}

@@ -188,6 +188,7 @@ def test_a_saved_set_shares_the_stacks_that_were_declared(tmp_path):
     [
         (lambda e: 1 / 0, ZeroDivisionError, "zero"),
         (lambda e: None, ValueError, "episode 2 it gave NoneType"),
+        (lambda e: e.select(), ValueError, "some key"),
         (lambda e: e[:0], ValueError, "where"),
         (lambda e: e.exclude("action"), SchemaError, "missing in episode 2"),
         (lambda e: e.set("action", e["action"].double()), SchemaError, "float64"),

@@ -1,6 +1,5 @@
 """Windows, against a plain reference, and in a `DataLoader`."""
 
-import collections
 import itertools
 import pickle
 import tempfile
@@ -177,7 +176,7 @@ def test_torchs_own_ways_to_combine_data_sets(demos):
 
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_workers(demos, method):
-    windows = demos[[3, 0, 2]].windows(OFFSETS | {"obs.state": 0})
+    windows = demos[[3, 0, 2]].windows(OFFSETS | {"obs.state": 0, ("obs", "pixels"): range(-2, 2)})
     loader = DataLoader(windows, batch_size=8, num_workers=1, multiprocessing_context=method)
     batches = list(loader)
     assert type(batches[0]) is dict
@@ -190,6 +189,7 @@ def test_a_worker_sends_what_a_collate_function_has_made_of_the_batch(demos):
         batch = default_collate(samples)
         batch["obs"]["pixels"] += 1
         batch.update(turned=batch["action"].mT, count=len(samples), none=torch.zeros(0))
+        batch.update(later=batch["obs"]["pixels"][1:], floats=batch["obs"]["pixels"].float())
         return batch
 
     windows = demos.windows(OFFSETS)
@@ -199,14 +199,18 @@ def test_a_worker_sends_what_a_collate_function_has_made_of_the_batch(demos):
     assert plain(batch) == plain(collate(list(windows)))
 
 
-def test_a_worker_reuses_only_the_memory_of_batches_that_were_dropped(demos, monkeypatch):
-    windows = demos.windows({"obs.pixels": range(12)})
-    monkeypatch.setattr(sending, "_lent", collections.deque(maxlen=8))
-    kept = []
+@pytest.mark.parametrize("keeper", ["worker", "main process"])
+def test_a_worker_reuses_only_the_memory_of_batches_that_were_dropped(demos, monkeypatch, keeper):
+    windows, kept, files = demos.windows({"obs.pixels": range(30)}), [], set()
+    monkeypatch.setattr("rbstorage.episodes.windows.get_worker_info", object)
+    monkeypatch.setattr(sending.SHARED_FILES, "_files", [])
     for index in range(10):
-        frames = pickle.loads(ForkingPickler.dumps(sending.WorkersBatch(windows[index])))["obs"]
-        kept += [frames["pixels"][1:].numpy()] * (index < 2)
-    assert len(sending._lent) < 8
+        batch = sending.WorkersBatch(default_collate(windows.__getitems__([index])))
+        files.add(sending.SHARED_FILES.holding(batch["obs"]["pixels"]))
+        if keeper != "worker":
+            batch = pickle.loads(ForkingPickler.dumps(batch))
+        kept += [batch["obs"]["pixels"][0, 1:].numpy()] * (index < 2)
+    assert 2 < len(files) < 9
     for index, frames in enumerate(kept):
         assert np.array_equal(frames, windows[index]["obs"]["pixels"][1:])
 
