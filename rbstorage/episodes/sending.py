@@ -4,11 +4,12 @@ torch would copy each tensor into a new shared file. Filling new pages takes lon
 the frames did, and handing a file over is slow even for a mask. So the small tensors go by value,
 and a worker decodes frames straight into files in RAM, which it uses again and again.
 
-With a file goes the writing end of a pipe, which stays open for as long as any process has a tensor
-in that file. The worker reuses it only once that pipe has closed, and its own tensors are gone.
+A file travels in a socket, which then stays open for as long as any process has a tensor in that
+file. The worker reuses the file only once that socket has closed, and its own tensors are gone.
 """
 
 import os
+import socket
 import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import DupFd, ForkingPickler
@@ -39,26 +40,27 @@ class _SharedFile:
         io.reserve(self._file.fd, size)
         self.mapped = mmap.map_range(self._file.fd, 0, size, writable=True)
         self._loan: Callable[[], np.ndarray | None] = lambda: None
-        self._pipes: list[io.OpenFile] = []
+        self._sockets: list[io.OpenFile] = []
 
     def lend(self, size: int) -> np.ndarray:
         """Return its first bytes. Views of that array keep it alive, since its base is no array."""
         array = np.frombuffer(self.mapped.data, np.uint8, size)
-        self._loan, self._pipes = weakref.ref(array), []
+        self._loan, self._sockets = weakref.ref(array), []
         return array
 
-    def handles(self) -> tuple[Any, Any]:
-        """Return those of the file and of a new pipe, for another process."""
-        reader, writer = os.pipe()
-        self._pipes.append(io.OpenFile(int, reader))
-        os.set_blocking(reader, False)
-        with io.OpenFile(int, writer):
-            return DupFd(self._file.fd), DupFd(writer)
+    def handle(self) -> Any:
+        """Return that of a new socket, from which another process can take the file."""
+        near, far = socket.socketpair()
+        with near, far:
+            socket.send_fds(near, [b"."], [self._file.fd])
+            near.setblocking(False)
+            self._sockets.append(io.OpenFile(near.detach))
+            return DupFd(far.fileno())
 
     def is_free(self) -> bool:
         try:
-            return self._loan() is None and not any(os.read(pipe.fd, 1) for pipe in self._pipes)
-        except BlockingIOError:
+            return self._loan() is None and not any(os.read(each.fd, 1) for each in self._sockets)
+        except OSError:  # The socket is still open, or was closed with the file left in it.
             return False
 
 
@@ -92,8 +94,8 @@ class _SentTensor(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     size: int
-    # Its bytes, or the handles of its file.
-    content: bytearray | tuple[Any, Any]
+    # Its bytes, or the handle of its file.
+    content: Any
 
 
 def _map_values(convert: Callable[[Any], Any], batch: dict[Any, Any]) -> dict[Any, Any]:
@@ -120,16 +122,23 @@ def _pack(value: Any) -> Any:
     if value.nbytes <= _MOST_BYTES_BY_VALUE:
         return _SentTensor(*described, bytearray(as_bytes(to_array(value)).data))
     file = SHARED_FILES.holding(value)
-    return value if file is None else _SentTensor(*described, file.handles())
+    return value if file is None else _SentTensor(*described, file.handle())
+
+
+def _map(handle: Any, size: int) -> np.ndarray:
+    with socket.socket(fileno=handle.detach()) as far:
+        if not (fds := socket.recv_fds(far, 1, 1)[1]):
+            raise OSError("There are too many open files to take a batch. Raise ulimit -n.")
+        with io.OpenFile(int, fds[0]) as fd:
+            return mmap.map_private(fd, size, keeps_alive=io.OpenFile(far.detach))
 
 
 def _unpack(value: Any) -> Any:
     if not isinstance(value, _SentTensor):
         return value
-    data: Any = value.content
-    if isinstance(data, tuple):
-        with io.OpenFile(data[0].detach) as fd:
-            data = mmap.map_private(fd, value.size, keeps_alive=io.OpenFile(data[1].detach))
+    data = (
+        value.content if isinstance(value.content, bytearray) else _map(value.content, value.size)
+    )
     return to_tensor(np.ndarray(value.shape, CARRIERS[value.dtype], data), value.dtype)
 
 

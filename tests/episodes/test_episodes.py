@@ -13,6 +13,7 @@ from rbstorage import ArrayBuffer, Episodes, FrameStack, SchemaError
 from rbstorage.episodes import saving, statistics
 from tests.episodes.conftest import LENGTHS
 from tests.episodes.sets import plain, steps_of, write
+from tests.volumes import MB, volume
 
 
 def firsts(episodes):
@@ -198,6 +199,15 @@ def test_a_save_that_fails_leaves_nothing(demos, tmp_path, late, error, words):
     with pytest.raises(error, match=words):
         demos.save(tmp_path / "a", lambda episode: late(episode) if len(episode) == 5 else episode)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_save_that_does_not_fit(tmp_path):
+    noise = torch.randint(256, (300, 3, 64, 64), dtype=torch.uint8)
+    path = write(tmp_path / "a", TensorDict({"pixels": noise}, [300]))
+    with Episodes(path, end_key=[]) as episodes, volume(size=2 * MB) as root:
+        with pytest.raises(rbstorage.StorageFullError, match="another disk"):
+            episodes.save(root / "b")
+        assert not list(root.iterdir())
 
 
 def test_saving_replaces_nothing(demos, tmp_path):
