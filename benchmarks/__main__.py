@@ -12,6 +12,7 @@ from benchmarks.scale import FULL, QUICK
 from benchmarks.suites import (
     arrays,
     convert,
+    depth,
     durability,
     loop,
     memory,
@@ -34,6 +35,7 @@ SUITES = {
     "arrays": arrays,
     "sb3": sb3_runs,
     "size": size,
+    "depth": depth,
     "memory": memory,
     "readers": readers,
     "stalls": stalls,

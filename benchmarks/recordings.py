@@ -96,7 +96,7 @@ def record(name: str, steps: int) -> Recording:
     enough_steps = min((count for count in cached_steps if count >= steps), default=steps)
     path = CACHE_DIR / f"{name}-{enough_steps}.npz"
     if not path.exists():
-        _save(_roll_out(name, steps), path)
+        save_arrays(vars(_roll_out(name, steps)), path)
     with np.load(path) as arrays:
         columns = {key: arrays[key][:steps] for key in arrays if key != "frames"}
         return Recording(frames=arrays["frames"][: steps + columns["episode"][-1] + 1], **columns)
@@ -141,11 +141,11 @@ def _roll_out(name: str, steps: int) -> Recording:
     )
 
 
-def _save(recording: Recording, path: Path) -> None:
+def save_arrays(arrays: dict[str, np.ndarray], path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as directory:
         draft = Path(directory) / path.name
-        np.savez_compressed(draft, **vars(recording))
+        np.savez_compressed(draft, **arrays)
         os.replace(draft, path)
 
 

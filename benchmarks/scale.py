@@ -32,6 +32,7 @@ class Scale:
     syncs: int
     restart_scene: str
     restart_rows: int
+    camera_frames: int  # of colour and depth; 0 leaves dm_control's cameras out
 
     def lengths(self, names: Iterable[str]) -> dict[str, int]:
         return {name: self.steps[name] for name in names if name in self.steps}
@@ -57,6 +58,7 @@ FULL = Scale(
     syncs=3,
     restart_scene="cartpole",
     restart_rows=1_000_000,
+    camera_frames=500,
 )
 QUICK = Scale(
     steps={"pong": 3_000, "cartpole": 1_000, "walker": 1_000, FLOAT_PONG: 1_000, VIDEO: 500}
@@ -78,4 +80,5 @@ QUICK = Scale(
     syncs=1,
     restart_scene="cartpole",
     restart_rows=20_000,
+    camera_frames=100,
 )

@@ -21,6 +21,7 @@ def sections(reports: dict[str, Report]) -> dict[str, str]:
     summarizers = {"speed": _speed, "memory": _memory, "size": _first_table, "readers": _notes}
     summarizers |= {"sharded": _first_table, "arrays": lambda each: each.tables[0].compact(2)}
     summarizers["windows"] = _first_table
+    summarizers["depth"] = summarizers["arrays"]
     found = {"machine": _machine(reports), "targets": _targets(reports)}
     found |= {name: short(reports[name]) for name, short in summarizers.items() if name in reports}
     if runs := {name: report for name, report in reports.items() if name.startswith(_MILLION)}:

@@ -59,10 +59,10 @@ def film(steps: int) -> Video:
     )
 
 
-def png_bytes(video: Recording) -> float:
+def png_bytes(frames: np.ndarray) -> float:
     """The mean size of a frame as a PNG file with Pillow's default settings."""
     sizes = []
-    for frame in video.frames[::_PNG_STRIDE]:
+    for frame in frames[::_PNG_STRIDE]:
         file = io.BytesIO()
         Image.fromarray(frame).save(file, "PNG")
         sizes.append(file.tell())

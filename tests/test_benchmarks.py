@@ -23,7 +23,8 @@ from benchmarks import (
 from benchmarks.replay import Replay
 from benchmarks.report import Report, Target
 from benchmarks.scale import Scale
-from benchmarks.suites import convert, size
+from benchmarks.suites import convert, depth, size
+from tests.demo.test_envs import CAN_RENDER
 
 pytestmark = pytest.mark.slow
 
@@ -45,6 +46,7 @@ TINY = Scale(
     syncs=1,
     restart_scene="pong",
     restart_rows=1_000,
+    camera_frames=2 if CAN_RENDER else 0,
 )
 
 
@@ -66,6 +68,7 @@ def test_every_suite_reaches_the_docs_and_leaves_no_buffer(pong, tmp_path, monke
     # Stable-Baselines3 takes seconds to import, and only the bench extra has it and matplotlib.
     monkeypatch.setattr(contenders, "missing_peers", lambda: [contenders.CPPRB, contenders.SB3])
     monkeypatch.setattr(convert, "_STAGES", convert._STAGES[:1])  # Each starts Python twice.
+    monkeypatch.setattr(depth, "CAMERAS", ["walker"])
     can_draw = importlib.util.find_spec("matplotlib") is not None
     if not can_draw:
         monkeypatch.setattr(docs, "_draw", lambda reports, path: None)

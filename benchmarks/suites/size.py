@@ -61,7 +61,7 @@ def run(scale: Scale, directory: Path) -> Report:
         sizes[name] = size = _measure(recording, batch_rows, directory)
         report.figures[name] = size.bytes_per_step
         if name == VIDEO:
-            png = png_bytes(recording)
+            png = png_bytes(recording.frames)
             report.targets.append(_video_target(size, png))
             report.notes.append(
                 f"A frame of the video takes {size.frame_bytes:,} bytes raw, and {png:,.0f} as PNG."

@@ -18,7 +18,7 @@ from rbstorage.format.shards.record import ShardRecord
 from rbstorage.format.shards.zarr_index import INDEX_ENTRY_BYTES, column_chunks, column_index
 
 # The version that new stores get.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_KINDS = 32
 # The number of the column of row checksums. It follows the keys' columns, so this is its index too.
 CHECKSUMS = -1

@@ -29,9 +29,10 @@ class PlaneKind:
         return dense_bytes(self.dtype, self.shape)
 
     @cached_property
-    def byte_shape(self) -> tuple[int, int]:
-        """The bytes of a plane, and of one of its rows."""
-        return self.plane_bytes, dense_bytes(self.dtype, self.shape[-1:])
+    def byte_shape(self) -> tuple[int, int, int]:
+        """The bytes of a plane, of one of its rows, and of one value."""
+        row_bytes = dense_bytes(self.dtype, self.shape[-1:])
+        return self.plane_bytes, row_bytes, dense_bytes(self.dtype, ())
 
     @property
     def chunk_codec(self) -> str:

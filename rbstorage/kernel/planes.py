@@ -18,6 +18,8 @@ BUCKET_BYTES, FEWEST_BUCKETS = 256, 256
 
 # What `shard_table` returns. Only the kernel looks inside.
 ShardTable = Any
+# The bytes of a plane, of one of its rows, and of one value. All are 0 for text.
+ByteShape = tuple[int, int, int]
 # The mapping of the digest index, its descriptor, and a serial that no shard's is above.
 Index = tuple[Any, int, int]
 
@@ -107,17 +109,17 @@ def shard_table(sources: Sequence[StoredPlanes]) -> ShardTable:
 
 
 def encode(
-    shard: StoredPlanes, shape: tuple[int, int, int], new: NewPlanes, offset: int, room: int
+    shard: StoredPlanes, shape: ByteShape, frame_planes: int, new: NewPlanes, offset: int, room: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Encode planes to follow those of `shard`, for as long as they fit in `room` bytes.
 
-    `shape` is the bytes of a plane, the bytes of one of its rows, and the planes of a frame.
+    `frame_planes` is 3 if they come in threes, as colours do, and otherwise 1.
     Returns the bytes that are to lie from `offset` on, and those of their entries.
     """
     count = len(new.positions)
     out = np.empty(min(count * shape[0], room), np.uint8)
     entries = np.empty(count * ENTRY.itemsize, np.uint8)
-    count, size = library.functions.encode(shard, shape, new, offset, out, entries)
+    count, size = library.functions.encode(shard, shape, frame_planes, new, offset, out, entries)
     if count < 0:
         raise DamageError(shard.first_id)
     return out[:size], entries[: count * ENTRY.itemsize]
@@ -133,7 +135,7 @@ def take(columns: list[np.ndarray], rows: np.ndarray, length: int) -> list[np.nd
 
 def gather(
     shards: ShardTable,
-    shape: tuple[int, int],
+    shape: ByteShape,
     ids: np.ndarray,
     order: np.ndarray | None,
     outs: Sequence[np.ndarray],

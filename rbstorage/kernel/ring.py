@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from rbstorage.kernel.library import functions
-from rbstorage.kernel.planes import Index, ShardTable, StoredPlanes
+from rbstorage.kernel.planes import ByteShape, Index, ShardTable, StoredPlanes
 
 NO_KIND = -1
 # In the place of an error number: the file system took no byte, and gave no reason.
@@ -103,8 +103,7 @@ class OpenShard(NamedTuple):
 
 class KindShards(NamedTuple):
     table: ShardTable
-    # The bytes of a plane and of one of its rows. Both are 0 for text.
-    byte_shape: tuple[int, int]
+    byte_shape: ByteShape
     # 3 if the planes come in threes, as colours do; else 1.
     frame_planes: int
     open_shard: OpenShard | None

@@ -15,8 +15,9 @@ from rbstorage.demo.envs import make_env
 pytest.importorskip("ale_py")
 gymnasium = pytest.importorskip("gymnasium")
 
+CAN_RENDER = importlib.util.find_spec("dm_control") and ctypes.util.find_library("OSMesa")
 needs_dm_control = pytest.mark.skipif(
-    not (importlib.util.find_spec("dm_control") and ctypes.util.find_library("OSMesa")),
+    not CAN_RENDER,
     reason="needs dm_control and libosmesa6",
 )
 

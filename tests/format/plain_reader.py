@@ -35,31 +35,61 @@ def read_sparse(body, plane):
     assert not values.read()
 
 
+def difference_of(code):
+    return -(code + 1) // 2 if code % 2 else code // 2
+
+
 def read_differences(body, groups):
     widths, rest = body[:groups], io.BytesIO(body[groups:])
     for half in range(2 * groups):
         bits = rest.read(widths[half // 2] >> 4 * (half % 2) & 15)
         for place in range(8):
             code = sum((byte >> place & 1) << bit for bit, byte in enumerate(bits))
-            yield -(code + 1) // 2 if code % 2 else code // 2
+            yield difference_of(code)
     assert not rest.read()
 
 
-def read_delta(stored, planes, plane_bytes, row_bytes):
-    form, distance, body = stored[0], int.from_bytes(stored[1:4], "little"), stored[4:]
-    groups = -(-plane_bytes // 16)
-    plane = bytearray(
-        (planes[len(planes) - distance] if distance else b"").ljust(16 * groups, b"\0")
-    )
+def read_wide(body, base, row_bytes, size):
+    blocks, count, row = -(-len(base) // 32), 32 // size, row_bytes // size
+    rest, values = io.BytesIO(body[blocks:]), []
+    for block, head in enumerate(body[:blocks]):
+        predictor, width = divmod(head, 64)
+        bits = int.from_bytes(rest.read(width * count // 8), "little")
+        for at in range(block * count, (block + 1) * count):
+            bits, code = divmod(bits, 2**width)
+            left = values[-1] if at else 0
+            above, corner = (values[-row], values[-row - 1]) if block * count > row else (0, 0)
+            earlier = int.from_bytes(base[at * size : (at + 1) * size], "little")
+            guess = (earlier, above, left, left + above - corner)[predictor]
+            values.append((guess + difference_of(code)) % 256**size)
+    assert not rest.read()
+    return b"".join(value.to_bytes(size, "little") for value in values)
+
+
+def read_delta(stored, coded, plane_bytes, row_bytes, size):
+    """Return the plane, and what it is as a base. `coded` has the latter for the earlier slots."""
+    (scale, form), distance = divmod(stored[0], 16), int.from_bytes(stored[1:4], "little")
+    if scale:
+        plane_bytes, row_bytes = plane_bytes // size, row_bytes // size
+    body, groups = stored[4:], -(-plane_bytes // 16)
+    plane = bytearray((coded[-distance] if distance else b"").ljust(16 * groups, b"\0"))
     if form == 0:
         read_sparse(body, plane)
-    else:
+    elif form <= 3:
         differences = list(read_differences(body, groups))
         for at in range(len(plane)):
             if form >= 2 and at >= row_bytes:
                 differences[at] += differences[at - row_bytes]
             plane[at] = (plane[at] + differences[at]) % 256
-    return bytes(plane[:plane_bytes])
+    else:
+        plane = body if form == 6 else read_wide(body, plane, row_bytes, size)
+    plane = bytes(plane[:plane_bytes])
+    if not scale:
+        return plane, plane
+    number = np.float64 if size == 8 else np.float32
+    levels = np.frombuffer(plane, "uint8").astype(number)
+    values = (levels, levels / number(255), levels * (number(1) / number(255)))[scale - 1]
+    return values.astype(f"f{size}").tobytes(), plane
 
 
 def read_shard(root, shard, kind, fill):
@@ -75,13 +105,14 @@ def read_shard(root, shard, kind, fill):
     if reference:
         content = zstandard.decompress(reference)
         dictionary = zstandard.ZstdCompressionDict(content, zstandard.DICT_TYPE_RAWCONTENT)
-    decompress, planes = zstandard.ZstdDecompressor(dictionary).decompress, []
+    decompress, planes, coded = zstandard.ZstdDecompressor(dictionary).decompress, [], []
     for slot in range(shard["planes"] if shard["sealed"] else fill >> 32):
         digest, offset, size = struct.unpack_from("<16sII", data, shard["table_offset"] + 24 * slot)
         encoding, plane = size >> 30, data[offset : offset + size % 2**30]
+        as_base = plane
         if encoding == 3:
-            row_bytes = kind["shape"][-1] * carrier(kind["dtype"]).itemsize
-            plane = read_delta(plane, planes, plane_bytes, row_bytes)
+            item = carrier(kind["dtype"]).itemsize
+            plane, as_base = read_delta(plane, coded, plane_bytes, kind["shape"][-1] * item, item)
         elif encoding:
             plane = decompress(plane)
         if encoding == 2:
@@ -90,6 +121,7 @@ def read_shard(root, shard, kind, fill):
             plane = plane[slot % chunk_planes * plane_bytes :][:plane_bytes]
         assert xxhash.xxh3_128_digest(plane) == digest
         planes.append(plane)
+        coded.append(as_base)
     return planes
 
 
@@ -168,7 +200,7 @@ def read(root):
     root = Path(root)
     packed = (root / "rbstore/state").read_bytes()[: STATE.size + 8]
     state = STATE.unpack_from(packed)
-    assert state[0] == b"RBSTATE\n" and state[1] in (1, 2)
+    assert state[0] == b"RBSTATE\n" and state[1] in (1, 2, 3)
     assert xxhash.xxh3_64_digest(packed[:-8]) == packed[-8:]
     text = (root / f"rbstore/manifest-{state[2]}.json").read_bytes().rstrip(b" ")
     assert xxhash.xxh3_64_intdigest(text) == state[3]

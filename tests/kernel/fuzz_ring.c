@@ -111,9 +111,17 @@ static void set_up(size_t row_bytes, size_t height, bool is_delta, const Loops *
     the.pool = (Pool){.loops = loops, .kind_count = 1, .codec = is_delta ? DELTA_CODEC : NO_CODEC};
     the.pool.index = (Index){&the.buckets_in_use, calloc(BUCKETS, sizeof(IndexBucket)), BUCKETS,
                              OTHER_FD, SERIAL};
-    the.pool.kinds[0] = (Kind){&the.shards, size,           row_bytes,   1,
-                               the.each[1], table_offset,   data_offset, data_bytes,
-                               DISK,        the.pool.codec, SHARD_FD,    0};
+    the.pool.kinds[0] = (Kind){&the.shards,
+                               {size, row_bytes, 1},
+                               1,
+                               the.each[1],
+                               table_offset,
+                               data_offset,
+                               data_bytes,
+                               DISK,
+                               the.pool.codec,
+                               SHARD_FD,
+                               0};
 #define POINT(type, part, name) the.pool.header.part##_##name = &the.fields.part##_##name;
     HEADER_FIELDS(POINT)
     for (size_t at = 0; at < COLUMNS; at++)
@@ -188,15 +196,8 @@ static void gather_all(const int64_t *ids, const uint8_t *expected, bool is_chan
     ptrdiff_t strides[] = {STACK * size, is_channels_last ? 1 : size, is_channels_last ? STACK : 1};
     Array out = {malloc(ROWS * STACK * the.plane_bytes), shape, strides, 3, 1, 1, 0, 0, 0};
     measure_array(&out);
-    Gathering gathering = {&the.shards,
-                           &out,
-                           ids,
-                           NULL,
-                           1,
-                           ROWS * STACK,
-                           the.plane_bytes,
-                           the.pool.kinds[0].row_bytes,
-                           4};
+    Gathering gathering = {
+        &the.shards, &out, ids, NULL, 1, ROWS * STACK, the.pool.kinds[0].shape, 4};
     size_t failed;
     Status status = gather(the.pool.loops, &gathering, &failed);
     check(status == OK || the.is_damaged);

@@ -2,98 +2,26 @@
 
 import sys
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
 
 from rbstorage import kernel
 from rbstorage.kernel import ENTRY, NewPlanes, StoredPlanes, library
-from tests import reference
+from tests.kernel.coding import (
+    FIRST_ID,
+    all_alike,
+    coloured,
+    decoded,
+    encoded,
+    film,
+    heads,
+    source_of,
+    with_each,
+)
 
 # Rows and the bytes in each. Some planes are smaller than a group, and few are whole groups.
 SHAPES = [(1, 1), (1, 7), (1, 40), (3, 5), (16, 16), (17, 19), (84, 84), (33, 256), (3, 4500)]
-FIRST_ID = 2**24
-
-
-@pytest.fixture(autouse=True)
-def restored():
-    name = kernel.selected()
-    yield
-    kernel.select(name)
-
-
-def with_each(action):
-    results = []
-    for name in kernel.INSTRUCTION_SETS:
-        kernel.select(name)
-        results.append(action())
-    with mock.patch.object(library, "functions", reference):
-        return [*results, action()]
-
-
-def film(rng, shape, count):
-    """Planes that change in every way: a few bytes, all a little, a new scene, noise."""
-    planes = [np.zeros(shape, np.uint8)]
-    for change in rng.choice(5, count, p=[0.7, 0.1, 0.1, 0.05, 0.05]):
-        plane = planes[-1].copy()
-        if change <= 1:
-            places = rng.integers(0, plane.size, 3 if change == 0 else plane.size // 9)
-            plane.flat[places] = rng.integers(0, 256, len(places))
-        elif change == 2:
-            most = 2 ** rng.integers(1, 7)
-            plane += rng.integers(-most, most, shape).astype(np.uint8)
-        elif change == 3:
-            plane[...] = rng.integers(0, 256, shape[1]) + np.arange(shape[0])[:, None]
-        else:
-            plane[...] = rng.integers(0, 256, shape)
-        planes.append(plane)
-    return np.stack(planes[1:]).reshape(count, -1)
-
-
-def coloured(planes):
-    """Each plane as a frame of three colours, which differ by a constant."""
-    return (planes[:, None] + np.array([0, 90, 170], np.uint8)[:, None]).reshape(
-        3 * len(planes), -1
-    )
-
-
-def source_of(data, table):
-    return StoredPlanes(FIRST_ID, len(table) // ENTRY.itemsize, data, table, True)
-
-
-def encoded(planes, row_bytes, bases, pieces=1, colours=1, room=2**30):
-    """A shard's data and table, encoded in several calls."""
-    data, table, digests = b"", b"", kernel.digests_of(planes)
-    ids = np.zeros(len(planes), np.int64)
-    for part in np.array_split(np.arange(len(planes)), pieces):
-        new = NewPlanes(planes, digests, bases, part, ids)
-        shape = (planes.shape[1], row_bytes, colours)
-        added, entries = kernel.encode(source_of(data, table), shape, new, len(data), room)
-        data, table = data + added.tobytes(), table + entries.tobytes()
-    count = len(table) // ENTRY.itemsize
-    assert ids.tolist() == [*range(FIRST_ID, FIRST_ID + count), *[0] * (len(ids) - count)]
-    return data, table
-
-
-def decoded(source, shape, slots, threads=1):
-    out = np.empty((len(slots), shape[0] * shape[1]), np.uint8)
-    shards, byte_shape = kernel.shard_table([source]), (out.shape[1], shape[1])
-    kernel.gather(shards, byte_shape, FIRST_ID + slots, None, [out], 1, threads)
-    return out
-
-
-def heads(data, table):
-    """Each plane's form and the distance to its base."""
-    return [
-        (data[at], int.from_bytes(data[at + 1 : at + 4], "little")) if size >> 30 else ("raw", 0)
-        for _, at, size in np.frombuffer(table, ENTRY).tolist()
-    ]
-
-
-def all_alike(results):
-    assert results[1:] == results[:-1]
-    return results[0]
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -176,7 +104,6 @@ def test_ids_outside_a_source_are_refused():
 
 
 def test_arguments_of_the_wrong_size_are_refused():
-    kernel.select("portable")
     arrays, out = (np.zeros((3, 4, 4), np.uint8),), np.zeros((3, 16), np.uint8)
     one, two, three = (np.zeros(count, np.int64) for count in (1, 2, 3))
     native, shards = library.functions, kernel.shard_table([])
@@ -185,13 +112,20 @@ def test_arguments_of_the_wrong_size_are_refused():
         lambda: native.find_distinct(arrays, 2, 15, one, three, three),
         lambda: native.find_distinct(arrays, 2, 16, two, three, three),
         lambda: native.find_distinct(arrays, 2, 16, one, three, two),
-        lambda: native.gather(shards, (16, 4), three, one + 3, arrays, 2, 1),
-        lambda: native.gather(shards, (16, 4), two, one, arrays, 2, 1),
+        lambda: native.gather(shards, (16, 4, 1), three, one + 3, arrays, 2, 1),
+        lambda: native.gather(shards, (16, 4, 1), two, one, arrays, 2, 1),
+        lambda: native.gather(shards, (16, 4, 3), three, one, arrays, 2, 1),
+        lambda: native.gather(shards, (16, 4, 0), three, one, arrays, 2, 1),
         lambda: kernel.check_planes(shards, one[:0], out, two, arrays, (2, 16)),
         lambda: kernel.check_planes(shards, one, out, three, arrays, (2, 16)),
         lambda: kernel.shard_table([StoredPlanes(0, 2, b"", bytes(24), True)]),
         lambda: kernel.encode(
-            source_of(b"", b""), (16, 4, 1), NewPlanes(out, bytes(48), three, one + 3, three), 0, 9
+            source_of(b"", b""),
+            (16, 4, 1),
+            1,
+            NewPlanes(out, bytes(48), three, one + 3, three),
+            0,
+            9,
         ),
         lambda: kernel.look_up((bytearray(300), -1, 0), 0, shards, 0, 9, bytes(16)),
         lambda: kernel.file_entries((bytearray(512), -1, 0), 0, bytes(25), 1),
@@ -217,7 +151,7 @@ def there_and_back(arrays):
     ids = np.concatenate(np.hsplit(distinct.which + 1, len(arrays)), axis=None)
     for order in (None, ids.argsort()):
         outs = [np.ones_like(array) if array.strides[0] > 0 else array * 0 for array in arrays]
-        kernel.gather(shards, (plane.nbytes, plane[0].nbytes), ids, order, outs, 2)
+        kernel.gather(shards, (plane.nbytes, plane[0].nbytes, plane.itemsize), ids, order, outs, 2)
         assert all(map(np.array_equal, outs, arrays))
     return distinct.which.tolist(), distinct.likes.tolist()
 
@@ -253,7 +187,7 @@ def test_interleaved_patches_are_right_whether_or_not_they_are_colours(colours):
     def read():
         out, ids = np.zeros((50, 90, 90, 3), np.uint8), FIRST_ID + np.arange(150)
         outs = [np.moveaxis(out, -1, 1)]
-        kernel.gather(kernel.shard_table([source]), (8100, 90), ids, None, outs, 2)
+        kernel.gather(kernel.shard_table([source]), (8100, 90, 1), ids, None, outs, 2)
         return outs[0].tobytes()
 
     assert all_alike(with_each(read)) == planes.tobytes()
@@ -268,7 +202,7 @@ def test_interleaved_stacks_that_overlap_are_right_on_several_threads(view):
     def read():
         out = np.zeros((100, 90, 90, *view), np.uint8)
         outs, ids = [np.moveaxis(out, (1, 2), (-2, -1))], FIRST_ID + slots.ravel()
-        kernel.gather(kernel.shard_table([source]), (8100, 90), ids, None, outs, 2, threads=3)
+        kernel.gather(kernel.shard_table([source]), (8100, 90, 1), ids, None, outs, 2, threads=3)
         return outs[0].tobytes()
 
     assert all_alike(with_each(read)) == planes[slots].tobytes()

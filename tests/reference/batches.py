@@ -41,7 +41,7 @@ def find_distinct(
 
 def gather(
     shards: ShardTable,
-    shape: tuple[int, int],
+    shape: tuple[int, int, int],
     ids: np.ndarray,
     order: np.ndarray | None,
     outs: Sequence[np.ndarray],
@@ -55,10 +55,10 @@ def gather(
     for source, part in shards.runs(ids[order]):
         if source is None:
             return int(order[part.start])
-        decoder = Decoder(source, *shape)
+        decoder = Decoder(source, shape)
         for plane, owner in zip(order[part].tolist(), owners[part].tolist(), strict=True):
             try:
-                data = decoder.plane(int(ids[plane]) - source.first_id)[: shape[0]]
+                data = decoder.plane(int(ids[plane]) - source.first_id)
             except Damaged:
                 return int(plane)
             out = outs[owner]

@@ -1,13 +1,14 @@
-"""The sparse and the packed body of a delta, which docs/format.md specifies.
+"""The sparse, the packed and the wide body of a delta, which docs/format.md specifies.
 
-Planes here are padded with zeros to whole groups.
+Planes here are padded with zeros: to whole blocks for a wide body, and else to whole groups.
 """
 
 from typing import Any
 
 import numpy as np
 
-GROUP_BYTES = 16
+GROUP_BYTES, BLOCK_BYTES = 16, 32
+_FROM_ABOVE, _FROM_LEFT = 1, 2
 _RECORD = np.dtype([("gap", "u1"), ("mask", "u1", 2)])
 _COUNT_BYTES, _LONGEST_GAP, _MOST_RECORDS = 2, 255, 65535
 
@@ -75,3 +76,46 @@ def decode_packed(body: bytes, plane: np.ndarray) -> None:
     halves[np.arange(8) < widths[:, None]] = bits
     folded = _transposed(halves).reshape(-1)
     plane += folded >> 1 ^ -(folded & 1)
+
+
+def encode_wide(plane: np.ndarray, base: np.ndarray, row_bytes: int, item_bytes: int) -> bytes:
+    values, base = plane.view(f"u{item_bytes}"), base.view(f"u{item_bytes}")
+    count, bits = BLOCK_BYTES // item_bytes, 8 * item_bytes
+    has_above = np.arange(len(values)) // count * BLOCK_BYTES > row_bytes
+    left = np.pad(values, (1, 0))[:-1]
+    above, corner = (np.roll(each, row_bytes // item_bytes) * has_above for each in (values, left))
+    differences = (values - np.stack([base, above, left, left + above - corner])).view(
+        f"i{item_bytes}"
+    )
+    codes = (differences << 1 ^ differences >> bits - 1).view(values.dtype).reshape(4, -1, count)
+    widths = np.frexp(codes.max(axis=2).astype(float))[1]
+    predictors, blocks = widths.argmin(axis=0), np.arange(widths.shape[1])
+    widths, places = widths[predictors, blocks], np.arange(bits)
+    digits = codes[predictors, blocks][..., None] >> places & 1
+    is_stored = np.broadcast_to(places < widths[:, None, None], digits.shape)
+    heads = (widths | predictors << 6).astype(np.uint8)
+    return heads.tobytes() + np.packbits(digits[is_stored], bitorder="little").tobytes()
+
+
+def decode_wide(body: bytes, plane: np.ndarray, row_bytes: int, item_bytes: int) -> None:
+    blocks, count = len(plane) // BLOCK_BYTES, BLOCK_BYTES // item_bytes
+    heads, packed = np.split(np.frombuffer(body, np.uint8), [blocks])
+    widths, places = (heads & 63).astype(int), np.arange(8 * item_bytes)
+    if len(heads) < blocks or widths.max() > len(places) or 8 * len(packed) != widths.sum() * count:
+        raise Damaged
+    values, row = plane.view(f"u{item_bytes}"), row_bytes // item_bytes
+    digits = np.zeros((blocks, count, len(places)), np.uint8)
+    is_stored = np.broadcast_to(places < widths[:, None, None], digits.shape)
+    digits[is_stored] = np.unpackbits(packed, bitorder="little")
+    codes = np.packbits(digits, bitorder="little").view(values.dtype).reshape(blocks, count)
+    for block, differences in enumerate(codes >> 1 ^ -(codes & 1)):
+        start, predictor = block * count, heads[block] >> 6
+        # From the value before the block to its last one.
+        above = np.zeros(count + 1, values.dtype)
+        if predictor & _FROM_ABOVE and start > row:
+            above = values[start - row - 1 :][: count + 1]
+        if predictor & _FROM_LEFT:
+            differences = differences.cumsum(dtype=values.dtype)
+            differences += values[start - 1 : start] - above[:1] if start else 0
+        own = values[start : start + count]
+        own[:] = differences + (above[1:] if predictor else own)

@@ -8,7 +8,7 @@ from rbstorage.kernel import ENTRY
 from tests.reference.shards import ShardTable
 
 _WORD = np.dtype("<u8")
-_BLOCK_WORDS = 512
+_STRIPE_WORDS = 512
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -18,7 +18,7 @@ def _mix(words: np.ndarray) -> np.ndarray:
     return words ^ words >> 31
 
 
-_KEYS = _mix(np.arange(1, _BLOCK_WORDS + 1, dtype=_WORD) * _GOLDEN)
+_KEYS = _mix(np.arange(1, _STRIPE_WORDS + 1, dtype=_WORD) * _GOLDEN)
 
 
 def _product_of_halves(words: np.ndarray) -> np.ndarray:
@@ -54,7 +54,7 @@ def checksum_rows(
             values[rows] = source
         words = _as_words(values[rows])
         words = words if shards is None else _as_digests(words, shards)
-        starts = np.arange(0, words.shape[1], _BLOCK_WORDS)
+        starts = np.arange(0, words.shape[1], _STRIPE_WORDS)
         keys = np.resize(_KEYS, words.shape[1])
         terms = _product_of_halves(words ^ keys) + words - _product_of_halves(keys)
         factors = _mix(np.arange(len(starts), dtype=_WORD) + np.uint64(seed)) | 1

@@ -22,8 +22,8 @@ from rbstorage.system.io import Bytes
 RAW, ZSTD, LEVELS, DELTA = 0, 1, 2, 3
 # A DELTA entry starts with a byte for its form, and three for the distance back to its base.
 DELTA_HEAD_BYTES = 4
-# The forms below this one are patches on the same plane a step earlier.
-FIRST_ROOT_FORM = 2
+# The form is in the low bits of that byte. These are patches on the same plane at an earlier step.
+FORM_MASK, PATCH_FORMS = 15, (0, 1, 4)
 MAX_REFERENCE_BYTES = 2**22
 # Compression that saves less than a tenth is not worth slower sampling.
 WORTHWHILE_RATIO = 0.9
@@ -210,11 +210,9 @@ def trial_ratio(
     if codec.has_bases:
         joined, slots = np.frombuffer(b"".join(planes), np.uint8), np.arange(len(planes))
         new = NewPlanes(joined, bytes(DIGEST_BYTES * len(planes)), slots - lag, slots, slots.copy())
-        blank, shape = (
-            StoredPlanes(0, 0, b"", b"", has_patches=True),
-            (*kind.byte_shape, frame_planes),
-        )
-        return len(kernel.encode(blank, shape, new, 0, raw_bytes)[0]) / raw_bytes
+        blank = StoredPlanes(0, 0, b"", b"", has_patches=True)
+        stored, _ = kernel.encode(blank, kind.byte_shape, frame_planes, new, 0, raw_bytes)
+        return len(stored) / raw_bytes
     if not codec.has_reference:
         return 1.0
     earlier, later = planes[: len(planes) // 2], planes[len(planes) // 2 :]

@@ -16,8 +16,9 @@ from rbstorage.format.shards.codecs import (
     CODECS,
     DELTA,
     DELTA_HEAD_BYTES,
-    FIRST_ROOT_FORM,
+    FORM_MASK,
     MAX_REFERENCE_BYTES,
+    PATCH_FORMS,
     RAW,
     Codec,
     CodecError,
@@ -200,7 +201,8 @@ class Shard:
         offsets = (places[is_delta] & np.uint64(_OFFSET_MASK)).astype(np.int64)
         heads = self.mapped.take(offsets[:, None] + np.arange(DELTA_HEAD_BYTES), mode="clip")
         bases = slots.copy()
-        bases[is_delta] -= (heads.view("<u4")[:, 0] >> 8) * (heads[:, 0] < FIRST_ROOT_FORM)
+        is_patch = np.isin(heads[:, 0] & FORM_MASK, PATCH_FORMS)
+        bases[is_delta] -= (heads.view("<u4")[:, 0] >> 8) * is_patch
         return bases
 
     def planes(self, slots: np.ndarray) -> Any:

@@ -10,7 +10,8 @@ from rbstorage.format.versions import v1, v2
 # The most keys, nested deepest, with the longest names, take 202 MB once JSON has escaped them.
 MAX_MANIFEST_BYTES = 2**28
 
-_LOADERS = {1: v1.load, 2: v2.load}
+# Version 3 adds only forms of the delta codec, so its manifest is that of version 2.
+_LOADERS = {1: v1.load, 2: v2.load, 3: v2.load}
 
 
 class NewerVersionError(ValueError):

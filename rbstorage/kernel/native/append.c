@@ -26,14 +26,14 @@ void find_stored(const Pool *pool, NewPlanes *planes, size_t count, int64_t *mis
 }
 
 size_t piece_planes(const Pool *pool, const NewPlanes *planes) {
-    size_t size = pool->kinds[planes->kind].plane_bytes;
+    size_t size = pool->kinds[planes->kind].shape.plane_bytes;
     return at_most(planes->count - planes->done,
                    divide_up(PIECE_BYTES, size ? size : TYPICAL_TEXT_BYTES));
 }
 
 Input new_plane_at(const Pool *pool, const NewPlanes *planes, size_t ahead) {
     size_t position = (size_t)planes->positions[planes->done + ahead];
-    size_t size = pool->kinds[planes->kind].plane_bytes;
+    size_t size = pool->kinds[planes->kind].shape.plane_bytes;
     if (!size)
         return planes->texts[position];
     return (Input){planes->planes + position * size, planes->planes + (position + 1) * size};
@@ -41,7 +41,7 @@ Input new_plane_at(const Pool *pool, const NewPlanes *planes, size_t ahead) {
 
 static Reason encode_deltas(const Pool *pool, const NewPlanes *planes, Piece *piece, size_t room) {
     const Kind *kind = &pool->kinds[planes->kind];
-    room = at_most(room, piece->count * kind->plane_bytes);
+    room = at_most(room, piece->count * kind->shape.plane_bytes);
     if (!reserve(&piece->bytes, room))
         return OUT_OF_MEMORY;
     Addition addition = {
@@ -62,7 +62,7 @@ static Reason encode_deltas(const Pool *pool, const NewPlanes *planes, Piece *pi
     Shard earlier = kind->open;
     earlier.count = planes_in(pool, planes->kind);
     Decoder decoder;
-    decoder_init(&decoder, pool->loops, kind->plane_bytes, kind->row_bytes);
+    decoder_init(&decoder, pool->loops, &kind->shape);
     Status status = encode_planes(&decoder, &earlier, &addition);
     decoder_free(&decoder);
     piece->count = addition.encoded, piece->size = addition.used, piece->has_entries = true;
@@ -148,7 +148,7 @@ static Reason write_piece(const Pool *pool, size_t number, Piece *piece) {
 Reason append_piece(const Pool *pool, NewPlanes *planes, Piece *piece, int tier) {
     const Kind *kind = &pool->kinds[planes->kind];
     size_t held = planes_in(pool, planes->kind), offset = end_of(pool, planes->kind);
-    bool is_suited = kind->tier == tier && (kind->codec == pool->codec || !kind->plane_bytes);
+    bool is_suited = kind->tier == tier && (kind->codec == pool->codec || !kind->shape.plane_bytes);
     if (!kind->open.first_id || !is_suited || held >= kind->open.count || offset > kind->most_bytes)
         return NEED_SHARD;
     size_t room = kind->most_bytes - offset;

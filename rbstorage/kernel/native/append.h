@@ -35,10 +35,11 @@ typedef enum {
 
 enum { NO_CODEC = 0, DELTA_CODEC = 2 };
 
-/* The shards of one kind of plane. A kind of text has no `plane_bytes`. */
+/* The shards of one kind of plane. */
 typedef struct {
     const Shards *shards;
-    size_t plane_bytes, row_bytes, frame_planes;
+    PlaneShape shape;
+    size_t frame_planes;
     /* The rest is about its open shard, and `open.first_id` is 0 if there is none. */
     Shard open;
     size_t table_offset, data_offset, most_bytes;

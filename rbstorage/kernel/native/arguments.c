@@ -132,6 +132,12 @@ int as_shards(PyObject *capsule, void *shards) {
     return held != NULL;
 }
 
+int as_shape(PyObject *tuple, void *shape) {
+    PlaneShape *sizes = shape;
+    return PyArg_ParseTuple(tuple, "nnn", &sizes->plane_bytes, &sizes->row_bytes,
+                            &sizes->item_bytes);
+}
+
 bool call_hash(PyObject *function, const void *bytes, size_t size, void *digest,
                size_t digest_bytes) {
     PyObject *view = PyMemoryView_FromMemory((char *)bytes, (ptrdiff_t)size, PyBUF_READ);

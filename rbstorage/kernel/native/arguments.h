@@ -48,6 +48,9 @@ bool read_index(Held *held, PyObject *tuple, struct Index *index);
 extern const char SHARD_TABLE[];
 int as_shards(PyObject *capsule, void *shards);
 
+/* Another, from a `ByteShape` to a PlaneShape. */
+int as_shape(PyObject *tuple, void *shape);
+
 /* Call a hash function of the xxhash package, which gives `digest_bytes` bytes. */
 bool call_hash(PyObject *function, const void *bytes, size_t size, void *digest,
                size_t digest_bytes);

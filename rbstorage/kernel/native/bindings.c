@@ -91,18 +91,19 @@ static PyObject *py_find_distinct(PyObject *UNUSED(self), PyObject *arguments) {
 
 static PyObject *py_encode(PyObject *UNUSED(self), PyObject *arguments) {
     PyObject *source, *planes, *digests, *likes, *positions, *ids, *out, *entries;
-    ptrdiff_t plane_bytes, row_bytes, frame_planes, offset, plane_count, id_count, count, room;
-    if (!PyArg_ParseTuple(arguments, "O!(nnn)(OOOOO)nOO", &PyTuple_Type, &source, &plane_bytes,
-                          &row_bytes, &frame_planes, &planes, &digests, &likes, &positions, &ids,
-                          &offset, &out, &entries))
+    PlaneShape shape;
+    ptrdiff_t frame_planes, offset, plane_count, id_count, count, room;
+    if (!PyArg_ParseTuple(arguments, "O!O&n(OOOOO)nOO", &PyTuple_Type, &source, as_shape, &shape,
+                          &frame_planes, &planes, &digests, &likes, &positions, &ids, &offset, &out,
+                          &entries))
         return NULL;
     Held held;
     Addition new = {.frame_planes = (size_t)frame_planes, .offset = (size_t)offset};
     Status status = OK;
-    if (hold(&held, 0, 1) && require(0 < row_bytes && row_bytes <= plane_bytes) &&
+    if (hold(&held, 0, 1) && require(is_valid_shape(&shape)) &&
         read_shard(&held, source, held.shards.each) &&
         require(held.shards.each->has_patches && frame_planes > 0) &&
-        (plane_count = read_items(&held, planes, (size_t)plane_bytes, 1, 0, &new.planes)) >= 0 &&
+        (plane_count = read_items(&held, planes, shape.plane_bytes, 1, 0, &new.planes)) >= 0 &&
         require(read_items(&held, digests, DIGEST_BYTES, 1, 0, &new.digests) == plane_count) &&
         require(read_integers(&held, likes, 0, &new.likes) == plane_count) &&
         (count = read_integers(&held, positions, 0, &new.positions)) >= 0 &&
@@ -114,7 +115,7 @@ static PyObject *py_encode(PyObject *UNUSED(self), PyObject *arguments) {
         new.count = (size_t)count, new.id_count = (size_t)id_count, new.room = (size_t)room;
         PyThreadState *thread = PyEval_SaveThread();
         Decoder decoder;
-        decoder_init(&decoder, chosen_loops, (size_t)plane_bytes, (size_t)row_bytes);
+        decoder_init(&decoder, chosen_loops, &shape);
         status = encode_planes(&decoder, held.shards.each, &new);
         decoder_free(&decoder);
         PyEval_RestoreThread(thread);
@@ -162,24 +163,25 @@ static PyObject *py_take(PyObject *UNUSED(self), PyObject *arguments) {
 
 static PyObject *py_gather(PyObject *UNUSED(self), PyObject *arguments) {
     PyObject *ids, *order, *outs;
-    ptrdiff_t plane_bytes, row_bytes, planes, count, threads;
+    ptrdiff_t planes, count, threads;
     Gathering gathering = {0};
     int plane_ndim;
-    if (!PyArg_ParseTuple(arguments, "O&(nn)OOO!in", as_shards, &gathering.shards, &plane_bytes,
-                          &row_bytes, &ids, &order, &PyTuple_Type, &outs, &plane_ndim, &threads))
+    if (!PyArg_ParseTuple(arguments, "O&O&OOO!in", as_shards, &gathering.shards, as_shape,
+                          &gathering.shape, &ids, &order, &PyTuple_Type, &outs, &plane_ndim,
+                          &threads))
         return NULL;
     Held held;
     size_t failed = 0;
     Status status = OK;
-    if (hold(&held, PyTuple_Size(outs), 0) && require(0 < row_bytes && row_bytes <= plane_bytes) &&
-        (planes = read_arrays(&held, outs, plane_ndim, plane_bytes, PyBUF_WRITABLE)) >= 0 &&
+    if (hold(&held, PyTuple_Size(outs), 0) && require(is_valid_shape(&gathering.shape)) &&
+        (planes = read_arrays(&held, outs, plane_ndim, (ptrdiff_t)gathering.shape.plane_bytes,
+                              PyBUF_WRITABLE)) >= 0 &&
         require(read_integers(&held, ids, 0, &gathering.ids) == planes) &&
         (count = order == Py_None ? planes : read_integers(&held, order, 0, &gathering.order)) >=
             0 &&
         require(order == Py_None || are_below(gathering.order, count, planes))) {
         gathering.outs = held.arrays, gathering.count = (size_t)count;
         gathering.out_count = (size_t)PyTuple_Size(outs), gathering.threads = (size_t)threads;
-        gathering.plane_bytes = (size_t)plane_bytes, gathering.row_bytes = (size_t)row_bytes;
         PyThreadState *thread = PyEval_SaveThread();
         status = gather(chosen_loops, &gathering, &failed);
         PyEval_RestoreThread(thread);
@@ -406,7 +408,7 @@ static bool add_functions(PyObject *dict, PyMethodDef *method) {
 __attribute__((visibility("default"))) PyObject *rbstorage_functions(void) {
     PyObject *dict = PyDict_New();
     chosen_loops = portable_loops();
-    fill_checksum_keys();
+    fill_checksum_keys(), fill_level_tables();
     if (dict && add_functions(dict, methods) && add_functions(dict, ring_methods))
         return dict;
     Py_DecRef(dict);

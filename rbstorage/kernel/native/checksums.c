@@ -1,11 +1,11 @@
 #include "checksums.h"
 
-enum { WORD_BYTES = 8, BLOCK_WORDS = 512, MOST_ROWS_AT_A_TIME = 256 };
+enum { WORD_BYTES = 8, STRIPE_WORDS = 512, MOST_ROWS_AT_A_TIME = 256 };
 static const uint64_t GOLDEN = 0x9E3779B97F4A7C15;
 
-static uint64_t keys[BLOCK_WORDS];
+static uint64_t keys[STRIPE_WORDS];
 /* What so many words of zeros add up to. It is subtracted, so that they count for nothing. */
-static uint64_t zero_sums[BLOCK_WORDS + 1];
+static uint64_t zero_sums[STRIPE_WORDS + 1];
 
 static uint64_t mix(uint64_t word) {
     word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9;
@@ -14,7 +14,7 @@ static uint64_t mix(uint64_t word) {
 }
 
 void fill_checksum_keys(void) {
-    for (size_t at = 0; at < BLOCK_WORDS; at++) {
+    for (size_t at = 0; at < STRIPE_WORDS; at++) {
         keys[at] = mix((at + 1) * GOLDEN);
         zero_sums[at + 1] = zero_sums[at] + keyed_term(0, keys[at]);
     }
@@ -31,16 +31,16 @@ static uint64_t word_for(const Shards *shards, const Shard **latest, int64_t id)
     return word;
 }
 
-static void add_digests(const Shards *shards, const Blocks *blocks, uint64_t *sums) {
+static void add_digests(const Shards *shards, const Stripes *stripes, uint64_t *sums) {
     const Shard *latest = NULL;
-    for (size_t row = 0; row < blocks->count; row++) {
+    for (size_t row = 0; row < stripes->count; row++) {
         uint64_t sum = 0;
-        for (size_t at = 0; at < blocks->size / WORD_BYTES; at++) {
+        for (size_t at = 0; at < stripes->size / WORD_BYTES; at++) {
             int64_t id;
-            memcpy(&id, blocks->data + row * blocks->stride + at * WORD_BYTES, sizeof id);
+            memcpy(&id, stripes->data + row * stripes->stride + at * WORD_BYTES, sizeof id);
             sum += keyed_term(word_for(shards, &latest, id), keys[at]);
         }
-        sums[row] += (sum - blocks->zero_sum) * blocks->factor;
+        sums[row] += (sum - stripes->zero_sum) * stripes->factor;
     }
 }
 
@@ -50,16 +50,16 @@ static void add_column(const Loops *loops, const Summand *column, size_t first_r
     uint8_t *first = column->data + (column->is_by_position ? position : first_row) * size;
     if (column->shards && column->source)
         memcpy(first, column->source + position * size, count * size);
-    Blocks blocks = {.stride = column->row_bytes, .count = count, .keys = keys};
+    Stripes stripes = {.stride = column->row_bytes, .count = count, .keys = keys};
     for (size_t at = 0; at < column->row_bytes; at += sizeof keys) {
-        blocks.data = first + at, blocks.size = at_most(column->row_bytes - at, sizeof keys);
-        blocks.source = column->source ? column->source + position * column->row_bytes + at : NULL;
-        blocks.zero_sum = zero_sums[divide_up(blocks.size, WORD_BYTES)];
-        blocks.factor = mix(column->seed + at / sizeof keys) | 1;
+        stripes.data = first + at, stripes.size = at_most(column->row_bytes - at, sizeof keys);
+        stripes.source = column->source ? column->source + position * column->row_bytes + at : NULL;
+        stripes.zero_sum = zero_sums[divide_up(stripes.size, WORD_BYTES)];
+        stripes.factor = mix(column->seed + at / sizeof keys) | 1;
         if (column->shards)
-            add_digests(column->shards, &blocks, sums);
+            add_digests(column->shards, &stripes, sums);
         else
-            loops->add_blocks(&blocks, sums);
+            loops->add_stripes(&stripes, sums);
     }
 }
 

@@ -1,34 +1,44 @@
 /* The delta codec: a plane as a patch on its *base*, an earlier plane of the same shard.
  *
- * Sparse and packed patches form a *chain* through time, which starts at a *root*. A root either
- * stands alone, or is a patch on another colour of its own frame. Every stored offset, length and
- * base is checked before it is used. docs/format.md specifies the bytes. */
+ * Patches form a *chain* through time, which starts at a *root*. A root either stands alone, or is
+ * a patch on another colour of its own frame. A plane of floats that has levels (levels.h) is coded
+ * as its *narrow* plane of a byte for each value, and then so is its base. Every stored offset,
+ * length and base is checked before it is used. docs/format.md specifies the bytes. */
 #ifndef RBSTORAGE_DELTA_H
 #define RBSTORAGE_DELTA_H
 
+#include "levels.h"
 #include "shard.h"
 
 enum { RAW = 0, DELTA = 3 };
-/* A delta starts with a byte for its form, and three for the distance back to its base. */
-typedef enum { SPARSE, PACKED, ALONE, COLOUR, AS_IT_IS } Form;
-enum { HEAD_BYTES = 4, MOST_LINKS = 64, MOST_DECODED = 32 };
+/* A delta starts with a byte for its form and its levels, and three for the distance back to its
+ * base. A RAW entry has no head, and counts as AS_IT_IS. */
+typedef enum { SPARSE, PACKED, ALONE, COLOUR, WIDE, WIDE_ALONE, AS_IT_IS } Form;
+enum { LEVELS_SHIFT = 4, FORM_MASK = 15, HEAD_BYTES = 4, MOST_LINKS = 64, MOST_DECODED = 32 };
 
 /* One stored plane. If it has no base, `base` is its own slot. */
 typedef struct {
     Form form;
+    Levels levels;
     size_t base;
     Input body;
 } Link;
 
-static inline bool is_root(Form form) { return form >= ALONE; }
+static inline bool is_root(Form form) { return form != SPARSE && form != PACKED && form != WIDE; }
 
-/* False if it is damaged. */
-bool read_link(const Shard *shard, size_t slot, size_t plane_bytes, Link *link);
+static inline bool has_base(Form form) { return !is_root(form) || form == COLOUR; }
+
+/* The shape in which a plane is coded, and its size in groups, and once it is padded. */
+typedef struct {
+    PlaneShape shape;
+    size_t groups, padded_bytes;
+} Coded;
 
 typedef struct {
     size_t slot;
     uint64_t used_at;
     bool is_root;
+    Levels levels;
     uint8_t *plane;
 } Decoded;
 
@@ -36,17 +46,29 @@ typedef struct {
 typedef struct {
     const Loops *loops;
     const Shard *shard;
-    size_t plane_bytes, row_bytes, groups, count, capacity;
+    Coded whole, narrow;
+    size_t count, capacity;
     uint64_t clock;
     Decoded decoded[MOST_DECODED];
+    /* The floats of the last plane that had levels. */
+    Decoded widened;
 } Decoder;
 
-void decoder_init(Decoder *decoder, const Loops *loops, size_t plane_bytes, size_t row_bytes);
+static inline const Coded *coded_as(const Decoder *decoder, Levels levels) {
+    return levels ? &decoder->narrow : &decoder->whole;
+}
+
+void decoder_init(Decoder *decoder, const Loops *loops, const PlaneShape *shape);
 /* Allocate now all that it may need. False if there is no memory. */
 bool decoder_reserve(Decoder *decoder);
 void decoder_free(Decoder *decoder);
-void pad_copy(const Decoder *decoder, uint8_t *padded, const uint8_t *plane);
-/* The plane, padded to whole groups, is good until the next call. */
+/* False if it is damaged. */
+bool read_link(const Decoder *decoder, const Shard *shard, size_t slot, Link *link);
+/* Fill the bytes after a plane with zeros. Returns the plane. */
+uint8_t *pad(const Coded *coded, uint8_t *plane);
+/* In both of these, the plane is good until the next call. The first gives it padded, and narrow if
+ * it has levels. The second gives the bytes that were written. */
+Status decode_coded(Decoder *decoder, const Shard *shard, size_t slot, Decoded **decoded);
 Status decode_plane(Decoder *decoder, const Shard *shard, size_t slot, const uint8_t **plane);
 
 /* `count` planes that are to follow those of a shard: the rows `positions` of `planes`, `digests`,

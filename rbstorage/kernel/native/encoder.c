@@ -10,6 +10,7 @@ enum { MOST_PATCHES = 15, MOST_COLOUR_LINKS = 2 };
 /* The patches between a plane and its root, and the COLOUR links that decoding it follows. */
 typedef struct {
     size_t root, patches, weight, colour_links;
+    bool is_narrow;
 } Chain;
 
 typedef struct {
@@ -17,6 +18,9 @@ typedef struct {
     const Shard *shard;
     const Addition *addition;
     Chain *chains; /* Of the new planes. */
+    /* How the plane in hand is coded. */
+    Levels levels;
+    const Coded *coded;
     /* These two have a row of zeros before them, so that their first row has one above it too. */
     uint8_t *plane, *difference;
     uint8_t *base, *best, *trial;
@@ -24,13 +28,14 @@ typedef struct {
     Form best_form;
 } Encoder;
 
-/* The time that a patch takes to decode, in bytes. A packed one visits the whole plane. */
+/* The time that a patch takes to decode, in bytes. The others visit the whole plane. */
 static size_t weight_of(const Encoder *encoder, Form form, size_t size) {
-    return form == SPARSE ? 2 * size : size + encoder->decoder->plane_bytes / 8;
+    size_t plane_bytes = encoder->coded->shape.plane_bytes;
+    return form == SPARSE ? 2 * size : form == WIDE ? 2 * plane_bytes : size + plane_bytes / 8;
 }
 
 static bool is_full(const Encoder *encoder, const Chain *chain) {
-    size_t size = encoder->decoder->plane_bytes;
+    size_t size = encoder->coded->shape.plane_bytes;
     return chain->patches >= MOST_PATCHES || chain->weight >= size + size / 4;
 }
 
@@ -42,8 +47,10 @@ static bool chain_of(const Encoder *encoder, size_t slot, Chain *chain) {
     Link link;
     *chain = (Chain){.root = slot};
     for (size_t links = 0; links < MOST_LINKS; links++, slot = link.base) {
-        if (!read_link(encoder->shard, slot, encoder->decoder->plane_bytes, &link))
+        if (!read_link(encoder->decoder, encoder->shard, slot, &link))
             return false;
+        if (!links)
+            chain->is_narrow = link.levels;
         if (link.base == slot)
             return true;
         chain->colour_links += link.form == COLOUR;
@@ -57,7 +64,7 @@ static bool chain_of(const Encoder *encoder, size_t slot, Chain *chain) {
 
 static const uint8_t *new_plane(const Encoder *encoder, size_t slot) {
     size_t position = (size_t)encoder->addition->positions[slot - encoder->shard->count];
-    return encoder->addition->planes + position * encoder->decoder->plane_bytes;
+    return encoder->addition->planes + position * encoder->decoder->whole.shape.plane_bytes;
 }
 
 /* The plane that the caller suggests for `slot`, if it has that plane's bytes too. A row brings the
@@ -67,24 +74,33 @@ static const uint8_t *given_base(const Encoder *encoder, size_t slot, size_t bas
     size_t like = (size_t)addition->likes[addition->positions[slot - encoder->shard->count]];
     bool is_given = like < addition->plane_count &&
                     addition->ids[like] == encoder->shard->first_id + (int64_t)base_slot;
-    return is_given ? addition->planes + like * encoder->decoder->plane_bytes : NULL;
+    return is_given ? addition->planes + like * encoder->decoder->whole.shape.plane_bytes : NULL;
 }
 
+/* The base is padded, and narrow if the plane is. The caller has checked that it is stored so. */
 static Status load_base(Encoder *encoder, size_t slot, size_t base_slot, const uint8_t **base) {
+    const Coded *coded = encoder->coded;
     *base = base_slot < encoder->shard->count ? given_base(encoder, slot, base_slot)
                                               : new_plane(encoder, base_slot);
-    if (!*base)
-        return decode_plane(encoder->decoder, encoder->shard, base_slot, base);
-    if (encoder->decoder->plane_bytes % GROUP_BYTES) {
-        pad_copy(encoder->decoder, encoder->base, *base);
-        *base = encoder->base;
+    if (!*base) {
+        Decoded *decoded;
+        Status status = decode_coded(encoder->decoder, encoder->shard, base_slot, &decoded);
+        *base = status == OK ? decoded->plane : NULL;
+        return status;
+    }
+    if (encoder->levels) {
+        if (!to_levels(&encoder->decoder->whole.shape, *base, encoder->base))
+            return DAMAGED;
+        *base = pad(coded, encoder->base);
+    } else if (coded->padded_bytes != coded->shape.plane_bytes) {
+        *base = pad(coded, memcpy(encoder->base, *base, coded->shape.plane_bytes));
     }
     return OK;
 }
 
 /* Keep what is in `trial`, if it is smaller than `to_beat`. */
 static bool consider(Encoder *encoder, Form form, size_t size, size_t to_beat) {
-    if (size >= to_beat || size + HEAD_BYTES >= encoder->decoder->plane_bytes)
+    if (size >= to_beat || size + HEAD_BYTES >= encoder->coded->shape.plane_bytes)
         return false;
     uint8_t *kept = encoder->trial;
     encoder->trial = encoder->best, encoder->best = kept;
@@ -93,27 +109,40 @@ static bool consider(Encoder *encoder, Form form, size_t size, size_t to_beat) {
 }
 
 static size_t pack(Encoder *encoder, const uint8_t *plane, const uint8_t *base) {
-    const Decoder *decoder = encoder->decoder;
-    return decoder->loops->encode_packed(plane, base, decoder->groups, encoder->trial);
+    return encoder->decoder->loops->encode_packed(plane, base, encoder->coded->groups,
+                                                  encoder->trial);
 }
 
-/* A large sparse patch is slow to decode, so it must be clearly smaller than a packed one. */
+/* As `consider`, for a body that has every value: a patch on `base`, or a root if that is NULL. */
+static bool consider_dense(Encoder *encoder, const uint8_t *base, size_t to_beat) {
+    const PlaneShape *shape = &encoder->coded->shape;
+    const uint8_t *plane = encoder->plane;
+    if (may_be_wide(shape))
+        return consider(encoder, base ? WIDE : WIDE_ALONE,
+                        encoder->decoder->loops->encode_wide(plane, base, shape, encoder->trial),
+                        to_beat);
+    return consider(encoder, base ? PACKED : ALONE,
+                    pack(encoder, plane, base ? base : plane - shape->row_bytes), to_beat);
+}
+
+/* A large sparse patch is slow to decode, so it must be clearly smaller than a dense one. */
 static void try_patches(Encoder *encoder, const uint8_t *base) {
-    const Decoder *decoder = encoder->decoder;
-    size_t limit = decoder->plane_bytes / 4;
-    consider(
-        encoder, SPARSE,
-        decoder->loops->encode_sparse(encoder->plane, base, decoder->groups, limit, encoder->trial),
-        limit);
-    if (encoder->best_size > decoder->plane_bytes / 16)
-        consider(encoder, PACKED, pack(encoder, encoder->plane, base),
-                 encoder->best_size + encoder->best_size / 8);
+    const Coded *coded = encoder->coded;
+    size_t limit = coded->shape.plane_bytes / 4;
+    size_t size = encoder->decoder->loops->encode_sparse(encoder->plane, base, coded->groups, limit,
+                                                         encoder->trial);
+    consider(encoder, SPARSE, size, limit);
+    if (encoder->best_size > coded->shape.plane_bytes / 16)
+        consider_dense(encoder, base, encoder->best_size + encoder->best_size / 8);
 }
 
 /* The size under which a new root is better than the best patch; 0 if it is not worth trying.
- * A patch on a root is repeated at the start of each chain, so there a larger root pays. */
+ * A patch on a root is repeated at the start of each chain, so there a larger root pays. A wide
+ * patch takes as long to decode as its root does, so it must be clearly smaller than a new one. */
 static size_t root_to_beat(const Encoder *encoder, bool starts_chain) {
-    size_t size = encoder->decoder->plane_bytes, best = encoder->best_size;
+    size_t size = encoder->coded->shape.plane_bytes, best = encoder->best_size;
+    if (encoder->best_form == WIDE)
+        return best + best / 4;
     if (best <= (starts_chain ? size / 16 : size * 3 / 8))
         return 0;
     if (starts_chain)
@@ -128,16 +157,17 @@ static Status try_colour(Encoder *encoder, size_t slot, size_t to_beat, Chain *c
     Chain other;
     if (!chain_of(encoder, slot - 1, &other))
         return DAMAGED;
-    if (other.colour_links >= MOST_COLOUR_LINKS)
+    if (other.colour_links >= MOST_COLOUR_LINKS || other.is_narrow != chain->is_narrow)
         return OK;
     Status status = load_base(encoder, slot, slot - 1, &base);
     if (status != OK)
         return status;
-    for (size_t at = 0, size = encoder->decoder->groups * GROUP_BYTES; at < size; at++)
+    for (size_t at = 0, size = encoder->coded->groups * GROUP_BYTES; at < size; at++)
         difference[at] = (uint8_t)(plane[at] - base[at]);
-    size_t size = pack(encoder, difference, difference - encoder->decoder->row_bytes);
+    size_t size = pack(encoder, difference, difference - encoder->coded->shape.row_bytes);
     if (consider(encoder, COLOUR, size, to_beat))
-        *chain = (Chain){.root = slot, .colour_links = other.colour_links + 1};
+        *chain = (Chain){
+            .root = slot, .colour_links = other.colour_links + 1, .is_narrow = other.is_narrow};
     return OK;
 }
 
@@ -153,16 +183,26 @@ static size_t suggested_base(const Encoder *encoder, size_t slot) {
                                            : slot - addition->frame_planes;
 }
 
+static void take_plane(Encoder *encoder, size_t slot) {
+    const uint8_t *plane = new_plane(encoder, slot);
+    encoder->levels = to_levels(&encoder->decoder->whole.shape, plane, encoder->plane);
+    encoder->coded = coded_as(encoder->decoder, encoder->levels);
+    encoder->best_form = AS_IT_IS, encoder->best_size = encoder->coded->shape.plane_bytes;
+    if (!encoder->levels)
+        memcpy(encoder->plane, plane, encoder->best_size);
+    pad(encoder->coded, encoder->plane);
+}
+
 static Status encode_plane(Encoder *encoder, size_t slot, size_t *base_slot) {
     Chain *chain = &encoder->chains[slot - encoder->shard->count];
-    bool starts_chain = false;
     Status status = OK;
-    pad_copy(encoder->decoder, encoder->plane, new_plane(encoder, slot));
-    encoder->best_form = AS_IT_IS, encoder->best_size = encoder->decoder->plane_bytes;
-    if ((*base_slot = suggested_base(encoder, slot)) < slot) {
+    take_plane(encoder, slot);
+    bool starts_chain = false, is_narrow = encoder->levels;
+    if ((*base_slot = suggested_base(encoder, slot)) < slot &&
+        !chain_of(encoder, *base_slot, chain))
+        return DAMAGED;
+    if (*base_slot < slot && chain->is_narrow == is_narrow) {
         const uint8_t *base;
-        if (!chain_of(encoder, *base_slot, chain))
-            return DAMAGED;
         if ((starts_chain = is_full(encoder, chain)))
             *base_slot = chain->root, chain->patches = chain->weight = 0;
         if ((status = load_base(encoder, slot, *base_slot, &base)) != OK)
@@ -172,12 +212,12 @@ static Status encode_plane(Encoder *encoder, size_t slot, size_t *base_slot) {
         chain->weight += weight_of(encoder, encoder->best_form, encoder->best_size);
     }
     size_t to_beat = root_to_beat(encoder, starts_chain);
-    const uint8_t *above = encoder->plane - encoder->decoder->row_bytes;
-    if (to_beat && consider(encoder, ALONE, pack(encoder, encoder->plane, above), to_beat))
+    if (to_beat && consider_dense(encoder, NULL, to_beat))
         to_beat = encoder->best_size - encoder->best_size / 8;
     if (is_root(encoder->best_form))
-        *chain = (Chain){.root = *base_slot = slot};
-    if (to_beat && slot && encoder->addition->frame_planes > 1)
+        *chain = (Chain){.root = *base_slot = slot, .is_narrow = is_narrow};
+    if (to_beat && slot && encoder->addition->frame_planes > 1 &&
+        !may_be_wide(&encoder->coded->shape))
         status = try_colour(encoder, slot, to_beat, chain);
     if (encoder->best_form == COLOUR)
         *base_slot = slot - 1;
@@ -186,19 +226,15 @@ static Status encode_plane(Encoder *encoder, size_t slot, size_t *base_slot) {
 
 /* False if there is no room for it. */
 static bool write_best(const Encoder *encoder, Addition *addition, size_t distance) {
-    bool is_raw = encoder->best_form == AS_IT_IS;
-    size_t size = encoder->best_size + (is_raw ? 0 : HEAD_BYTES);
+    bool is_raw = encoder->best_form == AS_IT_IS && !encoder->levels;
+    size_t head_bytes = is_raw ? 0 : HEAD_BYTES, size = head_bytes + encoder->best_size;
     if (size > addition->room - addition->used)
         return false;
     uint8_t *out = addition->out + addition->used;
-    if (is_raw) {
-        memcpy(out, encoder->plane, size);
-    } else {
-        out[0] = (uint8_t)encoder->best_form;
-        for (size_t at = 1; at < HEAD_BYTES; at++, distance >>= 8)
-            out[at] = (uint8_t)distance;
-        memcpy(out + HEAD_BYTES, encoder->best, encoder->best_size);
-    }
+    size_t head = encoder->best_form | encoder->levels << LEVELS_SHIFT | distance << 8;
+    memcpy(out, &head, head_bytes);
+    memcpy(out + head_bytes, encoder->best_form == AS_IT_IS ? encoder->plane : encoder->best,
+           encoder->best_size);
     Entry entry = {
         .offset = (uint32_t)(addition->offset + addition->used),
         .size = (uint32_t)size | (uint32_t)(is_raw ? RAW : DELTA) << ENCODING_SHIFT,
@@ -223,8 +259,8 @@ static Status encode_all(Encoder *encoder, Addition *addition) {
 }
 
 Status encode_planes(Decoder *decoder, const Shard *shard, Addition *addition) {
-    size_t padded = decoder->groups * GROUP_BYTES, capacity = encoded_capacity(decoder->groups);
-    size_t row_bytes = decoder->row_bytes;
+    size_t padded = decoder->whole.padded_bytes, capacity = encoded_capacity(decoder->whole.groups);
+    size_t row_bytes = decoder->whole.shape.row_bytes;
     uint8_t *memory = malloc(2 * row_bytes + 3 * padded + 2 * capacity);
     Chain *chains = malloc((addition->count + 1) * sizeof *chains);
     Status status = NO_MEMORY;

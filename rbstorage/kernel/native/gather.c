@@ -76,9 +76,9 @@ static void prefetch_stored(const Cursor *at, size_t plane_bytes) {
 static Status read_at(Decoder *decoder, const Cursor *at, const uint8_t **bytes) {
     if (at->shard->has_patches)
         return decode_plane(decoder, at->shard, at->slot, bytes);
-    if (at->slot >= at->shard->size / decoder->plane_bytes)
+    if (at->slot >= at->shard->size / decoder->whole.shape.plane_bytes)
         return DAMAGED;
-    *bytes = at->shard->data + at->slot * decoder->plane_bytes;
+    *bytes = at->shard->data + at->slot * decoder->whole.shape.plane_bytes;
     return OK;
 }
 
@@ -94,7 +94,7 @@ static const Array *target_of(const Gathering *gathering, size_t position, uint8
 
 static void put_bytes(const Decoder *decoder, const Gathering *gathering, uint8_t *target,
                       const uint8_t *bytes, size_t size) {
-    if (gathering->count * decoder->plane_bytes >= STREAMED_BYTES)
+    if (gathering->count * decoder->whole.shape.plane_bytes >= STREAMED_BYTES)
         decoder->loops->stream(target, bytes, size);
     else
         memcpy(target, bytes, size);
@@ -118,7 +118,7 @@ typedef struct {
 /* Put a plane in its channel of the worker's image. The image before often has it, in a later
  * channel, and the decoder would have to start again from the root. */
 static Status read_channel(Worker *worker, const Cursor *at, size_t channel) {
-    size_t size = worker->decoder.plane_bytes, found = channel;
+    size_t size = worker->gathering->shape.plane_bytes, found = channel;
     while (found < worker->channels && worker->image_ids[found] != at->id)
         found++;
     const uint8_t *bytes = worker->image + found * size;
@@ -132,10 +132,10 @@ static void put_image(const Worker *worker, uint8_t *pixels) {
     const Decoder *decoder = &worker->decoder;
     size_t channels = worker->channels;
     uint8_t piece[(PIECE_PIXELS + 1) * MOST_CHANNELS];
-    for (size_t done = 0; done < decoder->plane_bytes; done += PIECE_PIXELS) {
-        size_t count = at_most(decoder->plane_bytes - done, PIECE_PIXELS);
-        decoder->loops->interleave(piece, worker->image + done, decoder->plane_bytes, count,
-                                   channels);
+    for (size_t done = 0; done < decoder->whole.shape.plane_bytes; done += PIECE_PIXELS) {
+        size_t count = at_most(decoder->whole.shape.plane_bytes - done, PIECE_PIXELS);
+        decoder->loops->interleave(piece, worker->image + done, decoder->whole.shape.plane_bytes,
+                                   count, channels);
         put_bytes(decoder, worker->gathering, pixels + channels * done, piece, channels * count);
     }
 }
@@ -151,7 +151,7 @@ static size_t fill(Worker *worker, size_t position, size_t stop) {
                 prefetch_entries(&entries);
         for (; read < at_most(position + STORED_AHEAD, stop); read++)
             if (move(&stored, gathering, read) && stored.shard->has_patches && stored.step)
-                prefetch_stored(&stored, decoder->plane_bytes);
+                prefetch_stored(&stored, decoder->whole.shape.plane_bytes);
         uint8_t *target;
         const uint8_t *bytes = NULL;
         const Array *out = target_of(gathering, position, &target);
@@ -198,9 +198,9 @@ static size_t useful_threads(const Gathering *gathering, size_t channels, size_t
     for (size_t at = 0; at < gathering->out_count; at++)
         if (gathering->outs[at].channels > channels)
             return 1; /* Inserting a channel rewrites the others. */
-    if (gathering->plane_bytes > BYTES_FOR_A_THREAD)
+    if (gathering->shape.plane_bytes > BYTES_FOR_A_THREAD)
         return 1; /* Each thread would need room for several of them. */
-    size_t worthwhile = gathering->count * gathering->plane_bytes / bytes_for_each;
+    size_t worthwhile = gathering->count * gathering->shape.plane_bytes / bytes_for_each;
     worthwhile = at_most(at_most(worthwhile, gathering->threads), MOST_THREADS);
     return worthwhile ? worthwhile : 1;
 }
@@ -229,7 +229,7 @@ static Status gather_in_order(const Loops *loops, const Gathering *gathering, si
     size_t for_each = divide_up(gathering->count, count * FEWEST_PLANES_IN_A_STRETCH);
     size_t stretches = count == 1 ? 1 : at_most(for_each, STRETCHES) * count;
     size_t stretch = divide_up(gathering->count / channels, stretches) * channels;
-    size_t image_bytes = channels * gathering->plane_bytes;
+    size_t image_bytes = channels * gathering->shape.plane_bytes;
     uint8_t *images = channels > 1 ? malloc(count * image_bytes) : NULL;
     if (channels > 1 && !images)
         return NO_MEMORY;
@@ -238,7 +238,7 @@ static Status gather_in_order(const Loops *loops, const Gathering *gathering, si
         *worker = (Worker){.gathering = gathering, .next = &next, .stretch = stretch};
         worker->channels = channels, worker->image = images ? images + at * image_bytes : NULL;
         memset(worker->image_ids, -1, sizeof worker->image_ids);
-        decoder_init(&worker->decoder, loops, gathering->plane_bytes, gathering->row_bytes);
+        decoder_init(&worker->decoder, loops, &gathering->shape);
     }
     if (uses_openmp) {
         run_on_openmp(join_team, &(Team){.workers = workers, .count = count});

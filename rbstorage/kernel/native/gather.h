@@ -21,7 +21,8 @@ typedef struct {
     const Shards *shards;
     const Array *outs;
     const int64_t *ids, *order;
-    size_t out_count, count, plane_bytes, row_bytes;
+    size_t out_count, count;
+    PlaneShape shape;
     /* The most to use, with the caller's. */
     size_t threads;
 } Gathering;

@@ -70,8 +70,8 @@ static bool read_header(Held *held, PyObject *object, PyObject *places, Header *
 static bool read_kind(Held *held, PyObject *tuple, Kind *kind) {
     PyObject *open, *source;
     long long file_offset = 0;
-    if (!PyArg_ParseTuple(tuple, "O&(nn)nO", as_shards, &kind->shards, &kind->plane_bytes,
-                          &kind->row_bytes, &kind->frame_planes, &open))
+    if (!PyArg_ParseTuple(tuple, "O&O&nO", as_shards, &kind->shards, as_shape, &kind->shape,
+                          &kind->frame_planes, &open))
         return false;
     bool is_read =
         open == Py_None ||
@@ -79,8 +79,7 @@ static bool read_kind(Held *held, PyObject *tuple, Kind *kind) {
                           &kind->most_bytes, &kind->tier, &kind->codec, &kind->fd, &file_offset) &&
          read_shard(held, source, &kind->open) &&
          require(kind->codec != DELTA_CODEC ||
-                 (kind->open.has_patches && kind->frame_planes && kind->row_bytes &&
-                  kind->row_bytes <= kind->plane_bytes)));
+                 (kind->open.has_patches && kind->frame_planes && is_valid_shape(&kind->shape))));
     kind->file_offset = file_offset;
     return is_read;
 }
@@ -325,7 +324,7 @@ static bool read_values(Held *held, PyObject *list, const Ring *ring, size_t row
         if (object == Py_None)
             continue;
         size_t plane_bytes =
-            column->kind == NO_KIND ? 0 : ring->pool->kinds[column->kind].plane_bytes;
+            column->kind == NO_KIND ? 0 : ring->pool->kinds[column->kind].shape.plane_bytes;
         int plane_ndim = plane_bytes ? ring->of_kind[column->kind].plane_ndim : WHOLE;
         size_t size = rows * column->row_bytes;
         bool is_text = column->kind != NO_KIND && !plane_bytes;
@@ -446,7 +445,7 @@ static PyObject *py_append(PyObject *UNUSED(self), PyObject *arguments) {
         shared->new_planes.done = 0, progress->piece.first_id = 0;
     if (hold(&held, 0, 0) && require(planes.kind < pool->kind_count) &&
         (all = read_items(&held, digests, DIGEST_BYTES, 1, 0, &planes.digests)) >= 0 &&
-        read_planes(&held, data, pool->kinds[planes.kind].plane_bytes, all, &shared->texts,
+        read_planes(&held, data, pool->kinds[planes.kind].shape.plane_bytes, all, &shared->texts,
                     &planes) &&
         require(read_integers(&held, likes, 0, &planes.likes) == all) &&
         (count = read_integers(&held, positions, 0, &planes.positions)) >= 0 &&

@@ -82,7 +82,7 @@ static Reason share_kind(const Ring *ring, Progress *progress, const Write *writ
         .lags = own->lags,
         .rows = write->count,
         .row_planes = own->row_planes,
-        .plane_bytes = ring->pool->kinds[kind].plane_bytes,
+        .plane_bytes = ring->pool->kinds[kind].shape.plane_bytes,
     };
     Reason reason = host_check_values(host);
     if (reason ||
@@ -115,7 +115,7 @@ Reason share_planes(const Ring *ring, Progress *progress, const Write *write, Ho
 
 /* Compaction and the forecast keep time by these counts. */
 static void count_piece(const Pool *pool, Shared *shared, const Piece *piece) {
-    size_t plane_bytes = pool->kinds[shared->new_planes.kind].plane_bytes;
+    size_t plane_bytes = pool->kinds[shared->new_planes.kind].shape.plane_bytes;
     size_t counted = at_most(piece->count, shared->uncounted);
     size_t stored_bytes = piece->size * counted / piece->count + counted * sizeof(Entry);
     Totals *totals = pool->header.growth_now;

@@ -10,8 +10,7 @@
 #define LOOP static inline __attribute__((target("avx2,popcnt")))
 #define VECTOR_BYTES 32
 #include "shared.h"
-
-enum { ZERO_BYTE = 0x80 };
+#include "wide.h"
 
 /* Shuffles. By a mask of 8 bytes: those bytes moved to the front, and back to their places. */
 static uint8_t to_front[256][8], to_places[256][8];
@@ -24,6 +23,24 @@ static uint8_t sizes[256];
 static uint8_t from_pixels[MOST_CHANNELS + 1][MOST_CHANNELS][16];
 static uint8_t to_pixels[MOST_CHANNELS + 1][MOST_CHANNELS][32];
 static uint8_t first_pixel[MOST_CHANNELS + 1][MOST_CHANNELS];
+
+/* By `item_bytes / 4` and the width. AVX2 cannot shift each 16-bit item by its own count, so there
+ * `first` goes to the item's high byte, and `shifts` has factors. */
+static _Alignas(32) Unpacking unpackings[2][33];
+
+LOOP void fill_unpackings(void) {
+    for (size_t width = 0; width <= 32; width++)
+        unpackings[1][width] = unpacking_for(width, 4);
+    for (size_t width = 0; width <= 16; width++) {
+        Unpacking *each = &unpackings[0][width];
+        *each = unpacking_for(width, 2);
+        for (size_t at = 0; at < BLOCK_BYTES; at += 2) {
+            uint16_t factor = 256 >> each->shifts[at];
+            each->first[at + 1] = each->first[at], each->first[at] = ZERO_BYTE;
+            memcpy(each->shifts + at, &factor, sizeof factor);
+        }
+    }
+}
 
 LOOP void fill_channel_tables(void) {
     memset(from_pixels, ZERO_BYTE, sizeof from_pixels);
@@ -39,7 +56,7 @@ LOOP void fill_channel_tables(void) {
 }
 
 LOOP void fill_tables(void) {
-    fill_channel_tables();
+    fill_unpackings(), fill_channel_tables();
     memset(to_places, ZERO_BYTE, sizeof to_places);
     memset(apart, ZERO_BYTE, sizeof apart);
     for (unsigned mask = 0; mask < 256; mask++)
@@ -158,6 +175,50 @@ LOOP bool decode_packed(Input input, size_t groups, uint8_t *plane) {
     return unpack_from(group, widths, input, groups, plane);
 }
 
+SIZED Vector unpack_codes(Block block, size_t item_bytes) {
+    const Unpacking *way = &unpackings[item_bytes / 4][block.width];
+    __m256i bits = load_two(block.bits, block.bits + block.width * 2 / item_bytes);
+    __m256i first = _mm256_shuffle_epi8(bits, (__m256i)vector_at(way->first));
+    __m256i rest = _mm256_shuffle_epi8(bits, (__m256i)vector_at(way->rest));
+    __m256i shifts = (__m256i)vector_at(way->shifts);
+    Vector codes =
+        item_bytes == 2
+            ? (Vector)(_mm256_mulhi_epu16(first, shifts) | _mm256_mullo_epi16(rest, shifts))
+            : (Vector)((Vector32)first >> (Vector32)shifts | (Vector32)rest
+                                                                 << (8 - (Vector32)shifts));
+    return codes & vector_at(way->mask);
+}
+
+/* Each half gets its last item in every place. */
+SIZED __m256i last_of_each_half(Vector items, size_t item_bytes) {
+    return _mm256_shuffle_epi8((__m256i)items,
+                               _mm256_set1_epi32(item_bytes == 2 ? 0x0F0E0F0E : 0x0F0E0D0C));
+}
+
+SIZED Vector running_sums(Vector items, size_t item_bytes) {
+    if (item_bytes == 2)
+        items = plus(items, (Vector)_mm256_slli_si256((__m256i)items, 2), item_bytes);
+    items = plus(items, (Vector)_mm256_slli_si256((__m256i)items, 4), item_bytes);
+    items = plus(items, (Vector)_mm256_slli_si256((__m256i)items, 8), item_bytes);
+    __m256i sums = last_of_each_half(items, item_bytes);
+    return plus(items, (Vector)_mm256_permute2x128_si256(sums, sums, 0x08), item_bytes);
+}
+
+/* `last` is added at the very end, so that the next block waits for three instructions only. */
+SIZED Vector unpack_block(Block block, Vector last, uint8_t *out, size_t item_bytes) {
+    Vector differences = unfolded(unpack_codes(block, item_bytes), item_bytes);
+    Vector if_from_left = (Vector)_mm256_set1_epi64x((long long)*block.left_mask);
+    Vector values = (Vector)_mm256_blendv_epi8((__m256i)differences,
+                                               (__m256i)running_sums(differences, item_bytes),
+                                               (__m256i)if_from_left);
+    values = plus(values, vector_at(block.added), item_bytes);
+    Vector corner = repeated(load_item(block.added - item_bytes, item_bytes), item_bytes);
+    Vector carried = minus(last, corner, item_bytes) & if_from_left;
+    *(Vector *)out = plus(values, carried, item_bytes);
+    last = (Vector)_mm256_permute4x64_epi64(last_of_each_half(values, item_bytes), 0xFF);
+    return plus(last, carried, item_bytes);
+}
+
 /* Both take 32 pixels at a time, and leave the last ones, where a vector would overrun. */
 LOOP void extract(uint8_t *plane, const uint8_t *pixels, size_t size, size_t channels) {
     size_t at = 0;
@@ -248,40 +309,40 @@ LOOP __m256i keyed_terms(__m256i words, __m256i keys) {
 }
 
 /* A copy waits for memory, so the sums take almost no time beside it. */
-LOOP void add_long_rows(Blocks blocks, bool copies, uint64_t *restrict sums) {
-    size_t whole = blocks.size / 32 * 32, end = blocks.size / 16 * 16;
-    for (size_t row = 0; row < blocks.count; row++) {
-        uint8_t *data = blocks.data + row * blocks.stride;
-        const uint8_t *from = copies ? blocks.source + row * blocks.stride : data;
+LOOP void add_long_rows(Stripes stripes, bool copies, uint64_t *restrict sums) {
+    size_t whole = stripes.size / 32 * 32, end = stripes.size / 16 * 16;
+    for (size_t row = 0; row < stripes.count; row++) {
+        uint8_t *data = stripes.data + row * stripes.stride;
+        const uint8_t *from = copies ? stripes.source + row * stripes.stride : data;
         __m256i sum = _mm256_setzero_si256();
         for (size_t at = 0; at < whole; at += 32) {
             __m256i words = _mm256_loadu_si256((const void *)(from + at));
             if (copies)
                 _mm256_storeu_si256((void *)(data + at), words);
-            __m256i keys = _mm256_loadu_si256((const void *)(blocks.keys + at / 8));
+            __m256i keys = _mm256_loadu_si256((const void *)(stripes.keys + at / 8));
             sum = _mm256_add_epi64(sum, keyed_terms(words, keys));
         }
         if (whole < end) {
             __m128i words = _mm_loadu_si128((const void *)(from + whole));
             if (copies)
                 _mm_storeu_si128((void *)(data + whole), words);
-            __m128i keys = _mm_loadu_si128((const void *)(blocks.keys + whole / 8));
+            __m128i keys = _mm_loadu_si128((const void *)(stripes.keys + whole / 8));
             sum = _mm256_add_epi64(sum, keyed_terms(widened(words), widened(keys)));
         }
         __m128i pair = _mm_add_epi64(_mm256_castsi256_si128(sum), _mm256_extracti128_si256(sum, 1));
         uint64_t total = (uint64_t)_mm_cvtsi128_si64(pair) + (uint64_t)_mm_extract_epi64(pair, 1);
-        total += end < blocks.size ? sum_from(&blocks, row, end) : 0;
-        sums[row] += (total - blocks.zero_sum) * blocks.factor;
+        total += end < stripes.size ? sum_from(&stripes, row, end) : 0;
+        sums[row] += (total - stripes.zero_sum) * stripes.factor;
     }
 }
 
-LOOP void add_blocks(const Blocks *blocks, uint64_t *restrict sums) {
-    if (add_if_short(blocks, sums))
+LOOP void add_stripes(const Stripes *stripes, uint64_t *restrict sums) {
+    if (add_if_short(stripes, sums))
         return;
-    if (blocks->source)
-        add_long_rows(*blocks, true, sums);
+    if (stripes->source)
+        add_long_rows(*stripes, true, sums);
     else
-        add_long_rows(*blocks, false, sums);
+        add_long_rows(*stripes, false, sums);
 }
 
 const Loops *avx2_loops(void) {
@@ -289,8 +350,10 @@ const Loops *avx2_loops(void) {
         .name = "avx2",
         .encode_sparse = encode_sparse,
         .encode_packed = encode_packed,
+        .encode_wide = encode_wide,
         .decode_sparse = decode_sparse,
         .decode_packed = decode_packed,
+        .decode_wide = decode_wide,
         .add_rows = add_rows,
         .fingerprint = fingerprint,
         .extract = extract,
@@ -298,7 +361,7 @@ const Loops *avx2_loops(void) {
         .interleave = interleave,
         .stream = stream,
         .finish_streaming = finish_streaming,
-        .add_blocks = add_blocks,
+        .add_stripes = add_stripes,
     };
     static bool has_tables;
     if (!has_tables && !can_run(AVX_REGISTERS, bit_AVX2, 0))

@@ -1,8 +1,6 @@
 /* The parts of the loops that every version shares. A version defines LOOP, the attributes of its
  * functions, and VECTOR_BYTES. Then it includes this file, which the compiler vectorises for it.
  * It goes on to define the three functions that are declared first. */
-#include <string.h>
-
 #include "loops.h"
 
 /* A bit for each byte that differs. */
@@ -12,11 +10,7 @@ LOOP void write_masked(const uint8_t *group, unsigned mask, uint8_t *out);
 /* The reverse, with at least as many bytes in `input` as `mask` has bits. */
 LOOP void read_masked(Input input, unsigned mask, uint8_t *group);
 
-LOOP uint64_t load_word(const uint8_t *bytes) {
-    uint64_t word;
-    memcpy(&word, bytes, sizeof word);
-    return word;
-}
+LOOP uint64_t load_word(const uint8_t *bytes) { return load_item(bytes, 8); }
 
 /* Treat the word as 8 x 8 bits, and swap rows with columns. It is its own inverse. */
 LOOP uint64_t transpose_bits(uint64_t word) {
@@ -180,40 +174,40 @@ LOOP uint64_t fingerprint(const uint8_t *plane, size_t size) {
 }
 
 /* Constant sizes let the compiler take several rows at a time. */
-LOOP void add_short_rows(Blocks blocks, size_t size, uint64_t *restrict sums) {
-    if (blocks.source)
-        memcpy(blocks.data, blocks.source, blocks.count * size);
-    for (size_t row = 0; row < blocks.count; row++) {
-        const uint8_t *data = blocks.data + row * size;
+LOOP void add_short_rows(Stripes stripes, size_t size, uint64_t *restrict sums) {
+    if (stripes.source)
+        memcpy(stripes.data, stripes.source, stripes.count * size);
+    for (size_t row = 0; row < stripes.count; row++) {
+        const uint8_t *data = stripes.data + row * size;
         uint32_t half = *data;
         memcpy(&half, data, size == sizeof half ? size : 0);
-        uint64_t term = keyed_term(size == 8 ? load_word(data) : half, blocks.keys[0]);
-        sums[row] += (term - blocks.zero_sum) * blocks.factor;
+        uint64_t term = keyed_term(size == 8 ? load_word(data) : half, stripes.keys[0]);
+        sums[row] += (term - stripes.zero_sum) * stripes.factor;
     }
 }
 
 /* False unless the rows are of a size that it has a loop for. */
-LOOP bool add_if_short(const Blocks *blocks, uint64_t *restrict sums) {
-    if (blocks->stride == 1)
-        add_short_rows(*blocks, 1, sums);
-    else if (blocks->stride == 4)
-        add_short_rows(*blocks, 4, sums);
-    else if (blocks->stride == 8)
-        add_short_rows(*blocks, 8, sums);
+LOOP bool add_if_short(const Stripes *stripes, uint64_t *restrict sums) {
+    if (stripes->stride == 1)
+        add_short_rows(*stripes, 1, sums);
+    else if (stripes->stride == 4)
+        add_short_rows(*stripes, 4, sums);
+    else if (stripes->stride == 8)
+        add_short_rows(*stripes, 8, sums);
     else
         return false;
     return true;
 }
 
-/* The terms of one block, from its byte `at` on, which starts a word. */
-LOOP uint64_t sum_from(const Blocks *blocks, size_t row, size_t at) {
-    uint8_t *data = blocks->data + row * blocks->stride;
+/* The terms of one stripe, from its byte `at` on, which starts a word. */
+LOOP uint64_t sum_from(const Stripes *stripes, size_t row, size_t at) {
+    uint8_t *data = stripes->data + row * stripes->stride;
     uint64_t sum = 0, last = 0;
-    if (blocks->source)
-        memcpy(data + at, blocks->source + row * blocks->stride + at, blocks->size - at);
-    for (; at + 8 <= blocks->size; at += 8)
-        sum += keyed_term(load_word(data + at), blocks->keys[at / 8]);
-    for (size_t byte = at; byte < blocks->size; byte++)
+    if (stripes->source)
+        memcpy(data + at, stripes->source + row * stripes->stride + at, stripes->size - at);
+    for (; at + 8 <= stripes->size; at += 8)
+        sum += keyed_term(load_word(data + at), stripes->keys[at / 8]);
+    for (size_t byte = at; byte < stripes->size; byte++)
         last |= (uint64_t)data[byte] << byte % 8 * 8;
-    return at < blocks->size ? sum + keyed_term(last, blocks->keys[at / 8]) : sum;
+    return at < stripes->size ? sum + keyed_term(last, stripes->keys[at / 8]) : sum;
 }
