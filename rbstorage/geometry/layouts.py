@@ -20,6 +20,8 @@ _MOST_KINDS_FOR_ALL = MAX_KINDS - 4
 _FEWEST_FEATURES, _LARGEST_FEATURE_BYTES = 32, 2**11
 # A lone plane of floats up to this size may be a latent state, and loses little by being dense.
 _LARGEST_LATENT_BYTES = 2**13
+# Differences save a fifth even of random floats, whose signs and exponents are alike.
+_WORTHWHILE_FOR_FLOATS = 0.75
 LAYOUT_TRIAL_BYTES = 2**20
 # Other axes than the shape suggests are taken only if the share of new planes differs this clearly.
 _MANY_NEW, _FEW_NEW = 0.5, 0.25
@@ -150,8 +152,9 @@ def _is_latent(field: Field, layout: Layout, batch: Batch) -> bool:
 
 def _compresses(field: Field, layout: Layout, distinct: list[bytes]) -> bool:
     kind = PlaneKind(field.dtype, layout.plane_shape, len(distinct))
+    worthwhile = _WORTHWHILE_FOR_FLOATS if "float" in field.dtype else WORTHWHILE_RATIO
     return trial_ratio(distinct, kind, "zstd") <= WORTHWHILE_RATIO or (
-        trial_ratio(distinct[: 4 * layout.planes], kind, "delta") <= WORTHWHILE_RATIO
+        trial_ratio(distinct[: 4 * layout.planes], kind, "delta") <= worthwhile
     )
 
 

@@ -20,7 +20,23 @@ MAX_SIZE, WRITTEN = 12, 17
 FRAMES = {"state": FrameStack(n=2, dim=-1)}
 
 
-def sample_rows(start, stop):
+def wide_values(start, stop):
+    """Keys that get each form and scale which version 3 adds. Half of a surface stands still."""
+    steps, y, x = (
+        torch.arange(start, stop).view(-1, 1, 1),
+        torch.arange(16)[:, None],
+        torch.arange(18),
+    )
+    surface = 3000 + 170 * y + x * (y % 3) + (y * x * 7919) % 23 + (y > 7) * 300 * steps
+    noise = (surface * surface * (steps + 3)) % 65521 % 256
+    return {
+        "millimetres": surface.short(),
+        "metres": (surface / 1024).masked_fill((y == 3) & (x == 4), torch.nan),
+        "bytes": torch.where(steps % 2 == 0, noise.double(), noise.double() * (1 / 255)),
+    }
+
+
+def sample_rows(start, stop, version=2):
     count, numbers = stop - start, torch.arange(start, stop + 2)
     frames = (torch.arange(16 * 18).view(16, 18) // 18 * numbers.view(-1, 1, 1) % 251).byte()
     frames[numbers % 5 == 0] = 0
@@ -35,6 +51,7 @@ def sample_rows(start, stop):
         "team": TensorDict({"score": frames[:count, 1, :3].bfloat16()}, [count, 3]),
         "next": {"pixels": stacks[1:], "done": numbers[:count, None] % 5 == 3},
     }
+    data |= wide_values(start, stop) if version >= 3 else {}
     return TensorDict(data, [count]).clone()
 
 
@@ -43,10 +60,10 @@ def sample_buffer(root=None, **options):
     return TensorDictReplayBuffer(storage=storage)
 
 
-def filled(root=None, **options):
+def filled(root=None, version=2, **options):
     rb = sample_buffer(root, **options)
     for start, stop in ((0, 9), (9, WRITTEN)):
-        rb.extend(sample_rows(start, stop))
+        rb.extend(sample_rows(start, stop, version))
     return rb
 
 
@@ -65,14 +82,14 @@ def plain(rows):
     return result
 
 
-def expected_rows(written=WRITTEN):
+def expected_rows(written=WRITTEN, version=2):
     numbers = sorted(range(written - MAX_SIZE, written), key=lambda step: step % MAX_SIZE)
-    return plain(sample_rows(0, written)[numbers].set("index", torch.arange(MAX_SIZE)))
+    return plain(sample_rows(0, written, version)[numbers].set("index", torch.arange(MAX_SIZE)))
 
 
 def make_fixture(backend):
     with tempfile.TemporaryDirectory() as root:
-        rb = filled(Path(root, "store"), backend=backend)
+        rb = filled(Path(root, "store"), FORMAT_VERSION, backend=backend)
         rb.storage.dumps(Path(root, "checkpoint"))
         rb.storage.close()
         target = FIXTURES / f"version-{FORMAT_VERSION}-{backend}"

@@ -244,9 +244,9 @@ def assert_as_described(rb, described, seed):
 def test_a_newer_format_says_to_upgrade(place, tmp_path):
     root = saved(tmp_path, "raw")
     manifest, state = record_of(root)
-    manifest["version"], state[1] = (2, 3) if place == "state" else (3, 2)
+    manifest["version"], state[1] = (3, 4) if place == "state" else (4, 3)
     rewrite(root, manifest, state)
-    with pytest.raises(CorruptStoreError, match=r"format version 3.*Upgrade"):
+    with pytest.raises(CorruptStoreError, match=r"format version 4.*Upgrade"):
         sample_buffer().storage.loads(tmp_path)
 
 

@@ -87,7 +87,7 @@ def outcomes_of_flips(root, count):
                     assert f"{root / item.name} is damaged" in str(error)
                     refusals += 1
                 else:
-                    assert all(map(np.array_equal, found, expected)), (item.name, offset)
+                    np.testing.assert_equal(found, expected, err_msg=f"{item.name} at {offset}")
         if refusals == count:
             always_refused.add(item.name)
     return always_refused
@@ -107,7 +107,7 @@ def test_a_flipped_bit_in_any_file_is_harmless_or_names_that_file(tmp_path, conf
     assert refused >= {c.name for c in Snapshot.open(root).manifest.columns if not c.is_zarr}
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("backend", ["memmap", "zarr"])
 def test_released_files_are_checked_too(tmp_path, version, backend):
     shutil.unpack_archive(FIXTURES / f"version-{version}-{backend}.zip", tmp_path)
