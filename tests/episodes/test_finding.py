@@ -1,6 +1,7 @@
 """Which rows make an episode."""
 
 import contextlib
+import shutil
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ import rbstorage
 from rbstorage import ArrayBuffer, StorageWarning
 from rbstorage.boundaries import UnknownEpisodesError, find_episodes
 from rbstorage.store import ReadOnlyStore
+from tests.buffers import killed_after
+from tests.store.lifecycle.test_resume import spoil_steps
 
 
 def episodes_in(path, **keys):
@@ -100,6 +103,18 @@ def test_a_restart_ends_an_episode(tmp_path, rows, truncate):
 def test_named_keys(found, key):
     assert found({"info": {"over": flags(".x.")}}, end_key=key) == [[0, 1], [2]]
     assert found({"info": {"over": [[1, 2], [1, 2], [1, 3]]}}, id_key=key) == [[0, 1], [2]]
+
+
+def test_lost_steps_end_an_episode(tmp_path):
+    def run():
+        buffer = ArrayBuffer(8, scratch_dir=tmp_path / "left")
+        buffer.extend({"step": np.arange(1, 12), "episode": np.ones(11, int)})
+        return buffer
+
+    killed_after(run)
+    spoil_steps(shutil.copytree(tmp_path / "left", tmp_path / "run"), [6])
+    with pytest.warns(StorageWarning, match="left out"):
+        assert episodes_in(tmp_path / "run") == [[4, 5, 6], [8, 9, 10, 11]]
 
 
 def test_steps_that_replaced_others_out_of_turn(tmp_path):
