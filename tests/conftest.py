@@ -29,6 +29,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def sb3_logs(tmp_path_factory):
+    """Every model that learns would leave a directory in /tmp."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SB3_LOGDIR", str(tmp_path_factory.mktemp("sb3")))
+        yield
+
+
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run property tests for much longer")
     parser.addoption("--kernel", default=kernel.selected(), choices=kernel.INSTRUCTION_SETS)

@@ -9,7 +9,7 @@ from pathlib import Path
 from rbstorage.cli.output import UsageError
 from rbstorage.format.paths import PRIVATE_DIR
 from rbstorage.format.schema import CARRIERS, MAX_ROWS, Key
-from rbstorage.snapshot import Contents, contents_of, stores_below
+from rbstorage.snapshot import Contents, contents_of, keys_under, stores_below
 from rbstorage.units import parse_count, parse_size
 
 _DTYPE_ALIASES = {"byte": "uint8", "half": "float16", "double": "float64", "long": "int64"}
@@ -105,11 +105,7 @@ def keys(text: str, option: str, known: Collection[Key]) -> list[Key]:
     # A shell may have taken the quotes out of ("next", "pixels").
     listed = re.sub(r"^[\[(](.*)[\])]$", r"\1", text.strip()).strip().removesuffix(",")
     parts = tuple(part.strip().strip("'\"") for part in listed.split(","))
-    # Names may have dots and slashes of their own, so the literal readings come first.
-    for start in ((text,), parts, tuple(text.split("/")), tuple(text.split("."))):
-        if found := [key for key in known if key[: len(start)] == start]:
-            return found
-    if found := [key for key in known if text in (dotted(key), "/".join(key))]:
+    if found := keys_under(text, known) or keys_under(parts, known):
         return found
     raise UsageError(
         f"{option} {text!r} is not in this store. Its keys are {', '.join(map(dotted, known))}."

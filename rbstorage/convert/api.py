@@ -6,13 +6,13 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rbstorage.boundaries import START_KEYS, USUAL_ID_KEYS, is_end_flag
+from rbstorage.boundaries import is_end_flag, shows_episodes
 from rbstorage.convert.merge import Merged
 from rbstorage.convert.source import ConvertError, Progress, Source
 from rbstorage.convert.sources import open_sources
 from rbstorage.convert.targets import Target, target_class
 from rbstorage.errors import StorageFullError
-from rbstorage.format.schema import WRITER_KEY, Key, without_next
+from rbstorage.format.schema import Key, without_next
 from rbstorage.system import atomic_dir, disk, io, paths
 from rbstorage.units import format_size
 
@@ -84,11 +84,11 @@ def _choose(source: Source, find_keys: FindKeys, id_keys: Sequence[Key]) -> None
     """Keep the user's keys, which may have the source's own names, and what marks episodes."""
     named = find_keys([*source.fields, *source.faults, *source.renamed])
     chosen = {*named, *(source.renamed[key] for key in named if key in source.renamed)}
-    markers = {*USUAL_ID_KEYS, *START_KEYS, WRITER_KEY, *map(without_next, id_keys)}
+    named_ids = set(map(without_next, id_keys))
     for key, field in source.fields.items():
         # The flags of an imported data set are all under "next".
         is_flag = is_end_flag(field) and (key[0] == "next" or not source.is_data_set)
-        if is_flag or without_next(key) in markers:
+        if is_flag or shows_episodes(field) or without_next(key) in named_ids:
             chosen.add(key)
     source.choose(chosen)
 

@@ -1,4 +1,4 @@
-"""A finished store as a sequence of episodes. `boundaries.py` says which rows make each one.
+"""A finished store as a sequence of episodes. `boundaries/` says which rows make each one.
 
 From the bottom, where each part imports only those before it:
 

@@ -14,8 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from tensordict import TensorDict
 
-from rbstorage import FrameStack
+from rbstorage import Episodes, FrameStack
 from rbstorage.convert import source
 from rbstorage.convert.sources import arrow
 from tests import oracle
@@ -108,6 +109,15 @@ def test_keys_of_a_checkpoint(cli, tmp_path):
     assert {"step", "run", ("next", "done")} <= set(found.keys(True, True))
     assert "pixels" not in found and ("next", "pixels") not in found.keys(True)
     assert_fails(cli, path, "stpe", "step", others=["--keys", "stpe"], status=2)
+
+
+def test_choosing_keys_does_not_join_episodes(cli, tmp_path):
+    step = torch.arange(12)
+    rows = TensorDict(step=step, env_id=step % 2, step_count=step // 2 % 3, batch_size=[12])
+    convert(cli, checkpoint(tmp_path / "a", rows), tmp_path / "b", "--keys", "step")
+    with Episodes(tmp_path / "b") as episodes:
+        found = [episode["step"].tolist() for episode in episodes]
+    assert found == [[0, 2, 4], [1, 3, 5], [6, 8, 10], [7, 9, 11]]
 
 
 @pytest.mark.parametrize("name", LEROBOT)

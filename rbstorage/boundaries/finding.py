@@ -1,0 +1,235 @@
+"""Which rows of a store make each episode."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rbstorage.boundaries.cuts import rows_oldest_first, rows_without
+from rbstorage.boundaries.keys import (
+    COLLECTOR_IDS,
+    COLLECTOR_MASK,
+    COUNTER_KEYS,
+    NEXT_DONE,
+    NEXT_TRUNCATED,
+    PADDING_ID,
+    SAVED_IDS,
+    START_KEYS,
+    USUAL_ID_KEYS,
+    is_end_flag,
+    is_maker,
+    scalar_columns,
+)
+from rbstorage.errors import warn
+from rbstorage.format.manifest import Column
+from rbstorage.format.schema import Key, next_key, show_key, show_keys
+from rbstorage.snapshot import keys_under
+from rbstorage.store import ReadOnlyStore, Schema, Store
+
+
+class EpisodeRows(NamedTuple):
+    """The rows of some episodes. `rows[edges[n] : edges[n + 1]]` are those of episode n."""
+
+    rows: np.ndarray
+    edges: np.ndarray
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.edges)
+
+    def select(self, numbers: np.ndarray) -> "EpisodeRows":
+        """Return the episodes that have these numbers, in that order."""
+        lengths = self.lengths[numbers]
+        edges = np.append(0, lengths.cumsum())
+        places = np.arange(edges[-1]) + (self.edges[numbers] - edges[:-1]).repeat(lengths)
+        return EpisodeRows(self.rows[places], edges)
+
+
+class UnknownEpisodesError(ValueError):
+    """The rows have no key that shows where an episode ends."""
+
+
+def find_episodes(store: ReadOnlyStore, id_key: Any = None, end_key: Any = None) -> EpisodeRows:
+    """Return the rows of each episode in time order, and the episodes in the order that they began.
+
+    Two steps are of one episode if they have the same environment, writer and ids, and between them
+    lies no cut, no end flag, no start flag and no fall of a step counter. Other episodes' steps may
+    lie between them. What is left of an episode whose start or end is missing counts as one too.
+
+    Args:
+        store: the rows.
+        id_key: the key of the episodes' ids, or a list of such keys. None takes the usual ones.
+        end_key: the same for the flags that end an episode. With ids, `[]` leaves all to those.
+
+    Raises:
+        UnknownEpisodesError: if no key shows where an episode ends.
+        ValueError: if a key that is named is missing, or holds frames.
+    """
+    signs = _signs_of_episodes(store, id_key, end_key)
+    grid = rows_oldest_first(store)
+    cuts_before = _before_cuts(store).searchsorted(np.arange(len(grid)))
+    # A stream is the steps that one environment made between two cuts.
+    streams = (cuts_before[:, None] * grid.shape[1] + np.arange(grid.shape[1])).reshape(-1)
+    times = np.flatnonzero(~_is_padding(store, grid.reshape(-1)))
+    rows, streams = grid.reshape(-1)[times], streams[times]
+    if not len(rows):
+        return EpisodeRows(rows, np.zeros(1, np.int64))
+    streams = _refined(streams, store, rows, signs.makers)
+    order = streams.argsort(kind="stable")
+    rows, times, streams = rows[order], times[order], streams[order]
+
+    # From here, each step is followed by the next one that has the same stream and ids.
+    groups = _refined(streams, store, rows, signs.ids)
+    places = groups.argsort(kind="stable")
+    rows, times = rows[places], times[places]
+    is_same, has_ended = np.diff(groups[places]) == 0, _has_ended(store, rows, signs)
+    is_linked, is_apart = is_same & ~has_ended, np.diff(places) > 1
+    if signs.ends or signs.starts or signs.counters:
+        is_linked &= ~_spans_reuse_of_ids(places, is_same & has_ended & is_apart)
+    elif end_key is None and (is_linked & is_apart).any():
+        is_linked &= ~is_apart
+        warn(
+            f"An id in {show_keys(c.field.key for c in signs.ids)} comes back after other ids, and "
+            "no end flag says whether its episode had ended, so a new one starts there. Name the "
+            "flag with end_key=, or pass end_key=[] if equal ids always mean one episode."
+        )
+    edges = np.flatnonzero(np.concatenate([[True], ~is_linked, [True]]))
+    return EpisodeRows(rows, edges).select(times[edges[:-1]].argsort())
+
+
+def _before_cuts(store: ReadOnlyStore) -> np.ndarray:
+    """Return the places of the time steps, oldest first, that the next one does not follow on."""
+    leaps = np.diff(store.write_numbers().min(axis=1))
+    if (leaps >= 0).all():
+        return store.before_gaps()
+    warn(
+        f"The steps in {store.root} do not lie in the order in which they were written, as with a "
+        "max-value writer or a consuming sampler. An episode ends wherever that order is broken."
+    )
+    return np.flatnonzero(leaps != store.schema.width)
+
+
+class _Signs(NamedTuple):
+    """The columns that tell episodes apart."""
+
+    makers: list[Column]
+    ids: list[Column]
+    ends: list[Column]
+    starts: list[Column]
+    counters: list[Column]
+
+
+def _signs_of_episodes(store: ReadOnlyStore, id_key: Any, end_key: Any) -> _Signs:
+    schema, scalars = store.schema, scalar_columns(store.schema)
+
+    def present(keys: Sequence[Key]) -> list[Column]:
+        return [scalars[key] for key in keys if key in scalars]
+
+    saved = present([SAVED_IDS])
+    if saved and id_key is None and end_key is None and store.read(slice(None), saved)[0].all():
+        return _Signs([], saved, [], [], [])
+    makers = [column for column in scalars.values() if is_maker(column.field)]
+    ids = present(USUAL_ID_KEYS) if id_key is None else _columns_named(schema, "id_key", id_key)
+    named_ends = [] if end_key is None else _columns_named(schema, "end_key", end_key)
+    for column in named_ends:
+        if column.kind is not None:
+            raise ValueError(f"{show_key(column.field.key)} holds text, so it is no end flag.")
+    if end_key is not None and not named_ends:
+        return _Signs(makers, ids + saved, [], [], [])
+    ends = named_ends + _usual_ends(schema, only_truncation=end_key is not None)
+    signs = _Signs(makers, ids + saved, ends, present(START_KEYS), present(COUNTER_KEYS))
+    if not (signs.ids or signs.ends or signs.starts or signs.counters):
+        raise UnknownEpisodesError(
+            f"Nothing in {store.root} shows where an episode ends: none of the keys "
+            f"{show_keys(schema.by_key, 20)} is a usual id or end flag. Name yours with id_key= or "
+            "end_key=, or pass end_key=[] if episodes never end."
+        )
+    return signs
+
+
+def _columns_named(schema: Schema, option: str, given: Any) -> list[Column]:
+    columns = []
+    for each in given if isinstance(given, list) else [given]:
+        found = [schema.by_key[key] for key in keys_under(each, schema.by_key)]
+        if len(found) != 1:
+            raise ValueError(
+                f"{option} is {each!r}, but the rows have {show_keys(schema.by_key, 20)}. A tuple "
+                "names one nested key, and a list several keys."
+            )
+        if found[0].layout is not None or not found[0].row_bytes:
+            what = "frames" if found[0].row_bytes else "no values"
+            raise ValueError(f"{option} is {each!r}, but that key holds {what}.")
+        columns += found
+    return columns
+
+
+def _usual_ends(schema: Schema, *, only_truncation: bool) -> list[Column]:
+    """Return the flags that say whether the whole episode ends with a row's own step."""
+    flags = {
+        key: column
+        for key, column in schema.by_key.items()
+        if column.kind is None
+        and column.row_bytes
+        and is_end_flag(column.field, only_truncation=only_truncation)
+    }
+    if NEXT_DONE in flags:
+        # Others are of the step before, or a source's own: robomimic's "dones" means success.
+        return [flags[key] for key in (NEXT_DONE, NEXT_TRUNCATED) if key in flags]
+    own = [key for key in flags if next_key(key, flags) not in flags]
+    # A nested flag may be that of one agent.
+    outermost = [key for key in own if key[:-1] in ((), ("next",))]
+    return [flags[key] for key in outermost or own]
+
+
+def unflagged_ends(store: Store, last_rows: np.ndarray) -> np.ndarray:
+    """Return those of some episodes' `last_rows` that have end flags, none of which is set."""
+    flags = _usual_ends(store.schema, only_truncation=False)
+    return (
+        rows_without(store.read, last_rows, flags, np.any)
+        if flags and len(last_rows)
+        else last_rows[:0]
+    )
+
+
+def _is_padding(store: ReadOnlyStore, rows: np.ndarray) -> np.ndarray:
+    """Return which of `rows` are no steps, but were added by a collector to fill its batch."""
+    scalars, is_padding = scalar_columns(store.schema), np.zeros(len(rows), bool)
+    for key, mark in ((COLLECTOR_IDS, PADDING_ID), (COLLECTOR_MASK, False)):
+        if key in scalars:
+            is_padding |= store.read(rows, [scalars[key]])[0].reshape(-1) == mark
+    return is_padding
+
+
+def _refined(
+    groups: np.ndarray, store: ReadOnlyStore, rows: np.ndarray, columns: list[Column]
+) -> np.ndarray:
+    """Return numbers that are equal where `groups` and the values of all `columns` are."""
+    for column in columns:
+        for values in store.read(rows, [column])[0].reshape(len(rows), -1).T:
+            distinct, numbers = np.unique(values, return_inverse=True)
+            groups = np.unique(groups * len(distinct) + numbers, return_inverse=True)[1]
+    return groups
+
+
+def _has_ended(store: ReadOnlyStore, rows: np.ndarray, signs: _Signs) -> np.ndarray:
+    """Return whether a flag or a counter parts each of `rows`, but the last, from the next."""
+    has_ended = np.zeros(len(rows) - 1, bool)
+    for flags in store.read(rows[:-1], signs.ends) + store.read(rows[1:], signs.starts):
+        has_ended |= flags.any(axis=tuple(range(1, flags.ndim)))
+    for counts in store.read(rows, signs.counters):
+        has_ended |= (counts[1:] < counts[:-1]).reshape(-1)
+    return has_ended
+
+
+def _spans_reuse_of_ids(places: np.ndarray, is_reused: np.ndarray) -> np.ndarray:
+    """Return whether the ids started again between each of `places` and the next.
+
+    That shows where an id comes back whose episode had ended, as when a second collector follows
+    the first. The episodes that the first left unfinished must not go on in the second's.
+    """
+    fresh_starts = [-1]
+    reuses = zip(places[1:][is_reused].tolist(), places[:-1][is_reused].tolist(), strict=True)
+    for back, ended in sorted(reuses):
+        if ended >= fresh_starts[-1]:
+            fresh_starts.append(back)
+    return np.diff(np.searchsorted(fresh_starts, places, side="right")) != 0

@@ -1,0 +1,81 @@
+"""The keys by which rows show their episodes."""
+
+import math
+import re
+
+from rbstorage.format.manifest import Column
+from rbstorage.format.schema import WRITER_KEY, Field, Key, without_next
+from rbstorage.store import Schema
+
+END_FLAGS = ("done", "terminated", "truncated")
+# What Stable-Baselines3, CleanRL, D4RL, Dreamer and users' own loops call them.
+_TRUNCATION = r"trunc(ated|ations?)?|time_?outs?"
+_END = rf"dones?|term(inated|inations?|inals?)?|is_last|{_TRUNCATION}"
+# Flags on the first step of an episode, as Dreamer and torchrl have them.
+START_KEYS = (("is_first",), ("is_init",))
+NEXT_DONE, NEXT_TRUNCATED = ("next", "done"), ("next", "truncated")
+COLLECTOR_IDS = ("collector", "traj_ids")
+# Those that a slice sampler looks for if it is given none.
+SAMPLER_ID_KEYS: tuple[Key, ...] = (COLLECTOR_IDS, ("episode",))
+# `Episodes.save` numbers the episodes in this key, from 1, so that no other key need show them.
+SAVED_IDS = ("rbstorage_episode",)
+# Those of torchrl's collectors, samplers, data sets and `TrajCounter`, LeRobot's, and their like.
+USUAL_ID_KEYS: tuple[Key, ...] = (
+    *SAMPLER_ID_KEYS,
+    ("traj_ids",),
+    ("traj_count",),
+    ("episode_index",),
+    ("episode_id",),
+    ("traj_id",),
+    ("trajectory_id",),
+    SAVED_IDS,
+)
+# The names of keys that say who made a step, and so stay the same from one episode to the next.
+_MAKER = r"(env|worker|actor)(_?(ids?|idx|index))?"
+# The place of a step in its episode, as torchrl's `StepCounter` and LeRobot have it.
+COUNTER_KEYS = (("step_count",), ("frame_index",))
+# False in the rows with which a collector pads its trajectories.
+COLLECTOR_MASK = ("collector", "mask")
+
+# The id of those rows.
+PADDING_ID = -1
+
+
+def is_end_flag(field: Field, *, only_truncation: bool = False) -> bool:
+    """Whether its name is a usual one. For bools, that may be any word of it: "is_truncated"."""
+    words, name = _TRUNCATION if only_truncation else _END, _name(field.key)
+    if field.dtype == "bool":
+        return bool(re.search(rf"(?<![a-z])({words})(?![a-z])", name))
+    return bool(re.fullmatch(rf"(is_)?({words})", name))
+
+
+def is_maker(field: Field) -> bool:
+    """Whether it says which environment, worker or writer made a step."""
+    return field.key == WRITER_KEY or (
+        "int" in field.dtype and bool(re.fullmatch(_MAKER, _name(field.key)))
+    )
+
+
+def shows_episodes(field: Field) -> bool:
+    """Whether it is a usual key, other than an end flag, without which episodes could be joined."""
+    usual = (*USUAL_ID_KEYS, *START_KEYS, *COUNTER_KEYS, COLLECTOR_MASK)
+    return without_next(field.key) in usual or is_maker(field)
+
+
+def _name(key: Key) -> str:
+    return "".join(key[-1:]).lower()
+
+
+def scalar_columns(schema: Schema) -> dict[Key, Column]:
+    """Return the columns that have one number in each row."""
+    return {
+        key: column
+        for key, column in schema.by_key.items()
+        if column.kind is None and math.prod(column.row_shape) == 1
+    }
+
+
+def with_companions(keys: list[Key]) -> list[Key]:
+    """Add the flags that go with `keys`. A "done" without "truncated" would read as terminal."""
+    others = [(*key[:-1], "truncated") for key in keys if key[-1] == "done"]
+    return list(dict.fromkeys(keys + others + [NEXT_DONE] * (NEXT_TRUNCATED in keys)))
