@@ -128,7 +128,7 @@ def test_video_that_is_not_chosen_is_not_needed(cli, tmp_path, monkeypatch, unpa
     convert(cli, path, tmp_path / "b", "--keys", "observation.images.wrist,task,action.gripper")
     keys = {"observation/image/wrist", "language_instruction", "action.gripper", "episode_index"}
     found = arrays(tmp_path / "b")
-    assert found.keys() == keys | FLAGS
+    assert found.keys() == keys | FLAGS | {"frame_index"}
     assert_values(found, {key: expected[key] for key in keys})
 
 
