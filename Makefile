@@ -12,6 +12,13 @@ PINS := torch==2.14.1 torchvision==0.29.1 torchrl==0.15.0
 # Its RayCollector calls a function that later versions of Ray have dropped.
 PINS_0_13 := torch==2.12.1 torchvision==0.27.1 torchrl==0.13.3 ray==2.49.2
 PINS_NEWEST := torch==2.16.0 torchvision==0.29.2 torchrl==0.15.0
+# Each lower bound in pyproject.toml, as a pin.
+PINS_OLDEST = $(shell $(PYTHON) tests/platforms/lower_bounds.py)
+
+# The wheels are built with zig, which links against this old glibc on any machine.
+ARCHITECTURES := x86_64 aarch64
+GLIBC := 2.17
+TOOLS := .venv-tools
 
 FUZZ_SECONDS ?= 600
 KERNEL := rbstorage/kernel/native
@@ -22,7 +29,8 @@ C_WARNINGS := -std=c11 -Wall -Wextra -Wshadow -Wpedantic -Werror
 SANITIZED = clang $(C_WARNINGS) -g -O1 -fno-sanitize-recover=all -I$(KERNEL) \
 	$(filter-out %bindings.c %/arguments.c $(LEFT_OUT),$(C_FILES))
 
-.PHONY: fuzz fuzz-codec fuzz-ring test-threads demo test lint bench test-conda test-newest test-torchrl-0.13
+.PHONY: bench demo dist docs fuzz fuzz-codec fuzz-ring lint test
+.PHONY: test-arm test-conda test-newest test-oldest test-threads test-torchrl-0.13
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/rbstorage demo
@@ -62,6 +70,33 @@ test-newest:
 
 test-torchrl-0.13:
 	$(MAKE) test VENV=.venv-torchrl-0.13 PINS="$(PINS_0_13)"
+
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest PINS="$(PINS_OLDEST)"
+
+# It needs: apt install qemu-user mmdebstrap
+test-arm: dist $(VENV)/.installed-test
+	tests/platforms/on_arm.sh $(BIN)/python $(PINS)
+
+docs: $(VENV)/.installed-docs
+	$(BIN)/sphinx-build --fail-on-warning --fresh-env --conf-dir docs . build/docs
+
+# Each wheel is built from the source archive, which shows that the archive is whole.
+dist: $(TOOLS)/.installed
+	rm -rf dist
+	$(TOOLS)/bin/python -m build --sdist
+	for machine in $(ARCHITECTURES); do \
+		CC="$(abspath $(TOOLS))/bin/python -m ziglang cc -s -target $$machine-linux-gnu.$(GLIBC)" \
+		$(TOOLS)/bin/pip wheel dist/*.tar.gz --no-deps --no-cache-dir --wheel-dir dist \
+			--config-settings=--build-option=--plat-name=manylinux_$(subst .,_,$(GLIBC))_$$machine \
+		&& $(TOOLS)/bin/auditwheel show dist/*_$$machine.whl || exit; \
+	done
+	$(TOOLS)/bin/twine check --strict dist/*
+
+$(TOOLS)/.installed: Makefile
+	$(PYTHON) -m venv $(TOOLS)
+	$(TOOLS)/bin/pip install "auditwheel>=6.3" build "pip>=23.1" twine ziglang
+	touch $@
 
 $(BIN)/pip:
 ifdef CONDA_FORGE_PYTHON

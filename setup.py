@@ -25,9 +25,11 @@ ZIG = [sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline", "-s"]
 
 
 def find_compiler() -> list[str]:
-    """Return the first C compiler that can build a threaded library, or else zig."""
+    """Return $CC; or else the first C compiler that can build a threaded library, or zig."""
+    if os.environ.get("CC"):  # It may be for another machine, so no other will do.
+        return shlex.split(os.environ["CC"])
     trial = b"#include <pthread.h>\n#include <stdatomic.h>\nint one(void) { return 1; }"
-    for name in filter(None, (os.environ.get("CC"), sysconfig.get_config_var("CC"), "cc")):
+    for name in filter(None, (sysconfig.get_config_var("CC"), "cc")):
         command = [*shlex.split(name), *OPTIONS, "-x", "c", "-", "-o", os.devnull]
         try:
             subprocess.run(command, input=trial, check=True, capture_output=True)

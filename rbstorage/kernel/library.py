@@ -4,14 +4,15 @@ import ctypes
 import types
 from pathlib import Path
 
-# From the quickest to the slowest.
-INSTRUCTION_SETS = ("avx512", "avx2", "portable")
-
 # Tests replace its `rbstorage_system_calls`.
 LIBRARY = ctypes.PyDLL(str(Path(__file__).with_name("libkernel.so")))
 LIBRARY.rbstorage_functions.restype = ctypes.py_object
 functions = types.SimpleNamespace(**LIBRARY.rbstorage_functions())
 
+# Those that this processor has, from the quickest to the slowest.
+INSTRUCTION_SETS = tuple(
+    name for name in ("avx512", "avx2", "neon", "portable") if functions.use(name) == name
+)
 _selected: str = functions.use(INSTRUCTION_SETS[0])
 
 
@@ -21,6 +22,6 @@ def selected() -> str:
 
 
 def select(name: str) -> None:
-    """Use the loops of that name, or the next slower ones that this processor can run."""
+    """Use the loops of that name, which is one of `INSTRUCTION_SETS`."""
     global _selected
     _selected = functions.use(name)

@@ -4,6 +4,10 @@ They do not depend on /dev/shm, outlive any one worker, and cannot leak. The fir
 *header*, which has one part for each owner. Any code in this package may read a part, but only
 its owner changes it, and only under the store's lock. Everything starts as zero.
 
+Taking and freeing the lock are system calls, which order memory on any processor. Without the lock,
+code reads only single aligned words, such as the length. These may be out of date, but never torn,
+and no row or plane is read on their word alone. So ARM's weaker order of memory needs nothing more.
+
 The kernel's `commit` works for the owners: it adds to their counts, and counts down the credits and
 deadlines that they leave there. kernel/native/header.h lists the fields that it uses.
 """

@@ -15,6 +15,7 @@ static void check(bool is_true) {
 
 static const Loops *loops_of(size_t version) {
     const Loops *loops = version == 0 ? NULL : version == 1 ? avx2_loops() : avx512_loops();
+    loops = version && !loops ? neon_loops() : loops;
     return loops ? loops : portable_loops();
 }
 

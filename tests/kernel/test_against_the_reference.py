@@ -1,5 +1,6 @@
 """The compiled kernel, with and without vectors, gives the bytes that the numpy reference does."""
 
+import platform
 import sys
 from pathlib import Path
 
@@ -348,9 +349,7 @@ def test_a_checksum_tells_every_bit_and_place_apart_and_ignores_zeros():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc/cpuinfo")
 def test_the_quickest_loops_that_the_processor_has_are_used():
-    flags, before = set(Path("/proc/cpuinfo").read_text().split()), kernel.selected()
+    flags = set(Path("/proc/cpuinfo").read_text().split())
     wide = {"avx512bw", "avx512cd", "avx512vl", "avx512vbmi", "avx512_vbmi2", "gfni"}
-    kernel.select("avx512")
-    found = kernel.selected()
-    kernel.select(before)
-    assert found == ("avx512" if wide <= flags else "avx2" if "avx2" in flags else "portable")
+    on_x86 = "avx512" if wide <= flags else "avx2" if "avx2" in flags else "portable"
+    assert kernel.INSTRUCTION_SETS[0] == ("neon" if platform.machine() == "aarch64" else on_x86)

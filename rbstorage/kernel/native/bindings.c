@@ -369,10 +369,10 @@ static PyObject *py_use(PyObject *UNUSED(self), PyObject *arguments) {
     const char *name;
     if (!PyArg_ParseTuple(arguments, "s", &name))
         return NULL;
-    const Loops *chosen = strcmp(name, "avx512") ? NULL : avx512_loops();
-    if (!chosen && strcmp(name, "portable"))
-        chosen = avx2_loops();
-    chosen_loops = chosen ? chosen : portable_loops();
+    const Loops *all[] = {avx512_loops(), avx2_loops(), neon_loops(), portable_loops()};
+    for (size_t at = 0; at < sizeof all / sizeof *all; at++)
+        if (all[at] && !strcmp(all[at]->name, name))
+            chosen_loops = all[at];
     return Py_BuildValue("s", chosen_loops->name);
 }
 

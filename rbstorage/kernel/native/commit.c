@@ -41,8 +41,9 @@ typedef struct {
     Tally after;
 } Effect;
 
-/* Keep the compiler from moving stores across this point: a kill may fall between any two. */
-static void in_order(void) { atomic_signal_fence(memory_order_seq_cst); }
+/* Keep stores from moving across this point. A kill may fall between any two, and other processes
+ * read the length and the revision without the lock. On x86 it binds only the compiler. */
+static void in_order(void) { atomic_thread_fence(memory_order_acq_rel); }
 
 /* True only the first time, so that Python deals with each reason once for each write. */
 static bool asks(Progress *progress, Reason reason) {

@@ -10,14 +10,9 @@
 #define LOOP static inline __attribute__((target("avx2,popcnt")))
 #define VECTOR_BYTES 32
 #include "shared.h"
+#include "shuffles.h"
 #include "wide.h"
 
-/* Shuffles. By a mask of 8 bytes: those bytes moved to the front, and back to their places. */
-static uint8_t to_front[256][8], to_places[256][8];
-/* By a group's widths: the bytes of each half that are in use side by side, and apart again. */
-static uint8_t together[256][GROUP_BYTES], apart[256][GROUP_BYTES];
-/* By its widths, a group's packed bytes; for invalid ones, more than a pair of groups can have. */
-static uint8_t sizes[256];
 /* By the number of channels, and a part of the interleaved pixels that fills a vector: the shuffle
  * that takes one channel out of it, the one that puts it in, and the first pixel that it has. */
 static uint8_t from_pixels[MOST_CHANNELS + 1][MOST_CHANNELS][16];
@@ -53,26 +48,6 @@ LOOP void fill_channel_tables(void) {
             to_pixels[channels][at / 32][at % 32] = (uint8_t)(pixel - first);
             first_pixel[channels][at / 32] = (uint8_t)first;
         }
-}
-
-LOOP void fill_tables(void) {
-    fill_unpackings(), fill_channel_tables();
-    memset(to_places, ZERO_BYTE, sizeof to_places);
-    memset(apart, ZERO_BYTE, sizeof apart);
-    for (unsigned mask = 0; mask < 256; mask++)
-        for (uint8_t at = 0, count = 0; at < 8; at++)
-            if (mask >> at & 1) {
-                to_front[mask][count] = at;
-                to_places[mask][at] = count++;
-            }
-    for (unsigned widths = 0; widths < 256; widths++) {
-        unsigned low = widths & 15;
-        sizes[widths] = are_valid(widths) ? (uint8_t)packed_bytes(widths) : 2 * GROUP_BYTES + 1;
-        for (uint8_t at = 0; are_valid(widths) && at < sizes[widths]; at++) {
-            together[widths][at] = (uint8_t)(at < low ? at : at - low + 8);
-            apart[widths][together[widths][at]] = at;
-        }
-    }
 }
 
 LOOP __m128i load(const uint8_t *bytes) { return _mm_loadu_si128((const __m128i *)bytes); }
@@ -131,8 +106,7 @@ LOOP unsigned pack_group(const uint8_t *group, const uint8_t *base, uint8_t *out
     __m128i folded = _mm_xor_si128(doubled, _mm_cmpgt_epi8(zero, difference));
     __m128i bits = _mm256_castsi256_si128(transpose_four(_mm256_castsi128_si256(folded)));
     unsigned used = 0xFFFF ^ (unsigned)_mm_movemask_epi8(_mm_cmpeq_epi8(bits, zero));
-    unsigned low = 31 - (unsigned)__builtin_clz((used & 255) * 2 + 1);
-    unsigned widths = low | (31 - (unsigned)__builtin_clz((used >> 8) * 2 + 1)) << 4;
+    unsigned widths = widths_for(used);
     _mm_storeu_si128((__m128i *)out, _mm_shuffle_epi8(bits, load(together[widths])));
     return widths;
 }
@@ -367,7 +341,7 @@ const Loops *avx2_loops(void) {
     if (!has_tables && !can_run(AVX_REGISTERS, bit_AVX2, 0))
         return NULL;
     if (!has_tables)
-        fill_tables();
+        fill_shuffles(), fill_unpackings(), fill_channel_tables();
     has_tables = true;
     return &loops;
 }

@@ -101,5 +101,6 @@ const Loops *portable_loops(void);
 /* NULL where the processor or the compiler lacks the instructions. */
 const Loops *avx2_loops(void);
 const Loops *avx512_loops(void);
+const Loops *neon_loops(void);
 
 #endif

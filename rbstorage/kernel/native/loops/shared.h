@@ -10,6 +10,9 @@ LOOP void write_masked(const uint8_t *group, unsigned mask, uint8_t *out);
 /* The reverse, with at least as many bytes in `input` as `mask` has bits. */
 LOOP void read_masked(Input input, unsigned mask, uint8_t *group);
 
+/* An index for which a shuffle of bytes gives 0. */
+enum { ZERO_BYTE = 0x80 };
+
 LOOP uint64_t load_word(const uint8_t *bytes) { return load_item(bytes, 8); }
 
 /* Treat the word as 8 x 8 bits, and swap rows with columns. It is its own inverse. */

@@ -36,9 +36,6 @@ typedef struct {
     uint8_t first[BLOCK_BYTES], rest[BLOCK_BYTES], shifts[BLOCK_BYTES], mask[BLOCK_BYTES];
 } Unpacking;
 
-/* An index for which a shuffle of bytes gives 0. */
-enum { ZERO_BYTE = 0x80 };
-
 LOOP Unpacking unpacking_for(size_t width, size_t item_bytes) {
     Unpacking made = {0};
     memset(made.first, ZERO_BYTE, BLOCK_BYTES);
