@@ -19,6 +19,7 @@ PINS_OLDEST = $(shell $(PYTHON) tests/platforms/lower_bounds.py)
 ARCHITECTURES := x86_64 aarch64
 GLIBC := 2.17
 TOOLS := .venv-tools
+ZIG = $(shell $(TOOLS)/bin/python -c "import ziglang; print(ziglang.__path__[0])")/zig
 
 FUZZ_SECONDS ?= 600
 KERNEL := rbstorage/kernel/native
@@ -86,7 +87,7 @@ dist: $(TOOLS)/.installed
 	rm -rf dist
 	$(TOOLS)/bin/python -m build --sdist
 	for machine in $(ARCHITECTURES); do \
-		CC="$(abspath $(TOOLS))/bin/python -m ziglang cc -s -target $$machine-linux-gnu.$(GLIBC)" \
+		CC="$(ZIG) cc -s -target $$machine-linux-gnu.$(GLIBC)" \
 		$(TOOLS)/bin/pip wheel dist/*.tar.gz --no-deps --no-cache-dir --wheel-dir dist \
 			--config-settings=--build-option=--plat-name=manylinux_$(subst .,_,$(GLIBC))_$$machine \
 		&& $(TOOLS)/bin/auditwheel show dist/*_$$machine.whl || exit; \
