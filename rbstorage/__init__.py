@@ -51,6 +51,8 @@ class _Unsupported:
 def __getattr__(name: str) -> Any:
     if name in ("distributed", "sb3"):
         return importlib.import_module(f"rbstorage.{name}")
+    if name == "__version__":  # pyproject.toml has it.
+        return importlib.import_module("importlib.metadata").version("rbstorage")
     if name not in _HOMES:
         raise AttributeError(f"module 'rbstorage' has no attribute {name!r}")
     if sys.platform == "win32":

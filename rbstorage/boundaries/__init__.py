@@ -12,15 +12,15 @@ from rbstorage.boundaries.finding import (
     EpisodeRows,
     UnknownEpisodesError,
     find_episodes,
-    unflagged_ends,
+    unmarked_ends,
 )
 from rbstorage.boundaries.keys import (
+    ADDED_IDS,
     COLLECTOR_IDS,
     END_FLAGS,
     NEXT_DONE,
     NEXT_TRUNCATED,
     SAMPLER_ID_KEYS,
-    SAVED_IDS,
     START_KEYS,
     USUAL_ID_KEYS,
     is_end_flag,
@@ -29,12 +29,12 @@ from rbstorage.boundaries.keys import (
 )
 
 __all__ = [
+    "ADDED_IDS",
     "COLLECTOR_IDS",
     "END_FLAGS",
     "NEXT_DONE",
     "NEXT_TRUNCATED",
     "SAMPLER_ID_KEYS",
-    "SAVED_IDS",
     "START_KEYS",
     "USUAL_ID_KEYS",
     "Cuts",
@@ -48,6 +48,6 @@ __all__ = [
     "rows_oldest_first",
     "set_end_flags",
     "shows_episodes",
-    "unflagged_ends",
+    "unmarked_ends",
     "with_companions",
 ]

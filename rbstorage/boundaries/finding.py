@@ -1,5 +1,6 @@
 """Which rows of a store make each episode."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,6 @@ from rbstorage.boundaries.keys import (
     NEXT_DONE,
     NEXT_TRUNCATED,
     PADDING_ID,
-    SAVED_IDS,
     START_KEYS,
     USUAL_ID_KEYS,
     is_end_flag,
@@ -25,6 +25,9 @@ from rbstorage.format.manifest import Column
 from rbstorage.format.schema import Key, next_key, show_key, show_keys
 from rbstorage.snapshot import keys_under
 from rbstorage.store import ReadOnlyStore, Schema, Store
+
+# Of all pairs of steps.
+_MOST_JUMPS = 0.25
 
 
 class EpisodeRows(NamedTuple):
@@ -54,7 +57,9 @@ def find_episodes(store: ReadOnlyStore, id_key: Any = None, end_key: Any = None)
 
     Two steps are of one episode if they have the same environment, writer and ids, and between them
     lies no cut, no end flag, no start flag and no fall of a step counter. Other episodes' steps may
-    lie between them. What is left of an episode whose start or end is missing counts as one too.
+    lie between them. Where there are only end flags, the second step's observation must also be the
+    first one's next observation. What is left of an episode whose start or end is missing counts as
+    one too.
 
     Args:
         store: the rows.
@@ -84,6 +89,8 @@ def find_episodes(store: ReadOnlyStore, id_key: Any = None, end_key: Any = None)
     rows, times = rows[places], times[places]
     is_same, has_ended = np.diff(groups[places]) == 0, _has_ended(store, rows, signs)
     is_linked, is_apart = is_same & ~has_ended, np.diff(places) > 1
+    if signs.ends and not (signs.ids or signs.starts or signs.counters):
+        is_linked[_jumps(store, rows, np.flatnonzero(is_linked))] = False
     if signs.ends or signs.starts or signs.counters:
         is_linked &= ~_spans_reuse_of_ids(places, is_same & has_ended & is_apart)
     elif end_key is None and (is_linked & is_apart).any():
@@ -99,14 +106,17 @@ def find_episodes(store: ReadOnlyStore, id_key: Any = None, end_key: Any = None)
 
 def _before_cuts(store: ReadOnlyStore) -> np.ndarray:
     """Return the places of the time steps, oldest first, that the next one does not follow on."""
-    leaps = np.diff(store.write_numbers().min(axis=1))
+    numbers = store.write_numbers()
+    leaps = np.diff(numbers.min(axis=1))
     if (leaps >= 0).all():
         return store.before_gaps()
     warn(
         f"The steps in {store.root} do not lie in the order in which they were written, as with a "
         "max-value writer or a consuming sampler. An episode ends wherever that order is broken."
     )
-    return np.flatnonzero(leaps != store.schema.width)
+    return np.flatnonzero(
+        (leaps != store.schema.width) | np.isin(numbers[:-1, -1], store.restarts())
+    )
 
 
 class _Signs(NamedTuple):
@@ -125,9 +135,6 @@ def _signs_of_episodes(store: ReadOnlyStore, id_key: Any, end_key: Any) -> _Sign
     def present(keys: Sequence[Key]) -> list[Column]:
         return [scalars[key] for key in keys if key in scalars]
 
-    saved = present([SAVED_IDS])
-    if saved and id_key is None and end_key is None and store.read(slice(None), saved)[0].all():
-        return _Signs([], saved, [], [], [])
     makers = [column for column in scalars.values() if is_maker(column.field)]
     ids = present(USUAL_ID_KEYS) if id_key is None else _columns_named(schema, "id_key", id_key)
     named_ends = [] if end_key is None else _columns_named(schema, "end_key", end_key)
@@ -135,9 +142,9 @@ def _signs_of_episodes(store: ReadOnlyStore, id_key: Any, end_key: Any) -> _Sign
         if column.kind is not None:
             raise ValueError(f"{show_key(column.field.key)} holds text, so it is no end flag.")
     if end_key is not None and not named_ends:
-        return _Signs(makers, ids + saved, [], [], [])
+        return _Signs(makers, ids, [], [], [])
     ends = named_ends + _usual_ends(schema, only_truncation=end_key is not None)
-    signs = _Signs(makers, ids + saved, ends, present(START_KEYS), present(COUNTER_KEYS))
+    signs = _Signs(makers, ids, ends, present(START_KEYS), present(COUNTER_KEYS))
     if not (signs.ids or signs.ends or signs.starts or signs.counters):
         raise UnknownEpisodesError(
             f"Nothing in {store.root} shows where an episode ends: none of the keys "
@@ -181,14 +188,24 @@ def _usual_ends(schema: Schema, *, only_truncation: bool) -> list[Column]:
     return [flags[key] for key in outermost or own]
 
 
-def unflagged_ends(store: Store, last_rows: np.ndarray) -> np.ndarray:
-    """Return those of some episodes' `last_rows` that have end flags, none of which is set."""
+def unmarked_ends(store: Store, last_rows: np.ndarray) -> np.ndarray:
+    """Return those of some episodes' `last_rows` where flags or ids might not show the end.
+
+    Another episode follows each in the next row.
+    """
+    scalars = scalar_columns(store.schema)
+    ids = [scalars[key] for key in USUAL_ID_KEYS if key in scalars]
     flags = _usual_ends(store.schema, only_truncation=False)
-    return (
-        rows_without(store.read, last_rows, flags, np.any)
-        if flags and len(last_rows)
-        else last_rows[:0]
-    )
+    is_unmarked = np.full(len(last_rows), not (ids or flags))
+    for own, following in zip(
+        store.read(last_rows, ids), store.read(last_rows + 1, ids), strict=True
+    ):
+        is_unmarked |= (own == following).reshape(-1)
+        if not flags and len(np.union1d(own, following)) <= len(last_rows):
+            return last_rows  # Some id comes back.
+    if flags and len(last_rows):
+        is_unmarked |= np.isin(last_rows, rows_without(store.read, last_rows, flags, np.any))
+    return last_rows[is_unmarked]
 
 
 def _is_padding(store: ReadOnlyStore, rows: np.ndarray) -> np.ndarray:
@@ -218,7 +235,27 @@ def _has_ended(store: ReadOnlyStore, rows: np.ndarray, signs: _Signs) -> np.ndar
         has_ended |= flags.any(axis=tuple(range(1, flags.ndim)))
     for counts in store.read(rows, signs.counters):
         has_ended |= (counts[1:] < counts[:-1]).reshape(-1)
+        # After an episode of one step the count stays. So does one that rows were written without.
+        if not (signs.ids or signs.ends or signs.starts):
+            has_ended |= (counts[1:] == counts[:-1]).reshape(-1)
     return has_ended
+
+
+def _jumps(store: ReadOnlyStore, rows: np.ndarray, links: np.ndarray) -> np.ndarray:
+    """Return those of `links`, which are places in `rows`, whose next observation does not follow.
+
+    That shows a reset which set no flag, as at a second `learn` of Stable-Baselines3. A key that
+    often differs is of no use: it may look several steps ahead.
+    """
+    by_key, found = store.schema.by_key, links[:0]
+    for key, column in by_key.items():
+        twin = by_key.get(next_key(key, by_key))
+        is_observation = math.prod(column.field.shape) > 1 and not is_end_flag(column.field)
+        if twin is not None and is_observation and "reward" not in key:
+            most = int(len(links) * _MOST_JUMPS)
+            differing = store.differences(twin, rows[links], column, rows[links + 1], most)
+            found = found if differing is None else np.union1d(found, links[differing])
+    return found
 
 
 def _spans_reuse_of_ids(places: np.ndarray, is_reused: np.ndarray) -> np.ndarray:

@@ -17,18 +17,18 @@ NEXT_DONE, NEXT_TRUNCATED = ("next", "done"), ("next", "truncated")
 COLLECTOR_IDS = ("collector", "traj_ids")
 # Those that a slice sampler looks for if it is given none.
 SAMPLER_ID_KEYS: tuple[Key, ...] = (COLLECTOR_IDS, ("episode",))
-# `Episodes.save` numbers the episodes in this key, from 1, so that no other key need show them.
-SAVED_IDS = ("rbstorage_episode",)
+# Where `convert` and `Episodes.save` number episodes that have no ids. No sampler looks for it
+# unasked, so rows that are added later without it are still parted by their flags.
+ADDED_IDS = ("episode_id",)
 # Those of torchrl's collectors, samplers, data sets and `TrajCounter`, LeRobot's, and their like.
 USUAL_ID_KEYS: tuple[Key, ...] = (
     *SAMPLER_ID_KEYS,
     ("traj_ids",),
     ("traj_count",),
     ("episode_index",),
-    ("episode_id",),
+    ADDED_IDS,
     ("traj_id",),
     ("trajectory_id",),
-    SAVED_IDS,
 )
 # The names of keys that say who made a step, and so stay the same from one episode to the next.
 _MAKER = r"(env|worker|actor)(_?(ids?|idx|index))?"

@@ -192,8 +192,8 @@ def verify(directory: str, as_json: bool) -> int:
 def convert(paths: tuple[str, ...], **typed: Any) -> int:
     """Write the rows of every SOURCE, oldest first, to TARGET, which must not exist yet.
 
-    A SOURCE is a checkpoint of this or of the stock storage, the scratch_dir of a run that has
-    ended, a TensorDict.memmap directory, a Zarr group, or a data set of robomimic, Minari or
+    A SOURCE is a checkpoint of this or of the stock storage, a run's scratch_dir,
+    a TensorDict.memmap directory, a Zarr group, or a data set of robomimic, Minari or
     LeRobot.
     """
     from rbstorage.cli import convert

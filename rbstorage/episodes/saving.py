@@ -1,7 +1,7 @@
 """Writing episodes as a new data set: they go into a live store inside the target, which is saved.
 
-Each row gets its episode's number under `SAVED_IDS`, which `find_episodes` puts before all other
-keys. So no value need change to keep the episodes apart, whatever their own ids and flags say.
+No value changes to keep the episodes apart. They get ids if they have none, and the store notes a
+cut after each one whose own ids or flags would join it to the next.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import numpy as np
 from tensordict import is_tensor_collection
 
 from rbstorage.adapter import Flattener, SafeMemmapStorage
-from rbstorage.boundaries import SAVED_IDS, unflagged_ends
+from rbstorage.boundaries import ADDED_IDS, USUAL_ID_KEYS, unmarked_ends
 from rbstorage.convert.sources.store import declared_frames
 from rbstorage.convert.targets.checkpoint import save_checkpoint
 from rbstorage.errors import SchemaError, StorageWarning
@@ -65,8 +65,9 @@ def _pieces(episode: Any, number: int) -> Iterator[tuple[int, Batch]]:
         piece = episode[start : start + count]
         count = len(piece)
         batch = Flattener({}, 1, is_patch=False).flatten(piece, (count,), as_items=False)
-        root = next(iter(batch.values())).field.containers[:1]
-        batch[SAVED_IDS] = Leaf(Field(SAVED_IDS, "int64", (), root), np.full(count, number + 1))
+        if not batch.keys() & USUAL_ID_KEYS:
+            root = next(iter(batch.values())).field.containers[:1]
+            batch[ADDED_IDS] = Leaf(Field(ADDED_IDS, "int64", (), root), np.full(count, number))
         yield count, batch
         row_bytes = sum(leaf.field.row_bytes for leaf in batch.values())
         start, count = start + count, min(_PIECE_BYTES // row_bytes + 1, _MOST_PIECE_ROWS)
@@ -133,11 +134,11 @@ class _GrowingStore:
             shutil.rmtree(rows)
 
     def save(self, directory: Path, last_rows: np.ndarray) -> None:
-        """Samplers go by the flags, so a cut follows each of `last_rows` in which none is set."""
+        """`last_rows` end all the episodes but the last."""
         store = self._storage._store
         with _quietly():
             store.set_restarts(
-                tuple(store.records()[unflagged_ends(store, last_rows), NUMBER].tolist())
+                tuple(store.records()[unmarked_ends(store, last_rows), NUMBER].tolist())
             )
             save_checkpoint(self._storage, directory)
 

@@ -19,7 +19,7 @@ from rbstorage.episodes.saving import save_episodes
 from rbstorage.episodes.statistics import statistics_of
 from rbstorage.episodes.steps import StepReader, positions
 from rbstorage.episodes.windows import Windows
-from rbstorage.errors import StorageFullError, StorageWarning
+from rbstorage.errors import StorageFullError, StorageWarning, warn
 from rbstorage.format.schema import show_keys
 from rbstorage.options import parse_whole_number
 from rbstorage.system import disk, paths
@@ -137,6 +137,8 @@ class Episodes:
     ) -> dict[str, Any]:
         """Return what normalising a key needs, over all the steps. It takes little memory.
 
+        NaN and infinities, such as the holes of a depth image, are left out.
+
         Args:
             key: a name, or a tuple for a nested key.
             quantiles: which ones, from 0 to 1. They are exact for up to 16 million numbers, and
@@ -208,6 +210,13 @@ class Episodes:
                 "that its disk has free. Nothing is left of it. Free some space, or write to "
                 "another disk."
             ) from None
+        with Episodes(target) as saved:
+            if len(saved) != len(self):
+                warn(
+                    f"{len(self):,} episodes were saved to {target}, but their own ids, end flags "
+                    f"or step counters divide them into {len(saved):,}. If that is not meant, have "
+                    "transform keep one id in each, and set no end flag before its last step."
+                )
 
     def _check_not_empty(self, action: str) -> None:
         if not len(self):

@@ -1,6 +1,7 @@
 """The statistics of one key over some rows, which are read a piece at a time."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,25 +40,26 @@ def statistics_of(
 
     total = len(rows) * row_numbers // features
     sample = _Sample(features, total, dtype)
-    count, mean = 0, torch.zeros(features, dtype=torch.float64, device="cpu")
-    squares = torch.zeros_like(mean)
+    count, mean, squares = torch.zeros(3, features, dtype=torch.float64, device="cpu")
     low, high = torch.full_like(mean, math.inf), torch.full_like(mean, -math.inf)
     step = max(_NUMBERS_IN_A_PIECE // row_numbers, 1)
     for start in range(0, len(rows), step):
         (array,) = store.read(rows[start : start + step], [column])
         piece = to_tensor(array, field.dtype).permute(order)
         piece = piece.to(torch.float64, memory_format=torch.contiguous_format).reshape(features, -1)
-        low, high = low.minimum(piece.amin(1)), high.maximum(piece.amax(1))
-        sample.add(piece, count)
+        piece = piece.nan_to_num_(math.nan, math.nan, math.nan)
+        low = low.minimum(piece.nan_to_num(math.inf).amin(1))
+        high = high.maximum(piece.nan_to_num(-math.inf).amax(1))
+        sample.add(piece, start * row_numbers // features)
         # Each piece is centred on its own mean, so that a large mean costs no precision.
-        size, own_mean = piece.shape[1], piece.mean(1)
-        squares += piece.sub_(own_mean[:, None]).square_().sum(1)
-        squares += (own_mean - mean).square() * (count * size / (count + size))
-        mean = (mean * count + own_mean * size) / (count + size)
-        count += size
+        size, own_mean = (~piece.isnan()).sum(1), piece.nanmean(1).nan_to_num()
+        share = size / (count + size).clamp(min=1)
+        squares += piece.sub_(own_mean[:, None]).square_().nansum(1)
+        squares += (own_mean - mean).square() * count * share
+        mean, count = mean + (own_mean - mean) * share, count + size
 
     def shaped(values: torch.Tensor) -> torch.Tensor:
-        return values.to(dtype).reshape(shape)
+        return values.where(count > 0, math.nan).to(dtype).reshape(shape)
 
     found = zip(quantiles, sample.quantiles(quantiles), strict=True)
     return {
@@ -86,6 +88,7 @@ class _Sample:
         self._kept[:, first:stop] = piece
 
     def quantiles(self, levels: Sequence[float]) -> torch.Tensor:
-        with np.errstate(invalid="ignore"):  # Depth may be infinite.
-            found = np.quantile(self._kept.numpy(), levels, axis=1, overwrite_input=True)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # A feature may have no number at all.
+            found = np.nanquantile(self._kept.numpy(), levels, axis=1, overwrite_input=True)
         return torch.from_numpy(found)

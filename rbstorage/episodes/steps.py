@@ -13,7 +13,6 @@ from rbstorage.adapter.tree.containers import TENSORDICT
 from rbstorage.adapter.view.lazy_rows import lazy_rows
 from rbstorage.adapter.view.lazy_text import lazy_text
 from rbstorage.adapter.view.sources import CopiedRows
-from rbstorage.boundaries import SAVED_IDS
 from rbstorage.format.manifest import Column, Manifest
 from rbstorage.format.schema import JSON, WRITER_KEY, Key, show_keys
 from rbstorage.snapshot import keys_under
@@ -24,7 +23,7 @@ _MOST_BYTES_READ_AT_ONCE = 2**20
 
 
 class StepReader:
-    """Whatever structure was written, it reads tensordicts, and leaves out our own keys."""
+    """Whatever structure was written, it reads tensordicts, and leaves out the writer's number."""
 
     def __init__(self, store: ReadOnlyStore) -> None:
         self.store = store
@@ -33,7 +32,7 @@ class StepReader:
                 f"The rows in {store.root} are bare tensors, but the steps of an episode have "
                 "keys. Read them with rbstorage.open."
             )
-        own = [c for c in store.schema.columns if c.field.key not in (WRITER_KEY, SAVED_IDS)]
+        own = [c for c in store.schema.columns if c.field.key != WRITER_KEY]
         self.columns = {c.field.key: c for c in own if not c.field.is_empty_container}
         manifest = Manifest("", "", "", "", columns=tuple(map(_in_tensordicts, own)))
         self._unflattener = Unflattener(Schema(manifest), {})

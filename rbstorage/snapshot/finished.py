@@ -154,7 +154,10 @@ def _only_store(given: Path) -> Path:
     if not paths.is_present(path):
         raise FileNotFoundError(f"There is nothing at {given}.")
     if not os.path.isdir(path):
-        raise NotADirectoryError(f"{given} is a file, but a checkpoint or store is a directory.")
+        raise NotADirectoryError(
+            f"{given} is a file, but a checkpoint or store is a directory. If it is a data set, "
+            "import it with the command `rbstorage convert`."
+        )
     path = paths.resolved(path)
     path = path.parent if path.name == PRIVATE_DIR else path
     contents = contents_of(path)

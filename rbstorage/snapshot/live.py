@@ -176,7 +176,7 @@ class LiveCopy(LiveRows):
         for column in first.manifest.all_columns:
             self._files.add(column.name, column.size)
             self._files.write(column.name, column.trailer)
-        super().__init__(root, first, choose_rows)
+        super().__init__(root, first, choose_rows)  # It makes the copy, so it comes last.
 
     def _keep(self, rows: np.ndarray, stored: list[np.ndarray], is_sound: np.ndarray) -> np.ndarray:
         used = {

@@ -90,7 +90,7 @@ def assert_fails(cli, source, *words, status=None, to="rbstorage", others=()):
 def assert_episodes(rows, lengths):
     """The ids and the end flags agree, and torchrl's sampler goes by them unasked."""
     numbers = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
-    ids = rows.get("episode", rows.get("episode_index"))
+    ids = rows.get("episode_id", rows.get("episode_index"))
     assert ids.unique_consecutive(return_counts=True)[1].tolist() == lengths
     done = rows["next", "done"]
     oracle.assert_same(done, numbers.diff(append=torch.tensor([-1]))[:, None] != 0)

@@ -98,7 +98,7 @@ def robomimic(folder):
         keys |= {f"next/obs/{name}": f"next_obs/{name}" for name in names}
         episode = {ours: data.get_dataset_for_ep(demo, own)[()] for ours, own in keys.items()}
         whole = {f"mask/{n}": demo in file_utils.get_demos_for_filter_key(path, n) for n in masks}
-        whole["episode"] = int(demo.removeprefix("demo_"))
+        whole["episode_id"] = int(demo.removeprefix("demo_"))
         whole["model_file"] = data.hdf5_file["data"][demo].attrs["model_file"]
         whole["env_args"] = data.hdf5_file["data"].attrs["env_args"]
         episodes.append(episode | {k: [v] * len(episode["actions"]) for k, v in whole.items()})
@@ -159,7 +159,7 @@ def minari(folder):
             episode |= flat(each.actions, "actions") | {"next/reward": each.rewards}
             episode |= {"next/terminated": each.terminations, "next/truncated": each.truncations}
             (whole,) = data.storage.get_episode_metadata([each.id])
-            whole["episode"] = whole.pop("id")
+            whole["episode_id"] = whole.pop("id")
             length = whole.pop("total_steps")
             for name, value in whole.items():
                 episode |= {key: [item] * length for key, item in flat(value, name).items()}

@@ -97,7 +97,7 @@ def test_data_sets_merge_into_any_target(cli, tmp_path, unpack, name):
 )
 def test_keys_as_people_type_them(cli, tmp_path, unpack, typed):
     convert(cli, unpack("robomimic")[0], tmp_path / "b", "--keys", *typed)
-    assert arrays(tmp_path / "b").keys() == {"next/obs/eef_pos", "actions", "episode", *FLAGS}
+    assert arrays(tmp_path / "b").keys() == {"next/obs/eef_pos", "actions", "episode_id", *FLAGS}
 
 
 def test_keys_of_a_checkpoint(cli, tmp_path):

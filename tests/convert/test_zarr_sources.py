@@ -56,7 +56,7 @@ def test_values_of_whole_episodes_and_what_lies_beside_the_rows(cli, tmp_path):
     for each, target in [(path, tmp_path / "b"), (archive, tmp_path / "c")]:
         assert "meta/fps, meta/info, videos." in convert(cli, each, target).err
         rows = loaded(target)
-        assert rows["episode"].tolist() == [0] * 4 + [2] * 6
+        assert rows["episode_id"].tolist() == [0] * 4 + [2] * 6
         assert rows["meta", "score"].tolist() == [0.5] * 4 + [1.5] * 6
         assert rows.get(("meta", "name")).tolist() == ["x"] * 4 + ["z"] * 6
 
@@ -92,7 +92,7 @@ def test_an_array_that_does_not_suit(cli, tmp_path, values):
     zarr.open_group(path).create_array("data/odd", data=values)
     assert_fails(cli, path, "data/odd", "--keys", status=2)
     convert(cli, path, tmp_path / "b", "--keys", "img")
-    assert set(loaded(tmp_path / "b").keys()) == {"img", "episode", "next"}
+    assert set(loaded(tmp_path / "b").keys()) == {"img", "episode_id", "next"}
 
 
 @pytest.mark.parametrize("codec", ["Blosc", "Zstd", "GZip", "LZ4", None])

@@ -10,6 +10,7 @@ from torchrl.data import ReplayBuffer, SliceSampler
 
 import rbstorage
 from rbstorage import ArrayBuffer, Episodes, FrameStack, SchemaError
+from rbstorage.cli.main import main
 from rbstorage.episodes import saving, statistics
 from tests.episodes.conftest import LENGTHS
 from tests.episodes.sets import plain, steps_of, write
@@ -120,6 +121,21 @@ def test_statistics_of_many_numbers_far_from_zero(tmp_path, monkeypatch):
     assert found["quantiles"][0.25] - 1e9 == pytest.approx(0.25, abs=0.01)
 
 
+def test_statistics_leave_out_the_holes_of_depth(tmp_path, monkeypatch):
+    monkeypatch.setattr(statistics, "_NUMBERS_IN_A_PIECE", 1_000)
+    depth = torch.rand(9, 2, 16, 16) + 3
+    depth[torch.rand(depth.shape) < 0.1], depth[4:6, 0, 3] = torch.nan, torch.inf
+    depth[:2, 0] = depth[:, 1] = torch.nan
+    with Episodes(
+        write(tmp_path / "a", TensorDict(depth=depth, batch_size=[9])), end_key=[]
+    ) as episodes:
+        found = episodes.statistics("depth", [0.5])
+    found["median"], real = found.pop("quantiles")[0.5], depth[depth.isfinite()].numpy()
+    for name, values in found.items():
+        assert values[0].item() == pytest.approx(getattr(np, name)(real), rel=1e-5)
+        assert values[1].isnan()
+
+
 def test_keys_that_have_no_statistics(demos):
     for key, error, words in [
         ("task", ValueError, "no real numbers"),
@@ -141,11 +157,8 @@ TRANSFORMS = {
     "one id, no end": lambda e: e.update(
         {"episode": e["step"] * 0, "next": {"done": e["step"] < 0}}
     ),
-    "many ids and ends": lambda e: e.update(
-        {"episode": e["step"], "next": {"done": e["step"] >= 0}}
-    ),
     "shorter": lambda e: e[::2],
-    "longer": lambda e: e[torch.arange(len(e)).repeat(5)],
+    "longer": lambda e: e.exclude(("next", "done"))[torch.arange(len(e)).repeat(5)],
 }
 
 
@@ -154,18 +167,39 @@ def test_saved_episodes_stay_apart_and_equal(demos, tmp_path, name):
     some, transform = demos[[2, 2, 0, 1]], TRANSFORMS[name]
     some.save(tmp_path / "a", transform)
     with Episodes(tmp_path / "a") as saved:
-        assert list(map(plain, saved)) == list(map(plain, map(transform or (lambda e: e), some)))
+        expected = map(plain, map(transform or (lambda e: e), some))
+        assert [plain(each.exclude("episode_id")) for each in saved] == list(expected)
         saved[::-1].save(tmp_path / "b")
         with Episodes(tmp_path / "b") as again:
             assert list(map(plain, again)) == list(map(plain, saved))[::-1]
     assert not (tmp_path / "a" / "scratch").exists()
 
 
-def test_no_slice_of_a_saved_set_joins_episodes_that_were_shortened(demos, tmp_path):
-    demos[[0, 2]].save(tmp_path / "a", lambda episode: episode[:-1].exclude("episode"))
+@pytest.mark.parametrize(
+    "transform",
+    [None, lambda e: e[:-1], lambda e: e[:-1].exclude("episode"), lambda e: e.exclude("next")],
+    ids=["whole", "shortened", "no ids", "no flags"],
+)
+def test_no_slice_of_a_saved_set_joins_episodes(demos, tmp_path, transform):
+    demos[[0, 0, 2, 0]].save(tmp_path / "a", transform)
     rb = rbstorage.open(tmp_path / "a", sampler=SliceSampler(slice_len=2), batch_size=200)
     with rb.storage:
         assert (rb.sample()["step"].view(-1, 2).diff() == 1).all()
+
+
+def test_an_end_flag_that_a_transform_sets_splits_the_episode(demos, tmp_path):
+    with pytest.warns(rbstorage.StorageWarning, match="divide them into 2"):
+        demos[:1].save(tmp_path / "a", lambda e: e.set(("next", "done"), e["step"][:, None] >= 1))
+    with Episodes(tmp_path / "a") as saved:
+        assert saved.lengths.tolist() == [2, 1]
+
+
+def test_a_saved_set_merges_with_the_one_that_it_came_from(tmp_path):
+    with Episodes(source := write(tmp_path / "a", steps_of([3, 2]))) as episodes:
+        episodes[1:].save(tmp_path / "b")
+    assert main(["convert", str(tmp_path / "b"), str(source), str(tmp_path / "c")]) == 0
+    with Episodes(tmp_path / "c") as merged:
+        assert merged.lengths.tolist() == [2, 3, 2]
 
 
 def test_saving_decodes_a_few_frames_at_a_time(tmp_path, monkeypatch, decoded):

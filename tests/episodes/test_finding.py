@@ -41,6 +41,23 @@ def flags(text):
     return np.array([each == "x" for each in text])
 
 
+def test_a_counter_alone_shows_an_episode_of_one_step(found):
+    assert found({"step_count": np.array([0, 1, 0, 0, 1])}) == [[0, 1], [2], [3, 4]]
+
+
+@pytest.mark.parametrize("shape", [(3,), (16, 16)], ids=["vectors", "frames"])
+@pytest.mark.parametrize(("ahead", "lengths"), [(1, [5, 4, 3]), (2, [9, 3])])
+def test_a_reset_that_set_no_flag(found, shape, ahead, lengths):
+    states = np.random.default_rng(0).integers(0, 256, (20, *shape), np.uint8)
+    places = np.r_[0:5, 6:10, 12:15]
+    rows = {
+        "obs": states[places],
+        "next_obs": states[places + ahead],
+        "done": flags("........x..."),
+    }
+    assert list(map(len, found(rows))) == lengths
+
+
 @pytest.mark.parametrize(
     "rows",
     [

@@ -25,7 +25,9 @@ from tests.oracle import CONFIGS
 def stored_planes(root):
     """The bytes of every shard after its table."""
     shards = Snapshot.open(root).manifest.shards
-    return b"".join((root / each.name).read_bytes()[each.data_offset : each.size] for each in shards)
+    return b"".join(
+        (root / each.name).read_bytes()[each.data_offset : each.size] for each in shards
+    )
 
 
 def check(theirs, ours, options):

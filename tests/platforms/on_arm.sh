@@ -52,4 +52,5 @@ unset PYTHONDONTWRITEBYTECODE
 
 cd "$arm/work"
 # shellcheck disable=SC2086
-"$arm/python" -m pytest -n 2 --dist worksteal --timeout 1800 ${ARM_TESTS:-tests/kernel tests/format tests/store}
+"$arm/python" -m pytest -n 2 --dist worksteal --timeout 1800 ${ARM_TESTS:-tests/kernel tests/format tests/store} \
+    --ignore tests/kernel/test_forks.py # qemu 7.2 aborts if the child of a threaded process starts a thread.

@@ -19,7 +19,7 @@ from PIL import Image
 from rbstorage.adapter.indexing import Shape
 from rbstorage.adapter.tree.containers import TENSORDICT
 from rbstorage.adapter.tree.json_values import encode_values
-from rbstorage.boundaries import NEXT_DONE, NEXT_TRUNCATED, USUAL_ID_KEYS
+from rbstorage.boundaries import ADDED_IDS, NEXT_DONE, NEXT_TRUNCATED, USUAL_ID_KEYS
 from rbstorage.convert.source import ConvertError, Progress, Source, Values, reading
 from rbstorage.errors import CorruptStoreError
 from rbstorage.format.schema import CARRIERS, JSON, Field, Key, show_key, squeezed
@@ -222,7 +222,7 @@ def _with_boundaries(episode: Episode, series: dict[Key, Series]) -> dict[Key, S
     """Return `series` with ids and flags, in the shapes that torchrl expects."""
     length = episode.length
     if all(series[key].dtype == JSON for key in USUAL_ID_KEYS if key in series):
-        series.setdefault(("episode",), constant(episode.id, length))
+        series.setdefault(ADDED_IDS, constant(episode.id, length))
     for key, each in series.items():
         if key in (NEXT_REWARD, NEXT_TERMINATED, NEXT_TRUNCATED) and each.dtype != JSON:
             series[key] = each._replace(shape=each.shape or (1,))

@@ -3,8 +3,7 @@
 
 #include "delta.h"
 
-/* Longer chains are smaller, and slower to read. A frame's third colour is a patch on its second.
- */
+/* Longer chains are smaller, and slower to read. A third colour is a patch on the second. */
 enum { MOST_PATCHES = 15, MOST_COLOUR_LINKS = 2 };
 
 /* The patches between a plane and its root, and the COLOUR links that decoding it follows. */

@@ -20,7 +20,7 @@ import numpy as np
 
 from rbstorage.format import files
 from rbstorage.format.durability.checksums import NUMBER, steps_before_gaps
-from rbstorage.format.manifest import Column, Manifest
+from rbstorage.format.manifest import Column, Manifest, as_bytes
 from rbstorage.format.schema import Key
 from rbstorage.format.shards.record import ShardRecord
 from rbstorage.pool import CheckedKindReader, PlaneReader, Recycler, RowDecoder
@@ -35,6 +35,7 @@ from rbstorage.system.io import OpenFile
 from rbstorage.units import format_size
 
 T = TypeVar("T")
+_COMPARED_BYTES = 2**23
 # Finds the column that holds the place of each row's time step in the ring, if there is one.
 FindPlace = Callable[[Sequence[Column]], Column | None]
 
@@ -162,8 +163,7 @@ class ReadOnlyStore:
         metadata = self._metadata
         if metadata.before_gaps is not None:
             return metadata.before_gaps
-        restarts = metadata.manifest.history.restarts
-        return steps_before_gaps(self.write_numbers(), self.rows_written, restarts)
+        return steps_before_gaps(self.write_numbers(), self.rows_written, self.restarts())
 
     def write_numbers(self) -> np.ndarray:
         """Return a line for each time step, oldest first, or none if they are not known."""
@@ -172,6 +172,42 @@ class ReadOnlyStore:
             return np.zeros((0, width), np.int64)
         numbers = self._stored(checksums)[: self.length, NUMBER].astype(np.int64)
         return np.roll(numbers.reshape(-1, width), -self.last_step - 1, axis=0)
+
+    def restarts(self) -> tuple[int, ...]:
+        return self._metadata.manifest.history.restarts
+
+    def differences(
+        self,
+        first: Column,
+        first_rows: np.ndarray,
+        second: Column,
+        second_rows: np.ndarray,
+        most: int,
+    ) -> np.ndarray | None:
+        """Return the places at which two keys differ at these rows, or None past `most` of them.
+
+        Frames are decoded only where their ids differ.
+        """
+        if (first.field.dtype, first.field.shape, first.layout) != (
+            second.field.dtype,
+            second.field.shape,
+            second.layout,
+        ):
+            return None
+        arrays, places = self._columns(), np.arange(len(first_rows))
+        for row_bytes, read in (
+            (first.row_bytes, lambda column, rows: arrays[column.number][rows]),
+            (first.field.row_bytes, lambda column, rows: self.read(rows, [column])[0]),
+        ):
+            kept: list[int] = []
+            for piece in np.array_split(places, len(places) * row_bytes // _COMPARED_BYTES + 1):
+                ours, theirs = read(first, first_rows[piece]), read(second, second_rows[piece])
+                differs = (as_bytes(ours) != as_bytes(theirs)).reshape(len(piece), row_bytes)
+                kept += piece[differs.any(axis=1)].tolist()
+                if len(kept) > most:
+                    return None
+            places = np.array(kept, np.int64)
+        return places
 
     @property
     def patches(self) -> tuple[Patch, ...]:
