@@ -12,8 +12,8 @@ PINS := torch==2.14.1 torchvision==0.29.1 torchrl==0.15.0
 # Its RayCollector calls a function that later versions of Ray have dropped.
 PINS_0_13 := torch==2.12.1 torchvision==0.27.1 torchrl==0.13.3 ray==2.49.2
 PINS_NEWEST := torch==2.16.0 torchvision==0.29.2 torchrl==0.15.0
-# Each lower bound in pyproject.toml, as a pin.
-PINS_OLDEST = $(shell $(PYTHON) tests/platforms/lower_bounds.py)
+# Each lower bound in pyproject.toml, as a pin. dm_control works only with the MuJoCo of its day.
+PINS_OLDEST = $(shell $(PYTHON) tests/platforms/lower_bounds.py) mujoco==3.2.5
 
 # The wheels are built with zig, which links against this old glibc on any machine.
 ARCHITECTURES := x86_64 aarch64

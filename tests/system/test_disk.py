@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
+import platformdirs
 import pytest
 
 from rbstorage.system import disk
@@ -189,4 +190,7 @@ def test_a_read_only_cache_directory_is_not_chosen(tmp_path, mount, monkeypatch)
 def test_a_relative_cache_directory_gives_way_to_the_home_directory(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", "cache")
     monkeypatch.setenv("HOME", str(tmp_path))
+    assert all(root.is_absolute() for root in temporary_roots())
+    if not platformdirs.user_cache_path().is_absolute():
+        pytest.skip("this platformdirs takes a relative path as it is, so there is no cache")
     assert temporary_roots()[1].is_relative_to(tmp_path)

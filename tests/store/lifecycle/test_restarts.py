@@ -161,7 +161,7 @@ def test_a_writer_with_a_state_of_its_own_gets_the_checkpoint(run, saved):
 @pytest.mark.filterwarnings("ignore:.*are dropped")
 def test_rows_that_both_hold_get_their_priorities_back(spoilt, run, saved, capsys):
     def prioritized():
-        return buffer(scratch_dir=run, sampler=PrioritizedSampler(64, 1, 1, eps=0))
+        return buffer(scratch_dir=run, sampler=PrioritizedSampler(64, 1, 1, eps=0.0))
 
     def priorities(rb):
         return {int(step): rb.sampler._sum_tree[row] for row, step in enumerate(rb[:]["step"])}
@@ -187,7 +187,7 @@ def test_rows_that_both_hold_get_their_priorities_back(spoilt, run, saved, capsy
 @pytest.mark.parametrize("keys", [{}, {"traj_key": "game"}, {"end_key": "over"}], ids=str)
 def test_rows_of_a_truncated_episode_keep_their_priorities(keys, run, saved):
     def prioritized():
-        sampler = PrioritizedSliceSampler(64, 1, 1, eps=0, slice_len=2, **keys)
+        sampler = PrioritizedSliceSampler(64, 1, 1, eps=0.0, slice_len=2, **keys)
         return buffer(scratch_dir=run, sampler=sampler)
 
     rows = steps(0, 10)
