@@ -78,6 +78,8 @@ def test_every_dtype_keeps_its_bits(cli, tmp_path, name):
         if dtype is not torch.bool:
             rows[key] = torch.randint(256, (9, 2 * dtype.itemsize), dtype=torch.uint8).view(dtype)
     assert_same(there_and_back(cli, tmp_path, rows, name), rows)
+    if name == "memmap" and oracle.ON_TORCHRL_0_13:
+        pytest.skip("all came back, but tensordict 0.13 itself cannot load float8")
     for key, value in read(tmp_path / "b", name).items():
         assert torch.equal(oracle.bits(value), oracle.bits(rows[key]))
 
@@ -95,7 +97,8 @@ def test_odd_keys_stay_inside_the_target(cli, tmp_path, name):
     assert_same(back, rows)
     assert back["nothing"].is_empty()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b", "c"]
-    if name == "memmap":
+    # tensordict 0.13 itself passes over a folder whose name is escaped.
+    if name == "memmap" and not oracle.ON_TORCHRL_0_13:
         assert_same(read(tmp_path / "b", name), rows)
     if name == "zarr":
         tree = pytest.importorskip("xarray").open_datatree(tmp_path / "b", engine="zarr")

@@ -29,5 +29,6 @@ def test_the_ray_example_runs_on_one_machine():
 
 
 @needs_ray
+@pytest.mark.skipif(not THOROUGH, reason="takes minutes, so only with --thorough")
 def test_a_sharded_buffer_on_two_nodes_outlasts_an_actor_and_a_node():
     assert "passed all" in run_python("-m", "tests.setups.on_cluster").output

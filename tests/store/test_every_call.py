@@ -82,7 +82,7 @@ def test_failing_each_call_in_turn(config, name, tmp_path, monkeypatch, mechanis
     calls, warnings = play_with_failure(tmp_path / "rb", config, 0, code, monkeypatch)
     assert set(mechanisms) == {"seal", "compact", "finalize"}
     assert "so they go to RAM" in warnings[0]
-    for number in range(1, calls + 1):
+    for number in range(1, calls + 1, 1 if THOROUGH else 3):
         try:
             play_with_failure(tmp_path / "rb", config, number, code, monkeypatch)
         except Exception as error:

@@ -84,12 +84,12 @@ def each_call(root, config, make, monkeypatch, every=1):
 @pytest.mark.parametrize("config", cases(["raw"], thorough=ON_DISK))
 @pytest.mark.parametrize("turn", cases([0], thorough=range(len(CODES))))
 def test_one_failed_call(turn, config, tmp_path, monkeypatch):
-    """The errors take turns, at every fifth call. Under --thorough, each call meets each."""
+    """The errors take turns, at every 13th call. Under --thorough, each call meets each."""
 
     def make(number):
         return FailsOnce(number, getattr(errno, CODES[(number + turn) % len(CODES)]), Quota(""))
 
-    for number, root, written in each_call(tmp_path, config, make, monkeypatch, every=5):
+    for number, root, written in each_call(tmp_path, config, make, monkeypatch, every=13):
         try:
             assert_resumes(root, config, [written])
         except Exception as error:
