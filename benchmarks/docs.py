@@ -1,4 +1,4 @@
-"""Writes reports and the chart into docs/benchmarks.md, between `<!-- name -->` markers."""
+"""Writes reports and the chart into docs/internals/benchmarks.md, at `<!-- name -->` markers."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from benchmarks.report import Report, number
 from benchmarks.suites.speed import EXTEND_250, SAMPLE_256
 from rbstorage.units import format_size
 
-PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+PAGE = Path(__file__).parents[1] / "docs" / "internals" / "benchmarks.md"
 _CHARTED_RECORDINGS = ("pong", "cartpole")
 _OUR_COLOUR, _PEER_COLOUR = "#1f6feb", "#9aa4af"
 

@@ -46,16 +46,21 @@ class SafeMemmapStorage(StoreBacked):
     Args:
         max_size: the capacity in rows. With `ndim` above 1, it is rounded up to whole time steps.
         scratch_dir: where the files go. None is a new temporary directory, removed on close.
-        device, ndim, compilable, shared_init: as for `LazyMemmapStorage`.
+            Under torchrun, each rank uses a folder `rank-N` inside it.
+        device: it must be the CPU. The data that is written may be on any device.
+        ndim: the number of batch dimensions that are stored. Use 2 for `[envs, time]` batches.
+        compilable: accepted as in torchrl. `set` and `get` run eagerly either way.
+        shared_init: allow the storage to be passed to worker processes before its first write.
         existsok: let the first write replace a store that an earlier run left in `scratch_dir`.
         auto_cleanup: remove our files on close. By default, only those of a temporary directory.
         backend: "memmap", or "zarr" for a directory that other tools can read.
         compression: how frames are stored, always without loss: "delta", "zstd" or "none". "auto"
-            is delta, or zstd for the zarr backend.
+            is delta, or zstd for the zarr backend, and may change between releases.
         frames: which keys hold frames. "auto" finds images by their shape, "all" adds every
             other key of 256 bytes or more a row, and None stores every tensor in full.
             A dict such as `{"state": FrameStack(n=4, dim=-1)}` declares more
-            keys than "auto" finds, each together with its `("next", key)`.
+            keys than "auto" finds, each together with its `("next", key)`. None in it leaves
+            a key out.
         disk_budget: the most disk to use, in bytes or as text such as "200GB".
         ram_budget: the most RAM to fall back on. None is half the memory limit; 0 is no fallback.
         min_free: the disk to leave for others. None is 2% of the volume, and at most 2 GB.

@@ -1,4 +1,4 @@
-"""What the files of a store mean. docs/format.md specifies their bytes.
+"""What the files of a store mean. docs/internals/format.md specifies their bytes.
 
 Only this package knows how an id is packed, what a version changes, and what Zarr needs.
 """

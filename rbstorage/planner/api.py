@@ -56,8 +56,7 @@ def plan(
         disk, ram: the free disk and the memory of another machine, in bytes or as "100GB".
 
     Returns:
-        A frozen plan, which prints as a table. `fits` is the answer, and docs/planner.md describes
-        the other fields.
+        A frozen `Plan`, which prints as a table. Its `fits` is the answer.
 
     Raises:
         TypeError: for a source of another type, or an option that the storage does not have.

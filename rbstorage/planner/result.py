@@ -38,42 +38,64 @@ class KeyPlan:
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """The bytes of one storage, and the room that it has. It prints as a table."""
+    """The bytes of one storage, and the room that it has. It prints as a table.
+
+    Attributes:
+        max_size: the capacity in rows, rounded up to whole time steps.
+        stock_bytes: the size of the full buffer in `LazyMemmapStorage`.
+        deduplicated_bytes: its size when it has just filled, with each frame once, uncompressed.
+        compressed_bytes: the same with the storage's codec, or with zstd if that is "none". None
+            if compression was not measured.
+        stored_bytes: the size to expect: `compressed_bytes` if `compressed`, and otherwise
+            `deduplicated_bytes`.
+        peak_bytes: the most that it takes while new rows replace old ones.
+        compressed: whether the storage compresses, and the planner measured how well.
+        index_bytes: the RAM of the table that finds repeated frames, outside `ram_budget`.
+        directory: the directory that the plan is for. None if `disk` was given.
+        runs: the number of storages that share the machine.
+        disk_room_bytes: the disk that one of them may use.
+        ram_room_bytes: the RAM that it may fall back on.
+        fits: True unless the verdict is "no".
+        verdict: "disk" if `peak_bytes` fits there, "ram" if it needs the RAM fallback, or "no".
+        disk_full_at_step: the step at which the disk runs out. None if it never does.
+        ram_full_at_step: the same for the RAM fallback.
+        max_steps: the largest `max_size` that fits.
+        max_steps_on_disk: the same without the RAM fallback.
+        max_steps_compressed: whether `max_steps` relies on compression.
+        keys: each `key`, with its `dtype`, `shape`, `stock_bytes` and `stored_bytes`.
+        measured: lines that say what the planner measured.
+        assumed: lines that say what it assumed.
+        call: the code for a storage that fits, with a smaller `max_size` if need be, or None.
+        advice: sentences on other readings of a shape, and on what would shrink the buffer.
+    """
 
     max_size: int
-    # With the ring just full: in LazyMemmapStorage, each frame once, and compressed if measured.
     stock_bytes: int
     deduplicated_bytes: int
     compressed_bytes: int | None
-    # Whichever of the last two applies, and the most that it grows to while the ring turns.
     stored_bytes: int
     peak_bytes: int
     compressed: bool
-    # RAM that the digest index takes, outside `ram_budget`.
     index_bytes: int
-    # What this storage may use, as one of `runs`. `directory` is None for another machine.
     directory: str | None
     runs: int
     disk_room_bytes: int
     ram_room_bytes: int
     fits: bool
     verdict: Verdict
-    # None if that never happens.
     disk_full_at_step: int | None
     ram_full_at_step: int | None
-    # The largest `max_size` that fits, with and without the RAM fallback, and if it compresses.
     max_steps: int
     max_steps_on_disk: int
     max_steps_compressed: bool
     keys: tuple[KeyPlan, ...]
     measured: tuple[str, ...]
     assumed: tuple[str, ...]
-    # A constructor call that fits; None if no size does.
     call: str | None
-    # Sentences beside the verdict: other readings of a shape, and what would shrink the buffer.
     advice: tuple[str, ...] = ()
 
     def as_dict(self) -> dict[str, Any]:
+        """Return the fields as a dict, as `rbstorage plan --json` prints them."""
         return asdict(self)
 
     def __repr__(self) -> str:

@@ -398,8 +398,9 @@ class ReplayBuffer(StoredBuffer, buffers.ReplayBuffer):
     """SB3's `ReplayBuffer`, which here stores each frame once and never dies of a full disk.
 
     Args:
-        buffer_size, observation_space, action_space, device, n_envs, optimize_memory_usage,
-            handle_timeout_termination: as in SB3, whose algorithms pass them.
+        buffer_size, observation_space, action_space, device, n_envs: as in SB3, whose algorithms
+            pass them.
+        optimize_memory_usage, handle_timeout_termination: as in SB3.
         **options: those of `ArrayBuffer`, such as `scratch_dir`, from `replay_buffer_kwargs`.
 
     Examples:

@@ -18,20 +18,35 @@ Blocks = dict[tuple[int, int], int]
 
 @dataclass(frozen=True)
 class Stats:
-    """What `SafeMemmapStorage.stats` returns. docs/api.md describes each field."""
+    """What `stats()` returns: a buffer's figures at the time of the call.
+
+    Attributes:
+        rows: the number of rows stored.
+        max_rows: the capacity.
+        logical_bytes: what the stored rows would take as plain tensors.
+        disk_bytes: what the files take, as `du` counts it.
+        ram_bytes: what the RAM fallback holds.
+        pinned_bytes: frames that the buffer has dropped, but that a checkpoint which this process
+            saved or loaded still keeps on the same volume.
+        dense_bytes: all but the frames, with 16 bytes a row for checksums. It is allocated for
+            all `max_rows` at the first write.
+        frame_bytes: the size of the stored frames, with unused ones that are not yet freed.
+        planes: their number, in which each channel of a frame counts as one.
+        shards: the number of files that hold frames.
+        ram_shards: how many of those are in RAM.
+        compressed: whether any of them is compressed.
+        saving: `logical_bytes` over what the frames and the written rows take. Metadata, and
+            space that is allocated ahead, do not count.
+    """
 
     rows: int
     max_rows: int
-    # What the rows would take as dense arrays.
     logical_bytes: int
     disk_bytes: int
     ram_bytes: int
-    # Shards that only this run's checkpoints still hold, on the same volume.
     pinned_bytes: int
-    # Columns are allocated for all `max_rows` at once.
     dense_bytes: int
     frame_bytes: int
-    # Stored planes, counting those that wait to be reclaimed.
     planes: int
     shards: int
     ram_shards: int
@@ -44,6 +59,7 @@ class Stats:
         return self.logical_bytes / stored_bytes if stored_bytes and self.logical_bytes else 1.0
 
     def as_dict(self) -> dict[str, Any]:
+        """Return the figures as a dict, as a logger takes them."""
         return {**asdict(self), "saving": self.saving}
 
 

@@ -1,7 +1,7 @@
 """A live store: the rows of one storage, shared by all its processes.
 
-`Store` is the only way in. docs/architecture.md shows who owns what behind it. `ReadOnlyStore`
-reads a finished store in the same way.
+`Store` is the only way in. docs/internals/architecture.md shows who owns what behind it.
+`ReadOnlyStore` reads a finished store in the same way.
 """
 
 import sys

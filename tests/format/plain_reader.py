@@ -1,4 +1,4 @@
-"""A reader written from docs/format.md alone. It shares no code with rbstorage."""
+"""A reader written from docs/internals/format.md alone. It shares no code with rbstorage."""
 
 import io
 import json

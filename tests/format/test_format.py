@@ -1,4 +1,4 @@
-"""The files are what docs/format.md says, and what earlier releases wrote still opens."""
+"""The files are what docs/internals/format.md says, and what earlier releases wrote still opens."""
 
 import shutil
 

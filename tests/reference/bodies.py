@@ -1,4 +1,4 @@
-"""The sparse, the packed and the wide body of a delta, which docs/format.md specifies.
+"""The sparse, the packed and the wide body of a delta, which docs/internals/format.md specifies.
 
 Planes here are padded with zeros: to whole blocks for a wide body, and else to whole groups.
 """

@@ -1,4 +1,7 @@
-"""The parts of docs/format.md that show what a fixture holds. It shares no code with rbstorage."""
+"""The parts of docs/internals/format.md that show what a fixture holds.
+
+It shares no code with rbstorage.
+"""
 
 import json
 import math

@@ -62,7 +62,7 @@ class Pong:
 
     def __init__(self, directory):
         self.directory, self.policy_inputs = directory, []
-        code = code_of(NORMALISING).replace("/scratch/replay", str(directory))
+        code = code_of(NORMALISING).replace('"pong"', repr(str(directory)))
         names = run_code(code.replace("1_000_000", str(STEPS)))
         self.env, self.rb, self.vecnorm = names["env"], names["rb"], names["vecnorm"]
         self.env.set_seed(0)

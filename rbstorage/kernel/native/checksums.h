@@ -1,4 +1,5 @@
-/* The checksums of rows. docs/format.md defines them, and ../planes.py has the arguments. */
+/* The checksums of rows. docs/internals/format.md defines them,
+ * and ../planes.py has the arguments. */
 #ifndef RBSTORAGE_CHECKSUMS_H
 #define RBSTORAGE_CHECKSUMS_H
 

@@ -9,7 +9,7 @@ enum { PARTLY, BY_WRITER, BY_PATCH };
 enum { NOWHERE, ON_DISK, IN_RAM };
 enum { SHORT_DIGEST_BYTES = 8, CHECKSUMS_NUMBER = -1 };
 
-/* docs/format.md specifies the state and the redo record. */
+/* docs/internals/format.md specifies the state and the redo record. */
 typedef struct {
     char magic[8];
     uint64_t version, manifest_slot, manifest_digest, clean;

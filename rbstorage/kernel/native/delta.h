@@ -3,7 +3,7 @@
  * Patches form a *chain* through time, which starts at a *root*. A root either stands alone, or is
  * a patch on another colour of its own frame. A plane of floats that has levels (levels.h) is coded
  * as its *narrow* plane of a byte for each value, and then so is its base. Every stored offset,
- * length and base is checked before it is used. docs/format.md specifies the bytes. */
+ * length and base is checked before it is used. docs/internals/format.md specifies the bytes. */
 #ifndef RBSTORAGE_DELTA_H
 #define RBSTORAGE_DELTA_H
 

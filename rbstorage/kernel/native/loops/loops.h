@@ -2,7 +2,7 @@
  *
  * The coding loops work on a plane that is padded with zeros to whole blocks of 32 bytes, and the
  * sparse and packed ones take it in groups of 16. Every version gives the same bytes.
- * docs/format.md specifies them. */
+ * docs/internals/format.md specifies them. */
 #ifndef RBSTORAGE_LOOPS_H
 #define RBSTORAGE_LOOPS_H
 
