@@ -25,6 +25,7 @@ from benchmarks.report import Report, Target
 from benchmarks.scale import Scale
 from benchmarks.suites import convert, depth, size
 from tests.demo.test_envs import CAN_RENDER
+from tests.runs import THOROUGH
 
 pytestmark = pytest.mark.slow
 
@@ -60,6 +61,7 @@ def pong(tmp_path_factory):
     torch.set_num_threads(threads)
 
 
+@pytest.mark.skipif(not THOROUGH, reason="runs every suite, so only with --thorough")
 def test_every_suite_reaches_the_docs_and_leaves_no_buffer(pong, tmp_path, monkeypatch, capsys):
     page = shutil.copy(docs.PAGE, tmp_path / "page.md")
     monkeypatch.setattr(docs, "PAGE", page)
@@ -67,7 +69,7 @@ def test_every_suite_reaches_the_docs_and_leaves_no_buffer(pong, tmp_path, monke
     monkeypatch.setattr(command, "FULL", TINY)
     # Stable-Baselines3 takes seconds to import, and only the bench extra has it and matplotlib.
     monkeypatch.setattr(contenders, "missing_peers", lambda: [contenders.CPPRB, contenders.SB3])
-    monkeypatch.setattr(convert, "_STAGES", convert._STAGES[:1])  # Each starts Python twice.
+    monkeypatch.setattr(convert, "_STAGES", [("rbstorage", "memmap")])  # Each starts Python twice.
     monkeypatch.setattr(depth, "CAMERAS", ["walker"])
     can_draw = importlib.util.find_spec("matplotlib") is not None
     if not can_draw:

@@ -26,5 +26,5 @@ class Description(msgspec.Struct):
 def require_zarr() -> None:
     if importlib.util.find_spec("zarr") is None:
         raise ConvertError(
-            "Zarr needs zarr-python 3, which needs Python 3.11 or later: pip install 'zarr>=3'."
+            "Zarr needs zarr-python 3, which needs Python 3.11 or later: pip install 'zarr>=3.1.3'."
         )

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import platformdirs
+import psutil
 import pytest
 
 from rbstorage.system import disk
