@@ -12,12 +12,11 @@ PINS := torch==2.14.1 torchvision==0.29.1 torchrl==0.15.0
 # Its RayCollector calls a function that later versions of Ray have dropped.
 PINS_0_13 := torch==2.12.1 torchvision==0.27.1 torchrl==0.13.3 ray==2.49.2
 PINS_NEWEST := torch==2.16.0 torchvision==0.29.2 torchrl==0.15.0
-# Each lower bound in pyproject.toml, as a pin. dm_control works only with the MuJoCo of its day.
-PINS_OLDEST = $(shell $(PYTHON) tests/platforms/lower_bounds.py) mujoco==3.2.5
 
 # The wheels are built with zig, which links against this old glibc on any machine.
 ARCHITECTURES := x86_64 aarch64
 GLIBC := 2.17
+MANYLINUX := manylinux_$(subst .,_,$(GLIBC))
 TOOLS := .venv-tools
 ZIG = $(shell $(TOOLS)/bin/python -c "import ziglang; print(ziglang.__path__[0])")/zig
 
@@ -72,12 +71,14 @@ test-newest:
 test-torchrl-0.13:
 	$(MAKE) test VENV=.venv-torchrl-0.13 PINS="$(PINS_0_13)"
 
+# It needs Python 3.11. dm_control works only with the MuJoCo of its day.
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest PINS="$(PINS_OLDEST)"
+	pins=$$($(PYTHON) tests/platforms/lower_bounds.py) && \
+		$(MAKE) test VENV=.venv-oldest PINS="$$pins mujoco==3.2.5"
 
 # It needs: apt install qemu-user mmdebstrap
 test-arm: dist $(VENV)/.installed-test
-	tests/platforms/on_arm.sh $(BIN)/python $(PINS)
+	tests/platforms/on_arm.sh $(abspath $(BIN))/python $(PINS)
 
 docs: $(VENV)/.installed-docs
 	$(BIN)/sphinx-build --fail-on-warning --fresh-env --conf-dir docs . build/docs
@@ -89,8 +90,9 @@ dist: $(TOOLS)/.installed
 	for machine in $(ARCHITECTURES); do \
 		CC="$(ZIG) cc -s -target $$machine-linux-gnu.$(GLIBC)" \
 		$(TOOLS)/bin/pip wheel dist/*.tar.gz --no-deps --no-cache-dir --wheel-dir dist \
-			--config-settings=--build-option=--plat-name=manylinux_$(subst .,_,$(GLIBC))_$$machine \
-		&& $(TOOLS)/bin/auditwheel show dist/*_$$machine.whl || exit; \
+			--config-settings=--build-option=--plat-name=$(MANYLINUX)_$$machine \
+		&& $(TOOLS)/bin/auditwheel show dist/*_$$machine.whl | tr '\n' ' ' \
+		| grep -o 'is consistent with the following platform tag: "$(MANYLINUX)_' || exit; \
 	done
 	$(TOOLS)/bin/twine check --strict dist/*
 

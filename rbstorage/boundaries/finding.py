@@ -26,8 +26,7 @@ from rbstorage.format.schema import Key, next_key, show_key, show_keys
 from rbstorage.snapshot import keys_under
 from rbstorage.store import ReadOnlyStore, Schema, Store
 
-# Of all pairs of steps.
-_MOST_JUMPS = 0.25
+_CHANGES_FOR_A_JUMP = 4
 
 
 class EpisodeRows(NamedTuple):
@@ -244,17 +243,21 @@ def _has_ended(store: ReadOnlyStore, rows: np.ndarray, signs: _Signs) -> np.ndar
 def _jumps(store: ReadOnlyStore, rows: np.ndarray, links: np.ndarray) -> np.ndarray:
     """Return those of `links`, which are places in `rows`, whose next observation does not follow.
 
-    That shows a reset which set no flag, as at a second `learn` of Stable-Baselines3. A key that
-    often differs is of no use: it may look several steps ahead.
+    That shows a reset which set no flag, as at a second `learn` of Stable-Baselines3. A key counts
+    only if it changes far more often than it jumps. One that looks several steps ahead does not.
     """
     by_key, found = store.schema.by_key, links[:0]
+    before, after = rows[links], rows[links + 1]
     for key, column in by_key.items():
         twin = by_key.get(next_key(key, by_key))
         is_observation = math.prod(column.field.shape) > 1 and not is_end_flag(column.field)
-        if twin is not None and is_observation and "reward" not in key:
-            most = int(len(links) * _MOST_JUMPS)
-            differing = store.differences(twin, rows[links], column, rows[links + 1], most)
-            found = found if differing is None else np.union1d(found, links[differing])
+        if twin is None or not is_observation or "reward" in key:
+            continue
+        jumps = store.differences(twin, before, column, after, len(links) // _CHANGES_FOR_A_JUMP)
+        if jumps is not None and len(jumps):
+            too_few = len(jumps) * _CHANGES_FOR_A_JUMP
+            if store.differences(column, before, column, after, too_few) is None:
+                found = np.union1d(found, links[jumps])
     return found
 
 

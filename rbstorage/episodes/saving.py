@@ -5,6 +5,7 @@ cut after each one whose own ids or flags would join it to the next.
 """
 
 import contextlib
+import math
 import shutil
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,7 +22,7 @@ from rbstorage.convert.targets.checkpoint import save_checkpoint
 from rbstorage.errors import SchemaError, StorageWarning
 from rbstorage.format.durability.checksums import NUMBER
 from rbstorage.format.manifest import Column
-from rbstorage.format.schema import MAX_ROWS, Batch, Field, Key, Leaf, show_key
+from rbstorage.format.schema import JSON, MAX_ROWS, Batch, Field, Key, Leaf, show_key
 from rbstorage.snapshot import Snapshot
 from rbstorage.store import SaveRequest, Write
 from rbstorage.system import atomic_dir
@@ -65,9 +66,11 @@ def _pieces(episode: Any, number: int) -> Iterator[tuple[int, Batch]]:
         piece = episode[start : start + count]
         count = len(piece)
         batch = Flattener({}, 1, is_patch=False).flatten(piece, (count,), as_items=False)
-        if not batch.keys() & USUAL_ID_KEYS:
+        ids = (batch[key].field for key in batch.keys() & USUAL_ID_KEYS)
+        if not any(field.dtype != JSON and math.prod(field.shape) == 1 for field in ids):
+            key = next(key for key in (ADDED_IDS, *USUAL_ID_KEYS[::-1]) if key not in batch)
             root = next(iter(batch.values())).field.containers[:1]
-            batch[ADDED_IDS] = Leaf(Field(ADDED_IDS, "int64", (), root), np.full(count, number))
+            batch[key] = Leaf(Field(key, "int64", (), root), np.full(count, number))
         yield count, batch
         row_bytes = sum(leaf.field.row_bytes for leaf in batch.values())
         start, count = start + count, min(_PIECE_BYTES // row_bytes + 1, _MOST_PIECE_ROWS)

@@ -214,8 +214,8 @@ class Episodes:
             if len(saved) != len(self):
                 warn(
                     f"{len(self):,} episodes were saved to {target}, but their own ids, end flags "
-                    f"or step counters divide them into {len(saved):,}. If that is not meant, have "
-                    "transform keep one id in each, and set no end flag before its last step."
+                    f"or step counters divide them into {len(saved):,}. If that is not meant, open "
+                    "them with end_key=[], or save them with a transform that mends those keys."
                 )
 
     def _check_not_empty(self, action: str) -> None:

@@ -194,6 +194,15 @@ def test_an_end_flag_that_a_transform_sets_splits_the_episode(demos, tmp_path):
         assert saved.lengths.tolist() == [2, 1]
 
 
+def test_ids_of_text_get_numbers_beside_them(demos, tmp_path):
+    def named(episode):
+        return episode.select("step").set("episode_id", NonTensorStack(*["demo"] * len(episode)))
+
+    demos.save(tmp_path / "a", named)
+    with Episodes(tmp_path / "a") as saved:
+        assert torch.equal(saved.lengths, demos.lengths) and saved[0]["episode_id"][0] == "demo"
+
+
 def test_a_saved_set_merges_with_the_one_that_it_came_from(tmp_path):
     with Episodes(source := write(tmp_path / "a", steps_of([3, 2]))) as episodes:
         episodes[1:].save(tmp_path / "b")

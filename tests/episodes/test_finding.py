@@ -58,6 +58,13 @@ def test_a_reset_that_set_no_flag(found, shape, ahead, lengths):
     assert list(map(len, found(rows))) == lengths
 
 
+@pytest.mark.parametrize("ahead", [2, 3])
+def test_a_key_that_seldom_changes_and_looks_ahead_shows_no_reset(found, ahead):
+    states = (np.arange(70) // 25)[:, None].repeat(2, 1)
+    rows = {"obs": states[:60], "next_obs": states[ahead:][:60], "done": np.zeros(60, bool)}
+    assert len(found(rows)) == 1
+
+
 @pytest.mark.parametrize(
     "rows",
     [

@@ -12,4 +12,4 @@ requirements.update(*(extras[name] for name in extras.keys() - {"bench", "dev", 
 for requirement in sorted(requirements):
     if not (bound := re.match(r"([\w-]+)>=([\d.]+)", requirement)):
         raise SystemExit(f"{requirement} has no lower bound.")
-    print(f"{bound[1]}=={bound[2]}")
+    print(f"{bound[1]}=={bound[2]}", end=" ")

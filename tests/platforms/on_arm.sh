@@ -5,7 +5,7 @@
 # use of pages. It cannot check speed or the order of memory, which stay those of this machine.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
-host_python=$PWD/$1
+host_python=$1
 shift
 arm=$PWD/build/arm
 mkdir -p "$arm"
@@ -28,9 +28,12 @@ done >"$arm/root/proc/cpuinfo"
 
 install=("$host_python" -m pip install --quiet --no-compile --python-version 3.11 --only-binary :all:
     --platform=manylinux2014_aarch64 --platform=manylinux_2_{17..36}_aarch64)
-[[ -d $arm/packages ]] ||
+if [[ ! -e $arm/packages/pins || $(<"$arm/packages/pins") != "$*" ]]; then
+    rm -rf "$arm/packages"
     "${install[@]}" --target "$arm/packages" "$@" dist/*_aarch64.whl \
         hypothesis pytest pytest-timeout pytest-xdist
+    echo "$*" >"$arm/packages/pins"
+fi
 
 # The tests are copied, since beside them lies the package with this machine's kernel.
 rm -rf "$arm/work"
@@ -45,6 +48,7 @@ exec qemu-aarch64 -cpu neoverse-n1 -p 65536 -L "$arm/root" -0 "\$0" "$arm/root/u
 END
 chmod +x "$arm/python"
 unset PYTHONDONTWRITEBYTECODE
+"$arm/python" -c 'import mmap; assert mmap.PAGESIZE == 65536, "qemu 9 and later ignore -p"'
 
 "$host_python" -m tests.platforms.exchange "$arm/work/x86"
 (cd "$arm/work" && "$arm/python" -m tests.platforms.exchange arm --read x86)
