@@ -1,5 +1,6 @@
 """The config `storage/safe_memmap`, as Hydra finds it in the installed package."""
 
+import importlib.metadata
 import inspect
 import re
 import runpy
@@ -72,6 +73,10 @@ def test_the_manual_shows_the_example_as_it_is():
     assert (EXAMPLE / "config.yaml").read_text() in re.findall(r"```yaml\n(.*?)```", page, re.S)
 
 
+@pytest.mark.skipif(
+    sys.version_info >= (3, 14) and importlib.metadata.version("hydra-core").startswith("1.3"),
+    reason="hydra.main of Hydra 1.3 fails in Python 3.14's argparse, with any program",
+)
 def test_the_example_fills_a_store(tmp_path, monkeypatch):
     overrides = ["steps=200", "replay_buffer.storage.max_size=1e3", f"hydra.run.dir={tmp_path}"]
     # Hydra would otherwise replace the logging handlers of the tests that follow.

@@ -126,7 +126,10 @@ class LazyRows(LazyTensor):
     @torch.compiler.disable
     def __setitem__(self, index: Any, value: Any) -> None:
         # By the time that torch dispatches, it has cast a number.
-        super().__setitem__(index, self._checked(value))
+        value = self._checked(value)
+        # For a tensor with no axes, torch 2.16 asks for the address of this one's memory.
+        is_scalar = isinstance(value, torch.Tensor) and not value.ndim
+        super().__setitem__(index, value[None] if is_scalar else value)
 
     @classmethod
     @torch.compiler.disable

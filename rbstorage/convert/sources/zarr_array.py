@@ -3,10 +3,10 @@
 import asyncio
 import json
 import math
+import re
 from typing import Any
 
 import numpy as np
-from numcodecs.errors import UnknownCodecError
 from zarr.abc.store import RangeByteRequest
 from zarr.buffer import default_buffer_prototype
 
@@ -28,12 +28,13 @@ def open_node(group: Any, name: str, label: object) -> Any:
     with reading(label):
         try:
             return group.get(name)
-        except UnknownCodecError as error:
-            codec = str(error.codec_id).strip("'")
         except ValueError as error:
             if "data type" in str(error) or "dtype" in str(error):
                 raise ConvertError(f"{label} has a dtype that cannot be stored.") from None
-            raise
+            # numcodecs and later versions of zarr each have a class of this name.
+            if type(error).__name__ != "UnknownCodecError":
+                raise
+            codec = next(iter(re.findall(r"'([^']+)'", str(error))), "")
         if codec not in _IMAGE_CODECS:
             raise ConvertError(f"{label} has the unknown codec {codec}. Write it again with zstd.")
         require("imagecodecs", "umi", label)
