@@ -76,7 +76,7 @@ test-oldest:
 	pins=$$($(PYTHON) tests/platforms/lower_bounds.py) && \
 		$(MAKE) test VENV=.venv-oldest PINS="$$pins mujoco==3.2.5"
 
-# It needs: apt install qemu-user mmdebstrap
+# It needs: apt install qemu-user-static mmdebstrap
 test-arm: dist $(VENV)/.installed-test
 	tests/platforms/on_arm.sh $(abspath $(BIN))/python $(PINS)
 

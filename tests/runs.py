@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import mmap
 import warnings
 
 import numpy as np
+import pytest
 import torch
 from tensordict import TensorDict
 from torchrl.data import TensorDictReplayBuffer
@@ -21,6 +23,12 @@ FRAME_BYTES = SIDE * SIDE
 def cases(always, *, thorough):
     """Parameters for every run, or the larger set under --thorough."""
     return list(thorough if THOROUGH else always)
+
+
+# With larger pages, a store's fixed costs alone take a few megabytes.
+needs_small_pages = pytest.mark.skipif(
+    mmap.PAGESIZE > 4096, reason="its budget of a few megabytes is reckoned in pages of 4 KiB"
+)
 
 
 @functools.cache

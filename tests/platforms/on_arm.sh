@@ -40,11 +40,12 @@ rm -rf "$arm/work"
 "${install[@]}" --target "$arm/work" --no-deps dist/*_aarch64.whl
 cp -r tests pyproject.toml "$arm/work"
 
-# Children start it too, since it gives its own path as Python's.
+# qemu's other build aborts if a forked child starts a thread.
+# Children start this script too, since it gives its own path as Python's.
 cat >"$arm/python" <<END
 #!/bin/sh
 export PYTHONHOME="$arm/root/usr" PYTHONPATH="$arm/work:$arm/packages"
-exec qemu-aarch64 -cpu neoverse-n1 -p 65536 -L "$arm/root" -0 "\$0" "$arm/root/usr/bin/python3.11" "\$@"
+exec qemu-aarch64-static -cpu neoverse-n1 -p 65536 -L "$arm/root" -0 "\$0" "$arm/root/usr/bin/python3.11" "\$@"
 END
 chmod +x "$arm/python"
 unset PYTHONDONTWRITEBYTECODE
@@ -55,6 +56,13 @@ unset PYTHONDONTWRITEBYTECODE
 "$host_python" -m tests.platforms.exchange "$arm/work/x86-again" --read "$arm/work/arm"
 
 cd "$arm/work"
+left_out=(
+    # qemu ignores `ulimit -v` and MADV_POPULATE_WRITE.
+    --deselect tests/store/capacity/test_outlook.py::test_the_ring_must_fit_in_the_address_space
+    --deselect tests/store/capacity/test_full_volumes.py::test_columns_that_a_snapshot_shares_move_to_ram
+    # It crashes under qemu's -p alone. It passes without, and on x86 with PAGE_BYTES at 64 KiB.
+    --deselect tests/store/lifecycle/test_sync.py::test_a_slow_sync_holds_up_no_write_and_no_sample
+)
 # shellcheck disable=SC2086
-"$arm/python" -m pytest -n 2 --dist worksteal --timeout 1800 ${ARM_TESTS:-tests/kernel tests/format tests/store} \
-    --ignore tests/kernel/test_forks.py # qemu 7.2 aborts if the child of a threaded process starts a thread.
+"$arm/python" -m pytest -n 2 --dist worksteal --timeout 1800 "${left_out[@]}" \
+    ${ARM_TESTS:-tests/kernel tests/format/test_format.py tests/store}

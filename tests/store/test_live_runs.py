@@ -34,6 +34,7 @@ from tests.buffers import (
 )
 from tests.cli.conftest import flip
 from tests.oracle import assert_same, skip_on_torchrl_0_13, steps
+from tests.runs import needs_small_pages
 from tests.volumes import volume
 
 pytestmark = pytest.mark.usefixtures("cleaned_up")
@@ -183,6 +184,7 @@ def test_several_environments(tmp_path):
     assert_same(rbstorage.open(tmp_path)[:].clone(), rb[:].clone())
 
 
+@needs_small_pages
 def test_what_is_in_the_runs_ram_is_left_out_or_refused(tmp_path):
     with pytest.warns(StorageWarning):
         spilled = buffer(500, scratch_dir=tmp_path / "a", disk_budget="400kB", ram_budget="9MB")

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import rbstorage
-from tests.runs import ON_DISK, Run, cases, compressible, episodes, noise, states
+from tests.runs import ON_DISK, Run, cases, compressible, episodes, needs_small_pages, noise, states
 from tests.volumes import MB, du
 
 ROWS, SIDE, BATCH = 1000, 84, 100
@@ -81,6 +81,7 @@ def test_twelve_laps_with_recurring_screens_stay_flat(config, tmp_path, few_desc
 
 
 @pytest.mark.parametrize("config", ON_DISK)
+@needs_small_pages
 def test_both_budgets_hold_until_the_write_is_refused(config, tmp_path):
     options = {"disk_budget": "1.5MB", "ram_budget": 1e6, "preflight": "off", **ON_DISK[config]}
     with Run(1000, tmp_path, **options) as run:
@@ -95,6 +96,7 @@ def test_both_budgets_hold_until_the_write_is_refused(config, tmp_path):
 
 
 @pytest.mark.parametrize("config", cases(["raw"], thorough=ON_DISK))
+@needs_small_pages
 def test_a_ring_that_straddles_disk_and_ram_warns_no_more_as_it_turns(config, tmp_path):
     with Run(400, tmp_path, disk_budget="1.4MB", ram_budget="2MB", **ON_DISK[config]) as run:
         for _ in range(30):
@@ -107,6 +109,7 @@ def test_a_ring_that_straddles_disk_and_ram_warns_no_more_as_it_turns(config, tm
 
 @pytest.mark.parametrize("config", cases(["zstd"], thorough=ON_DISK))
 @pytest.mark.parametrize("source", [noise, compressible])
+@needs_small_pages
 def test_the_max_size_that_a_refusal_suggests_does_turn(config, source, tmp_path):
     options = {"disk_budget": "1.5MB", "ram_budget": 0, **ON_DISK[config]}
     with Run(8000, tmp_path, source, keeps=2000, **options) as run:

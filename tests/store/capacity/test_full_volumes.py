@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import rbstorage
-from tests.runs import FRAME_BYTES, ON_DISK, Run, cases, compressible, states
+from tests.runs import FRAME_BYTES, ON_DISK, Run, cases, compressible, needs_small_pages, states
 from tests.volumes import KINDS, MB, fill, free, free_bytes, volume
 
 # btrfs reports what was written or freed only at its next commit.
@@ -130,6 +130,7 @@ def test_preallocated_bytes_outlast_a_full_volume(kind, config):
 
 
 @pytest.mark.parametrize("kind", cases(["xfs"], thorough=KINDS))
+@needs_small_pages
 def test_two_preallocating_runs_are_not_promised_the_same_bytes(kind):
     options = {"preallocate": True, "ram_budget": 0, "min_free": 0, "compression": "none"}
     with (

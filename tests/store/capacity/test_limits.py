@@ -9,7 +9,7 @@ import pytest
 from rbstorage import StorageFullError
 from rbstorage.system import io, memory
 from tests.injection import Quota, inject
-from tests.runs import FRAME_BYTES, ON_DISK, Run, cases, states
+from tests.runs import FRAME_BYTES, ON_DISK, Run, cases, needs_small_pages, states
 from tests.volumes import MB, free_bytes, volume
 
 
@@ -96,6 +96,7 @@ def cgroup(tmp_path, monkeypatch):
     return Cgroup(tmp_path / "machine", 8 * MB, monkeypatch)
 
 
+@needs_small_pages
 def test_the_default_ram_budget_is_half_the_cgroup(cgroup, tmp_path):
     with Run(2000, tmp_path / "rb", disk_budget="1MB", preflight="off") as run:
         cgroup.counted = run.storage._store._pool.tiers.arena_bytes

@@ -9,7 +9,7 @@ import pytest
 from rbstorage.system import memory
 from rbstorage.system.memory import Memory
 from tests.buffers import exit_code, fork
-from tests.runs import FRAME_BYTES, ON_DISK, Run, cases, compressible, noise
+from tests.runs import FRAME_BYTES, ON_DISK, Run, cases, compressible, needs_small_pages, noise
 from tests.volumes import MB
 
 
@@ -23,6 +23,7 @@ def noisier(start, stop):
 
 @pytest.mark.parametrize("config", cases(["zstd"], thorough=ON_DISK))
 @pytest.mark.parametrize("source", [noise, compressible, noisier])
+@needs_small_pages
 def test_ram_lasts_as_many_steps_as_the_warning_says(source, config, tmp_path):
     is_small = source is compressible and config != "raw"
     budgets = ("3MB", "1MB") if is_small else ("10MB", "4MB")
@@ -50,6 +51,7 @@ def shuffled(start, stop):
 @pytest.mark.parametrize(
     ("first", "later", "budget"), [(compressible, noise, "3MB"), (noise, shuffled, "9MB")]
 )
+@needs_small_pages
 def test_a_ring_that_has_turned_in_silence_is_still_watched(first, later, budget, tmp_path):
     with Run(1000, tmp_path, first, disk_budget=budget, ram_budget=0) as run:
         run.write(3000)

@@ -35,7 +35,7 @@ from tests.buffers import (
     write,
 )
 from tests.oracle import steps
-from tests.runs import noise, states
+from tests.runs import needs_small_pages, noise, states
 from tests.volumes import KINDS, MB, du, fill, free, volume
 
 pytestmark = pytest.mark.usefixtures("cleaned_up")
@@ -200,6 +200,7 @@ def test_pinned_bytes_are_what_removing_the_checkpoint_frees():
 
 
 @pytest.mark.parametrize(("size", "can_turn"), [(3 * MB, False), (6 * MB, True)])
+@needs_small_pages
 def test_save_warns_if_the_ring_can_no_longer_turn_on_disk(size, can_turn):
     with volume(size=size) as root:
         rb = write(buffer(400, scratch_dir=root / "run"), 0, 400, **NOISE)
