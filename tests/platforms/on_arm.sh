@@ -60,7 +60,7 @@ left_out=(
     # qemu ignores `ulimit -v` and MADV_POPULATE_WRITE.
     --deselect tests/store/capacity/test_outlook.py::test_the_ring_must_fit_in_the_address_space
     --deselect tests/store/capacity/test_full_volumes.py::test_columns_that_a_snapshot_shares_move_to_ram
-    # It crashes under qemu's -p alone. It passes without, and on x86 with PAGE_BYTES at 64 KiB.
+    # Under -p, a mapping does not see its file grow, as the digest index's does here.
     --deselect tests/store/lifecycle/test_sync.py::test_a_slow_sync_holds_up_no_write_and_no_sample
 )
 # shellcheck disable=SC2086
