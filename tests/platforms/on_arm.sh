@@ -39,30 +39,38 @@ fi
 rm -rf "$arm/work"
 "${install[@]}" --target "$arm/work" --no-deps dist/*_aarch64.whl
 cp -r tests pyproject.toml "$arm/work"
+mkdir "$arm/work/benchmarks"
+cp benchmarks/*.py "$arm/work/benchmarks"
 
 # qemu's other build aborts if a forked child starts a thread.
 # Children start this script too, since it gives its own path as Python's.
 cat >"$arm/python" <<END
 #!/bin/sh
 export PYTHONHOME="$arm/root/usr" PYTHONPATH="$arm/work:$arm/packages"
-exec qemu-aarch64-static -cpu neoverse-n1 -p 65536 -L "$arm/root" -0 "\$0" "$arm/root/usr/bin/python3.11" "\$@"
+exec qemu-aarch64-static -cpu neoverse-n1 -L "$arm/root" -0 "\$0" "$arm/root/usr/bin/python3.11" "\$@"
 END
 chmod +x "$arm/python"
 unset PYTHONDONTWRITEBYTECODE
-"$arm/python" -c 'import mmap; assert mmap.PAGESIZE == 65536, "qemu 9 and later ignore -p"'
+export QEMU_PAGESIZE=65536
+"$arm/python" -c 'import mmap; assert mmap.PAGESIZE == 65536, "qemu 9 and later have no large pages"'
 
 "$host_python" -m tests.platforms.exchange "$arm/work/x86"
 (cd "$arm/work" && "$arm/python" -m tests.platforms.exchange arm --read x86)
 "$host_python" -m tests.platforms.exchange "$arm/work/x86-again" --read "$arm/work/arm"
 
 cd "$arm/work"
-left_out=(
-    # qemu ignores `ulimit -v` and MADV_POPULATE_WRITE.
-    --deselect tests/store/capacity/test_outlook.py::test_the_ring_must_fit_in_the_address_space
-    --deselect tests/store/capacity/test_full_volumes.py::test_columns_that_a_snapshot_shares_move_to_ram
-    # Under -p, a mapping does not see its file grow, as the digest index's does here.
-    --deselect tests/store/lifecycle/test_sync.py::test_a_slow_sync_holds_up_no_write_and_no_sample
+pytest=("$arm/python" -m pytest -n 2 --dist worksteal --timeout 1800)
+# With qemu's large pages a mapping does not see its file grow, as the digest index's does in these.
+growing=(
+    tests/store/capacity/test_preflight.py
+    tests/store/lifecycle/test_sync.py::test_a_slow_sync_holds_up_no_write_and_no_sample
 )
-# shellcheck disable=SC2086
-"$arm/python" -m pytest -n 2 --dist worksteal --timeout 1800 "${left_out[@]}" \
-    ${ARM_TESTS:-tests/kernel tests/format/test_format.py tests/store}
+# qemu ignores `ulimit -v` and MADV_POPULATE_WRITE, and gives a forked child its parent's start time.
+impossible=(
+    tests/store/capacity/test_outlook.py::test_the_ring_must_fit_in_the_address_space
+    tests/store/capacity/test_full_volumes.py::test_columns_that_a_snapshot_shares_move_to_ram
+    tests/store/test_broken_locks.py::test_a_worker_that_outlives_its_run_holds_the_directory
+)
+"${pytest[@]}" "${growing[@]/#/--deselect=}" "${impossible[@]/#/--deselect=}" \
+    tests/kernel tests/format/test_format.py tests/store
+env --unset=QEMU_PAGESIZE "${pytest[@]}" "${growing[@]}"
