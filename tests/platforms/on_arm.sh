@@ -43,11 +43,13 @@ mkdir "$arm/work/benchmarks"
 cp benchmarks/*.py "$arm/work/benchmarks"
 
 # qemu's other build aborts if a forked child starts a thread.
+# Without random addresses, whether qemu finds room for a library's large pages is not left to chance.
 # Children start this script too, since it gives its own path as Python's.
 cat >"$arm/python" <<END
 #!/bin/sh
 export PYTHONHOME="$arm/root/usr" PYTHONPATH="$arm/work:$arm/packages"
-exec qemu-aarch64-static -cpu neoverse-n1 -L "$arm/root" -0 "\$0" "$arm/root/usr/bin/python3.11" "\$@"
+exec setarch --addr-no-randomize qemu-aarch64-static -cpu neoverse-n1 \\
+    -L "$arm/root" -0 "\$0" "$arm/root/usr/bin/python3.11" "\$@"
 END
 chmod +x "$arm/python"
 unset PYTHONDONTWRITEBYTECODE
