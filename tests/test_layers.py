@@ -2,6 +2,8 @@
 
 import collections
 import ctypes
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -36,3 +38,11 @@ def test_each_part_of_the_header_is_written_by_one_module(tmp_path, monkeypatch)
     rbstorage.resume(rb := buffer(scratch_dir=tmp_path / "run"))
     rb.storage.close()
     assert {kind: len(writers[kind]) for kind in parts} == dict.fromkeys(parts, 1)
+
+
+def test_a_clone_that_is_not_built_says_what_to_do(tmp_path):
+    unbuilt = shutil.ignore_patterns("*.so", "native", "__pycache__")
+    shutil.copytree(Path(rbstorage.__file__).parent, tmp_path / "rbstorage", ignore=unbuilt)
+    command = [sys.executable, "-c", "import rbstorage; rbstorage.ArrayBuffer(1)"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert f'in {tmp_path}, where it is not built. Run "pip install -e ."' in done.stderr

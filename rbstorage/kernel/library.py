@@ -4,8 +4,14 @@ import ctypes
 import types
 from pathlib import Path
 
+_PATH = Path(__file__).with_name("libkernel.so")
+if not _PATH.exists():
+    raise ImportError(
+        f"Python has found rbstorage's source in {_PATH.parents[2]}, where it is not built. Run "
+        '"pip install -e ." there, or if it is installed already, work in another directory.'
+    )
 # Tests replace its `rbstorage_system_calls`.
-LIBRARY = ctypes.PyDLL(str(Path(__file__).with_name("libkernel.so")))
+LIBRARY = ctypes.PyDLL(str(_PATH))
 LIBRARY.rbstorage_functions.restype = ctypes.py_object
 functions = types.SimpleNamespace(**LIBRARY.rbstorage_functions())
 
