@@ -20,7 +20,9 @@ def _storages(rb: Any, function: str) -> list[SafeMemmapStorage]:
     ours = [member for member in members if isinstance(member, SafeMemmapStorage)]
     if not ours:
         given = f"a {type(rb).__name__}"
-        if storage is not None:
+        if isinstance(rb, SafeMemmapStorage):
+            given = "the storage itself"
+        elif storage is not None:
             given = f"one on a {type(storage).__name__}"
         raise TypeError(
             f"rbstorage.{function} takes an ArrayBuffer, a buffer of rbstorage.sb3, or a replay "

@@ -18,7 +18,8 @@ import numpy as np
 
 from rbstorage.arrays import saving
 from rbstorage.arrays.nesting import Shape, as_array, decoder_of, leaves_of, nested, write_of
-from rbstorage.arrays.windows import draw_windows, flag_columns
+from rbstorage.arrays.windows import draw_windows
+from rbstorage.boundaries import signs_of_episodes
 from rbstorage.checkpoints import SavesItself
 from rbstorage.errors import SchemaError
 from rbstorage.format.schema import INDEX_KEY, MAX_ROWS, WRITER_KEY, Field, Key, show_key, show_keys
@@ -155,7 +156,7 @@ class ArrayBuffer(SavesItself):
             return secrets.randbits(62) + 1
 
     def sample(
-        self, batch_size: int, *, length: int | None = None, end_key: Any = None
+        self, batch_size: int, *, length: int | None = None, id_key: Any = None, end_key: Any = None
     ) -> dict[str, Any]:
         """Draw rows, or windows of consecutive steps, uniformly and with replacement.
 
@@ -165,6 +166,8 @@ class ArrayBuffer(SavesItself):
         Args:
             batch_size: the number of rows or windows.
             length: the steps in each window. None draws single rows.
+            id_key: the key of the episodes' ids, or a list of them. None takes the usual names,
+                such as "episode" and "env_id".
             end_key: the key of the flag that ends an episode, or a list of them. None takes the
                 usual names, such as "done" and "terminated". "truncated" counts in either case.
 
@@ -181,15 +184,15 @@ class ArrayBuffer(SavesItself):
         if not store.length:
             raise ValueError("The buffer is empty. Add some steps before you sample.")
         if length is None:
-            if end_key is not None:
-                raise ValueError("end_key is for windows, so give their length too.")
+            if id_key is not None or end_key is not None:
+                raise ValueError("id_key and end_key are for windows, so give their length too.")
             # Twice as quick as `integers`, for a batch. No row is favoured by even 1 in a million.
             return self._batch((self._generator.random(batch_size) * store.length).astype(np.int64))
         steps = parse_whole_number("length", length, 1, MAX_ROWS)
 
         def locked() -> dict[str, Any]:
-            flags = flag_columns(store.schema, end_key)
-            return self._batch(draw_windows(store, self._generator, batch_size, steps, flags))
+            signs = signs_of_episodes(store.schema, id_key, end_key, "the buffer")
+            return self._batch(draw_windows(store, self._generator, batch_size, steps, signs))
 
         return store.exclusively(locked)
 

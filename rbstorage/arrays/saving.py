@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rbstorage.boundaries import end_flags, mark_cuts
+from rbstorage.boundaries import mark_cuts
 from rbstorage.checkpoints import (
     CHECKPOINT_ENTRIES,
     ROWS_DIR,
@@ -120,10 +120,8 @@ class ArrayRestart(Restart):
             self._generator.bit_generator.state = state
 
     def _mark_cuts(self) -> None:
-        """Windows see a cut even where the rows have no flag that `truncate=True` could set."""
-        has_nothing_to_set = self._truncate and not end_flags(self._store.schema.columns)
         if self._store.length:
-            mark_cuts(self._store, (), None if has_nothing_to_set else self._truncate)
+            mark_cuts(self._store, (), self._truncate)
 
 
 def _generator_state(checkpoint: Path) -> dict | None:

@@ -5,15 +5,11 @@ from rbstorage.boundaries.cuts import (
     end_flags,
     mark_cuts,
     marks,
+    rows_in_mid_episode,
     rows_oldest_first,
     set_end_flags,
 )
-from rbstorage.boundaries.finding import (
-    EpisodeRows,
-    UnknownEpisodesError,
-    find_episodes,
-    unmarked_ends,
-)
+from rbstorage.boundaries.finding import EpisodeRows, find_episodes, unmarked_ends
 from rbstorage.boundaries.keys import (
     ADDED_IDS,
     COLLECTOR_IDS,
@@ -21,11 +17,18 @@ from rbstorage.boundaries.keys import (
     NEXT_DONE,
     NEXT_TRUNCATED,
     SAMPLER_ID_KEYS,
-    START_KEYS,
     USUAL_ID_KEYS,
     is_end_flag,
     shows_episodes,
+    usual_ends,
     with_companions,
+)
+from rbstorage.boundaries.signs import (
+    EpisodeSigns,
+    UnknownEpisodesError,
+    has_ended,
+    signs_of_episodes,
+    values_at,
 )
 
 __all__ = [
@@ -35,19 +38,24 @@ __all__ = [
     "NEXT_DONE",
     "NEXT_TRUNCATED",
     "SAMPLER_ID_KEYS",
-    "START_KEYS",
     "USUAL_ID_KEYS",
     "Cuts",
     "EpisodeRows",
+    "EpisodeSigns",
     "UnknownEpisodesError",
     "end_flags",
     "find_episodes",
+    "has_ended",
     "is_end_flag",
     "mark_cuts",
     "marks",
+    "rows_in_mid_episode",
     "rows_oldest_first",
     "set_end_flags",
     "shows_episodes",
+    "signs_of_episodes",
     "unmarked_ends",
+    "usual_ends",
+    "values_at",
     "with_companions",
 ]

@@ -15,6 +15,7 @@ import numpy as np
 from rbstorage.boundaries.keys import (
     PADDING_ID,
     scalar_columns,
+    usual_ends,
     with_companions,
 )
 from rbstorage.errors import SchemaError, warn
@@ -83,7 +84,8 @@ def mark_cuts(
     if truncate and not patches:
         warn(
             'truncate=True has nothing to mark: no ("next", "done") or "truncated" has one value '
-            "a row."
+            'a row. A plain "done" is not set, since it may mean that no reward follows. Store a '
+            '"truncated" flag beside it.'
         )
     for column, marked_rows, values in patches:
         store.patch_durably(marked_rows, {column: values})
@@ -118,18 +120,28 @@ def end_flags(columns: Sequence[Column]) -> list[Column]:
     outermost = (each for each in flags if each.field.key[:-1] in ((), ("next",)))
     if any(math.prod(each.row_shape) > 1 for each in outermost):
         return []
-    return [column for column in flags if column.field.key != ("done",)]
+    if flags := [column for column in flags if column.field.key != ("done",)]:
+        return flags
+    time_limits = usual_ends(columns, only_truncation=True)
+    return [column for column in time_limits if math.prod(column.row_shape) == 1]
+
+
+def rows_in_mid_episode(read: Read, rows: np.ndarray, columns: Sequence[Column]) -> np.ndarray:
+    """Return those of `rows` that end no episode, by flags of which `columns` must have some."""
+    flags = end_flags(columns)
+    if done := [column for column in flags if column.field.key[-1] == "done"]:
+        return rows_without(read, rows, done, np.all)
+    return rows_without(read, rows, [*flags, *usual_ends(columns)], np.any)
 
 
 def marks(schema: Schema, read: Read, readers: Sequence[ReadsEpisodes], cuts: Cuts) -> list[Patch]:
     """The changes that show `cuts` to `readers`, and to any that reads the usual flags."""
     scalars = scalar_columns(schema)
     rows, usual = cuts.rows[cuts.after].reshape(-1), end_flags(schema.columns)
-    done = [column for column in usual if column.field.key[-1] == "done"]
-    ends = done or [*usual, *(scalars[k] for k in [("done",), ("terminated",)] if k in scalars)]
-    unfinished = rows_without(read, rows, ends, np.all if done else np.any) if usual else rows[:0]
+    unfinished = rows_in_mid_episode(read, rows, schema.columns) if usual else rows[:0]
     # "done" comes last: after a kill between two patches, the next resume goes by it.
-    patches = [_ones(column, unfinished) for column in sorted(usual, key=done.__contains__)]
+    in_order = sorted(usual, key=lambda column: column.field.key[-1] == "done")
+    patches = [_ones(column, unfinished) for column in in_order]
     # By column of ids, whether every id must be new to the next run, and not only the last.
     id_columns: dict[Column, bool] = {}
     for reader in readers:

@@ -1,7 +1,6 @@
 """Which rows of a store make each episode."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,21 +9,17 @@ from rbstorage.boundaries.cuts import rows_oldest_first, rows_without
 from rbstorage.boundaries.keys import (
     COLLECTOR_IDS,
     COLLECTOR_MASK,
-    COUNTER_KEYS,
-    NEXT_DONE,
-    NEXT_TRUNCATED,
     PADDING_ID,
-    START_KEYS,
     USUAL_ID_KEYS,
     is_end_flag,
-    is_maker,
     scalar_columns,
+    usual_ends,
 )
+from rbstorage.boundaries.signs import has_ended, signs_of_episodes
 from rbstorage.errors import warn
 from rbstorage.format.manifest import Column
-from rbstorage.format.schema import Key, next_key, show_key, show_keys
-from rbstorage.snapshot import keys_under
-from rbstorage.store import ReadOnlyStore, Schema, Store
+from rbstorage.format.schema import next_key, show_keys
+from rbstorage.store import ReadOnlyStore, Store
 
 _CHANGES_FOR_A_JUMP = 4
 
@@ -47,10 +42,6 @@ class EpisodeRows(NamedTuple):
         return EpisodeRows(self.rows[places], edges)
 
 
-class UnknownEpisodesError(ValueError):
-    """The rows have no key that shows where an episode ends."""
-
-
 def find_episodes(store: ReadOnlyStore, id_key: Any = None, end_key: Any = None) -> EpisodeRows:
     """Return the rows of each episode in time order, and the episodes in the order that they began.
 
@@ -60,16 +51,9 @@ def find_episodes(store: ReadOnlyStore, id_key: Any = None, end_key: Any = None)
     first one's next observation. What is left of an episode whose start or end is missing counts as
     one too.
 
-    Args:
-        store: the rows.
-        id_key: the key of the episodes' ids, or a list of such keys. None takes the usual ones.
-        end_key: the same for the flags that end an episode. With ids, `[]` leaves all to those.
-
-    Raises:
-        UnknownEpisodesError: if no key shows where an episode ends.
-        ValueError: if a key that is named is missing, or holds frames.
+    The keys are named, and refused, as in `signs_of_episodes`.
     """
-    signs = _signs_of_episodes(store, id_key, end_key)
+    signs = signs_of_episodes(store.schema, id_key, end_key, store.root)
     grid = rows_oldest_first(store)
     cuts_before = _before_cuts(store).searchsorted(np.arange(len(grid)))
     # A stream is the steps that one environment made between two cuts.
@@ -86,12 +70,12 @@ def find_episodes(store: ReadOnlyStore, id_key: Any = None, end_key: Any = None)
     groups = _refined(streams, store, rows, signs.ids)
     places = groups.argsort(kind="stable")
     rows, times = rows[places], times[places]
-    is_same, has_ended = np.diff(groups[places]) == 0, _has_ended(store, rows, signs)
-    is_linked, is_apart = is_same & ~has_ended, np.diff(places) > 1
+    is_same, is_parted = np.diff(groups[places]) == 0, has_ended(store, rows, signs)
+    is_linked, is_apart = is_same & ~is_parted, np.diff(places) > 1
     if signs.ends and not (signs.ids or signs.starts or signs.counters):
         is_linked[_jumps(store, rows, np.flatnonzero(is_linked))] = False
     if signs.ends or signs.starts or signs.counters:
-        is_linked &= ~_spans_reuse_of_ids(places, is_same & has_ended & is_apart)
+        is_linked &= ~_spans_reuse_of_ids(places, is_same & is_parted & is_apart)
     elif end_key is None and (is_linked & is_apart).any():
         is_linked &= ~is_apart
         warn(
@@ -118,75 +102,6 @@ def _before_cuts(store: ReadOnlyStore) -> np.ndarray:
     )
 
 
-class _Signs(NamedTuple):
-    """The columns that tell episodes apart."""
-
-    makers: list[Column]
-    ids: list[Column]
-    ends: list[Column]
-    starts: list[Column]
-    counters: list[Column]
-
-
-def _signs_of_episodes(store: ReadOnlyStore, id_key: Any, end_key: Any) -> _Signs:
-    schema, scalars = store.schema, scalar_columns(store.schema)
-
-    def present(keys: Sequence[Key]) -> list[Column]:
-        return [scalars[key] for key in keys if key in scalars]
-
-    makers = [column for column in scalars.values() if is_maker(column.field)]
-    ids = present(USUAL_ID_KEYS) if id_key is None else _columns_named(schema, "id_key", id_key)
-    named_ends = [] if end_key is None else _columns_named(schema, "end_key", end_key)
-    for column in named_ends:
-        if column.kind is not None:
-            raise ValueError(f"{show_key(column.field.key)} holds text, so it is no end flag.")
-    if end_key is not None and not named_ends:
-        return _Signs(makers, ids, [], [], [])
-    ends = named_ends + _usual_ends(schema, only_truncation=end_key is not None)
-    signs = _Signs(makers, ids, ends, present(START_KEYS), present(COUNTER_KEYS))
-    if not (signs.ids or signs.ends or signs.starts or signs.counters):
-        raise UnknownEpisodesError(
-            f"Nothing in {store.root} shows where an episode ends: none of the keys "
-            f"{show_keys(schema.by_key, 20)} is a usual id or end flag. Name yours with id_key= or "
-            "end_key=, or pass end_key=[] if episodes never end."
-        )
-    return signs
-
-
-def _columns_named(schema: Schema, option: str, given: Any) -> list[Column]:
-    columns = []
-    for each in given if isinstance(given, list) else [given]:
-        found = [schema.by_key[key] for key in keys_under(each, schema.by_key)]
-        if len(found) != 1:
-            raise ValueError(
-                f"{option} is {each!r}, but the rows have {show_keys(schema.by_key, 20)}. A tuple "
-                "names one nested key, and a list several keys."
-            )
-        if found[0].layout is not None or not found[0].row_bytes:
-            what = "frames" if found[0].row_bytes else "no values"
-            raise ValueError(f"{option} is {each!r}, but that key holds {what}.")
-        columns += found
-    return columns
-
-
-def _usual_ends(schema: Schema, *, only_truncation: bool) -> list[Column]:
-    """Return the flags that say whether the whole episode ends with a row's own step."""
-    flags = {
-        key: column
-        for key, column in schema.by_key.items()
-        if column.kind is None
-        and column.row_bytes
-        and is_end_flag(column.field, only_truncation=only_truncation)
-    }
-    if NEXT_DONE in flags:
-        # Others are of the step before, or a source's own: robomimic's "dones" means success.
-        return [flags[key] for key in (NEXT_DONE, NEXT_TRUNCATED) if key in flags]
-    own = [key for key in flags if next_key(key, flags) not in flags]
-    # A nested flag may be that of one agent.
-    outermost = [key for key in own if key[:-1] in ((), ("next",))]
-    return [flags[key] for key in outermost or own]
-
-
 def unmarked_ends(store: Store, last_rows: np.ndarray) -> np.ndarray:
     """Return those of some episodes' `last_rows` where flags or ids might not show the end.
 
@@ -194,7 +109,7 @@ def unmarked_ends(store: Store, last_rows: np.ndarray) -> np.ndarray:
     """
     scalars = scalar_columns(store.schema)
     ids = [scalars[key] for key in USUAL_ID_KEYS if key in scalars]
-    flags = _usual_ends(store.schema, only_truncation=False)
+    flags = usual_ends(store.schema.columns)
     is_unmarked = np.full(len(last_rows), not (ids or flags))
     for own, following in zip(
         store.read(last_rows, ids), store.read(last_rows + 1, ids), strict=True
@@ -225,19 +140,6 @@ def _refined(
             distinct, numbers = np.unique(values, return_inverse=True)
             groups = np.unique(groups * len(distinct) + numbers, return_inverse=True)[1]
     return groups
-
-
-def _has_ended(store: ReadOnlyStore, rows: np.ndarray, signs: _Signs) -> np.ndarray:
-    """Return whether a flag or a counter parts each of `rows`, but the last, from the next."""
-    has_ended = np.zeros(len(rows) - 1, bool)
-    for flags in store.read(rows[:-1], signs.ends) + store.read(rows[1:], signs.starts):
-        has_ended |= flags.any(axis=tuple(range(1, flags.ndim)))
-    for counts in store.read(rows, signs.counters):
-        has_ended |= (counts[1:] < counts[:-1]).reshape(-1)
-        # After an episode of one step the count stays. So does one that rows were written without.
-        if not (signs.ids or signs.ends or signs.starts):
-            has_ended |= (counts[1:] == counts[:-1]).reshape(-1)
-    return has_ended
 
 
 def _jumps(store: ReadOnlyStore, rows: np.ndarray, links: np.ndarray) -> np.ndarray:

@@ -2,15 +2,17 @@
 
 import math
 import re
+from collections.abc import Sequence
 
 from rbstorage.format.manifest import Column
-from rbstorage.format.schema import WRITER_KEY, Field, Key, without_next
+from rbstorage.format.schema import WRITER_KEY, Field, Key, next_key, without_next
 from rbstorage.store import Schema
 
 END_FLAGS = ("done", "terminated", "truncated")
 # What Stable-Baselines3, CleanRL, D4RL, Dreamer and users' own loops call them.
 _TRUNCATION = r"trunc(ated|ations?)?|time_?outs?"
 _END = rf"dones?|term(inated|inations?|inals?)?|is_last|{_TRUNCATION}"
+_OF_THE_EPISODE = r"((is|was|next|episode|ep|env|game)_)*({})(_flags?)?"
 # Flags on the first step of an episode, as Dreamer and torchrl have them.
 START_KEYS = (("is_first",), ("is_init",))
 NEXT_DONE, NEXT_TRUNCATED = ("next", "done"), ("next", "truncated")
@@ -42,11 +44,39 @@ PADDING_ID = -1
 
 
 def is_end_flag(field: Field, *, only_truncation: bool = False) -> bool:
-    """Whether its name is a usual one. For bools, that may be any word of it: "is_truncated"."""
+    """Whether its name is a usual one: "done" or "episode_done", but not "subtask_done".
+
+    A bool may say that it marks a time limit by any word of its name, unless that has a "not".
+    """
     words, name = _TRUNCATION if only_truncation else _END, _name(field.key)
-    if field.dtype == "bool":
-        return bool(re.search(rf"(?<![a-z])({words})(?![a-z])", name))
-    return bool(re.fullmatch(rf"(is_)?({words})", name))
+    if re.fullmatch(rf"(is_)?({words})", name):
+        return True
+    if field.dtype != "bool" or _has_word(name, "no[nt]?"):
+        return False
+    return _has_word(name, _TRUNCATION) or bool(re.fullmatch(_OF_THE_EPISODE.format(words), name))
+
+
+def _has_word(name: str, words: str) -> bool:
+    return bool(re.search(rf"(?<![a-z])({words})(?![a-z])", name))
+
+
+def usual_ends(columns: Sequence[Column], *, only_truncation: bool = False) -> list[Column]:
+    """Return the flags that say whether the whole episode ends with a row's own step."""
+    flags = {
+        column.field.key: column
+        for column in columns
+        if column.kind is None
+        and column.row_bytes
+        and is_end_flag(column.field, only_truncation=only_truncation)
+    }
+    if NEXT_DONE in flags:
+        # Others are of the step before, or a source's own: robomimic's "dones" means success.
+        return [flags[key] for key in (NEXT_DONE, NEXT_TRUNCATED) if key in flags]
+    own = [key for key in flags if next_key(key, flags) not in flags]
+    # A nested flag may be that of one agent.
+    outermost = [key for key in own if key[:-1] in ((), ("next",))]
+    in_info = [key for key in own if key[:-1] in (("info",), ("infos",))]
+    return [flags[key] for key in (outermost + in_info if outermost else own)]
 
 
 def is_maker(field: Field) -> bool:

@@ -74,7 +74,7 @@ def convert(
         for each in opened:
             with progress(f"Checking {each.path.name}") as report:
                 each.check(report)
-        source = Merged(opened, id_keys)
+        source = Merged(opened, id_keys, is_export=target_format != "rbstorage")
         is_imported = any(each.is_data_set for each in opened)
         _write(source, make_target(source), path, progress, announce if is_imported else None)
     return Converted(path, source.shape, source.notes)

@@ -2,18 +2,22 @@
 
 Sources with the same environments follow each other in time. Otherwise the result has one axis,
 along which each environment of each source follows the last. A single source keeps every value,
-unless some of its steps were lost, or its ring had turned.
+unless its run was resumed, some of its steps were lost, or its ring had turned.
+
+A cut shows in the rows' ids and end flags, if they have them. A checkpoint also lists the cuts. An
+export has no such list, so there rows with only a flag like "done" get a "truncated" beside it.
 """
 
 import bisect
 import itertools
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rbstorage.boundaries import end_flags
+from rbstorage.boundaries import end_flags, rows_in_mid_episode, usual_ends
 from rbstorage.convert.source import ConvertError, Source, Values
 from rbstorage.convert.trajectory_ids import NewIds, Stretch, id_groups, new_ids
 from rbstorage.format.manifest import Column
@@ -32,7 +36,7 @@ class _Part:
 
 
 class Merged(Source):
-    def __init__(self, sources: Sequence[Source], id_keys: Sequence[Key] = ()) -> None:
+    def __init__(self, sources: Sequence[Source], id_keys: Sequence[Key], is_export: bool) -> None:
         """`id_keys` hold trajectory ids, as the usual keys do."""
         first, is_merge = sources[0], len(sources) > 1
         indexes = [each.fields[INDEX_KEY] for each in sources if INDEX_KEY in each.fields]
@@ -58,16 +62,30 @@ class Merged(Source):
         shape = (steps, *first.shape[1:]) if keeps_envs else (steps,)
         if not keeps_envs:
             fields = {key: _flattened(field) for key, field in fields.items()}
+        self._columns = _as_columns(fields)
+        self._flags = [column.field.key for column in end_flags(self._columns)]
+        is_unmarked = is_export and len(stretches) > 1 and not self._flags and not groups
+        self._new_flag = _truncation_flag(self._columns) if is_unmarked else None
+        if self._new_flag:
+            fields[self._new_flag.key] = self._new_flag
+            self._flags = [self._new_flag.key]
         super().__init__(first.path, shape, fields.values())
 
-        self._flags = _end_flags(fields)
+        # Where ids and flags both show the cuts, a list could only make a sampler change the ids.
+        if not (groups and self._flags):
+            self.before_gaps = np.array(self._starts[1:], np.int64) - 1
         for source in reversed(sources):
             self.stacks |= source.stacks
         self.shares_all = any(source.shares_all for source in sources)
         self.notes = [note for source in sources for note in source.notes]
-        if len(stretches) > 1 and not self._flags and not groups:
+        if self._new_flag:
             self.notes.append(
-                'The rows have no ("next", "done") and no usual key of trajectory ids, so nothing '
+                f"The rows get the key {show_key(self._new_flag.key)}, which marks where a source "
+                "ends, a run was resumed or rows were lost."
+            )
+        elif is_unmarked:
+            self.notes.append(
+                "The rows have no usual end flag and no usual key of trajectory ids, so nothing "
                 "marks where a source ends or rows were lost. If a key holds ids, add --id-key."
             )
 
@@ -87,25 +105,32 @@ class Merged(Source):
         own = whole[skipped : steps.stop - part.start]
         env = env if own_env is None else own_env
         width = source.width if env is None else 1
-        stored = [key for key in keys if not (self._renumbers and key == INDEX_KEY)]
-        values = source.read(own, stored, env)
-        if len(stored) < len(keys):
+        values: Values = {}
+        if self._renumbers and INDEX_KEY in keys:
             numbers = np.arange(len(own), dtype=np.int64) + part.start + skipped
             values[INDEX_KEY] = numbers.repeat(width)
+        if (new := self._new_flag) and new.key in keys:
+            values[new.key] = np.zeros((len(own) * width, *new.shape), bool)
+        values |= source.read(own, [key for key in keys if key not in values], env)
         for key in values.keys() & part.new_ids.keys():
             values[key] = part.new_ids[key].applied_to(values[key])
         flags = [key for key in self._flags if key in values]
         if flags and part.is_cut and own.stop == whole.stop:
-            rows = (len(own) - 1) * width + np.flatnonzero(~self._is_done(source, own[-1:], env))
+            rows = (len(own) - 1) * width + self._unfinished(source, own[-1:], env, width)
             for key in flags:
                 values[key] = values[key].copy()
                 values[key][rows] = 1
         return {key: values[key] for key in keys}
 
-    def _is_done(self, source: Source, steps: range, env: int | None) -> np.ndarray:
-        done = [key for key in self._flags if key[-1] == "done"] or self._flags
-        flags = source.read(steps, done, env).values()
-        return np.all([each.reshape(len(each), -1).all(axis=1) for each in flags], axis=0)
+    def _unfinished(self, source: Source, step: range, env: int | None, width: int) -> np.ndarray:
+        """Return which of the `width` rows of one time step do not end an episode."""
+
+        def read(rows: np.ndarray, columns: Sequence[Column]) -> list[np.ndarray]:
+            keys = [column.field.key for column in columns]
+            values = source.read(step, list(dict.fromkeys(keys)), env)
+            return [values[key][rows] for key in keys]
+
+        return rows_in_mid_episode(read, np.arange(width), self._columns)
 
     def check_unchanged(self) -> None:
         for source in self._sources:
@@ -138,10 +163,19 @@ def _is_row_number(field: Field) -> bool:
     return (field.dtype, field.shape) == ("int64", ())
 
 
-def _end_flags(fields: dict[Key, Field]) -> list[Key]:
+def _as_columns(fields: dict[Key, Field]) -> list[Column]:
     dense = [field for field in fields.values() if field.row_bytes]
-    columns = [Column(0, field, layout=None, kind=None, rows=0, is_zarr=False) for field in dense]
-    return [column.field.key for column in end_flags(columns)]
+    return [Column(0, field, layout=None, kind=None, rows=0, is_zarr=False) for field in dense]
+
+
+def _truncation_flag(columns: list[Column]) -> Field | None:
+    """Return a "truncated" to go beside the flag that ends the rows' episodes, if they have one."""
+    taken = {column.field.key for column in columns}
+    for flag in (column.field for column in usual_ends(columns)):
+        key = (*flag.key[:-1], "truncated")
+        if math.prod(flag.shape) == 1 and key not in taken:
+            return replace(flag, key=key, dtype="bool")
+    return None
 
 
 def _described(field: Field | None) -> str:

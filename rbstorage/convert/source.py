@@ -82,7 +82,7 @@ class Source(abc.ABC):
         self.stacks: dict[Key, FrameStack] = {}
         # Whether it was written with `frames="all"`.
         self.shares_all = False
-        # The time steps whose next step was lost.
+        # The time steps that a cut follows: the next was lost, or is that of another run.
         self.before_gaps = np.zeros(0, np.int64)
         # Whether time steps are read at other places than they had in their ring.
         self.is_reordered = False

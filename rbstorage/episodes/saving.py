@@ -20,7 +20,6 @@ from rbstorage.boundaries import ADDED_IDS, USUAL_ID_KEYS, unmarked_ends
 from rbstorage.convert.sources.store import declared_frames
 from rbstorage.convert.targets.checkpoint import save_checkpoint
 from rbstorage.errors import SchemaError, StorageWarning
-from rbstorage.format.durability.checksums import NUMBER
 from rbstorage.format.manifest import Column
 from rbstorage.format.schema import JSON, MAX_ROWS, Batch, Field, Key, Leaf, show_key
 from rbstorage.snapshot import Snapshot
@@ -138,12 +137,9 @@ class _GrowingStore:
 
     def save(self, directory: Path, last_rows: np.ndarray) -> None:
         """`last_rows` end all the episodes but the last."""
-        store = self._storage._store
+        before_cuts = unmarked_ends(self._storage._store, last_rows)
         with _quietly():
-            store.set_restarts(
-                tuple(store.records()[unmarked_ends(store, last_rows), NUMBER].tolist())
-            )
-            save_checkpoint(self._storage, directory)
+            save_checkpoint(self._storage, directory, before_cuts)
 
     def close(self) -> None:
         if self._storage is not None:

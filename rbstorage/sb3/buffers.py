@@ -370,6 +370,10 @@ class StoredBuffer(SavesItself):
         """Count the rows, bytes and files, as `SafeMemmapStorage.stats` does."""
         return self._open().stats()
 
+    def __repr__(self) -> str:
+        rows = "no rows yet" if self._array_buffer is None else repr(self._array_buffer)
+        return f"{type(self).__name__}({rows})"
+
     def sync(self) -> None:
         """Make all that is written so far survive a power cut."""
         if self._array_buffer is not None:

@@ -110,5 +110,5 @@ class SB3Restart(ArrayRestart):
         dones, timeouts = store.schema.by_key["dones",], store.schema.by_key["timeouts",]
         rows = cuts.rows[cuts.after].reshape(-1)
         rows = rows[store.read(rows, [dones])[0] == 0]
-        flags = [dones] if self._buffer.optimize_memory_usage else [dones, timeouts]
-        store.patch_durably(rows, {flag: np.ones(len(rows), flag.dtype) for flag in flags})
+        ones, has_timeouts = np.ones(len(rows), dones.dtype), not self._buffer.optimize_memory_usage
+        store.patch_durably(rows, {dones: ones, timeouts: ones * has_timeouts})

@@ -217,6 +217,37 @@ def test_flags_are_known_by_a_word_of_their_name(name):
     assert {*buffer.sample(50, length=3)["number"][:, 0].tolist()} == {0, 3}
 
 
+def test_windows_go_by_the_ids_that_are_named():
+    buffer, numbers = ArrayBuffer(9), np.arange(6)
+    buffer.extend({"number": numbers, "demo": numbers // 3, "actor": numbers % 2})
+    with pytest.raises(ValueError, match=r'told apart by "actor", "demo"'):
+        buffer.sample(1, length=3, id_key="demo")
+    assert buffer.sample(1, length=6, id_key=[], end_key=[])["number"].tolist() == [[*range(6)]]
+    buffer["actor"] = 0
+    assert {*buffer.sample(50, length=3, id_key="demo")["number"][:, 0].tolist()} == {0, 3}
+
+
+def resumed_with_truncate(path, rows):
+    with ArrayBuffer(9, scratch_dir=path) as buffer:
+        buffer.extend(rows)
+    rbstorage.resume(buffer := ArrayBuffer(9, scratch_dir=path), truncate=True)
+    return buffer
+
+
+@pytest.mark.parametrize("name", ["truncated", "truncations", "timeout", "is_truncated"])
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_truncate_sets_the_flag_of_a_time_limit_by_any_usual_name(tmp_path, name, has_ended):
+    rows = {"terminal": [False, has_ended], name: [False, False]}
+    buffer = resumed_with_truncate(tmp_path, rows)
+    assert buffer[name].tolist() == [False, not has_ended]
+    assert buffer["terminal"].tolist() == rows["terminal"]
+
+
+def test_truncate_says_when_it_has_no_flag_to_set(tmp_path):
+    with pytest.warns(StorageWarning, match="nothing to mark"):
+        assert not resumed_with_truncate(tmp_path, {"done": [False]})["done"].any()
+
+
 def test_a_running_process_is_not_sent_a_copy_by_mistake():
     with pytest.raises(TypeError, match="initargs"):
         multiprocessing.SimpleQueue().put(filled())

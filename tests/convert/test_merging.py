@@ -185,7 +185,39 @@ def test_no_row_becomes_terminal(cli, tmp_path):
 
 def test_rows_with_nothing_to_mark(cli, tmp_path):
     path = memmap(tmp_path / "a", oracle.steps(0, 2).select("step"))
-    assert "nothing marks" in convert(cli, path, path, tmp_path / "b").err
+    assert "nothing marks" in convert(cli, path, path, tmp_path / "b", "--to", "memmap").err
+    convert(cli, path, path, tmp_path / "c")
+    assert rbstorage.Episodes(tmp_path / "c", end_key=[]).lengths.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("n_envs", [None, 2])
+@pytest.mark.parametrize("flags", [["done"], ["terminated", "truncated"], ["dones", "timeouts"]])
+def test_numpy_rows_keep_every_cut(cli, tmp_path, name, n_envs, flags):
+    lead, width = (5, n_envs) if n_envs else (5,), n_envs or 1
+    for ends_at in (1, 4):
+        with rbstorage.ArrayBuffer(99, n_envs, scratch_dir=tmp_path / "run") as buffer:
+            rbstorage.resume(buffer)
+            rows = {flag: np.zeros(lead, bool) for flag in flags}
+            rows[flags[0]][ends_at] = True
+            buffer.extend(rows)
+    for count in (1, 2):
+        target, back = tmp_path / f"{count}", tmp_path / f"{count}-back"
+        convert(cli, *[tmp_path / "run"] * count, target, "--to", name)
+        convert(cli, target, back)
+        with rbstorage.Episodes(back) as episodes:
+            assert episodes.lengths.tolist() == np.repeat([2, 3, 5] * count, width).tolist()
+            ends = [bool(each[flags[0]][-1]) for each in episodes]
+            assert ends == np.repeat([True, False, True] * count, width).tolist()
+            # A terminal step must not become a time limit.
+            for each in episodes:
+                assert sum(each[key][-1].item() for key in set(each.keys()) - {"index"}) <= 1
+
+
+def test_no_slice_joins_two_sources_whatever_the_samplers_keys(cli, tmp_path):
+    sources = [with_ids(tmp_path / str(n), torch.zeros(3).long(), "demo", 9 * n) for n in range(2)]
+    convert(cli, *sources, tmp_path / "c")
+    assert_no_slice_jumps(tmp_path / "c", traj_key="demo")
 
 
 @pytest.mark.parametrize("make", [checkpoint, stock])

@@ -158,3 +158,34 @@ def test_rows_that_do_not_show_their_episodes(found):
     with pytest.raises(ValueError, match="frames"):
         found(rows, end_key="pixels")
     assert found(rows, end_key=[]) == [[0, 1]]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        {"episode": [7, 7, 7, 3, 3, 3]},
+        {"episode": [0, 0, 0, 1, 1, 1], "done": flags(".....x")},
+        {"env_id": [0, 0, 0, 1, 1, 1], "done": flags("......")},
+        {"step_count": [4, 5, 6, 0, 1, 2]},
+        {"is_first": flags("...x..")},
+        {"game_done": flags("..x...")},
+        {"done": flags("......"), "was_truncated": flags("..x...")},
+        {"done": flags("......"), "info": {"TimeLimit.truncated": flags("..x...")}},
+        {"next": {"done": flags("..x...")}, "dones": flags("xxxxxx")},
+        *(
+            {"done": flags("..x..."), name: flags("xx.xxx")}
+            for name in ("not_done", "subtask_done", "long_term", "not_truncated", "no_timeout")
+        ),
+    ],
+    ids=" ".join,
+)
+def test_an_array_buffers_windows_go_by_the_same_keys(found, rows):
+    assert found(rows) == [[0, 1, 2], [3, 4, 5]]
+    with ArrayBuffer(6, seed=0) as buffer:
+        buffer.extend({**rows, "step": np.arange(6)})
+        assert {*buffer.sample(99, length=2)["step"][:, 0].tolist()} == {0, 1, 3, 4}
+
+
+def test_ids_that_are_named_as_a_flag(found):
+    with pytest.raises(ValueError, match=r'"demo", which holds 2.*id_key='):
+        found({"demo": [0, 1, 2]}, end_key="demo")

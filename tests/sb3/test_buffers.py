@@ -10,6 +10,7 @@ from stable_baselines3.common import buffers
 
 import rbstorage
 from rbstorage import SchemaError, StorageFullError, StorageWarning, sb3
+from rbstorage.cli.main import main
 from tests.arrays.steps import assert_same, step
 from tests.buffers import contents, killed_after
 from tests.sb3.envs import Walk
@@ -158,6 +159,20 @@ def test_a_loaded_buffer_goes_on_in_its_scratch_dir_unless_that_is_taken(tmp_pat
     resumed = filled(count=0, scratch_dir=tmp_path / "run")
     assert rbstorage.resume(resumed, truncate=False) == 12
     assert_same_buffers(resumed, first)
+
+
+@pytest.mark.parametrize("options", [{}, OPTIMIZED])
+def test_a_merge_ends_each_source_as_a_restart_does(tmp_path, options):
+    rbstorage.save(source := filled(count=3, **options), tmp_path / "a")
+    assert not source.dones[2].any()
+    assert main(["convert", *(str(tmp_path / name) for name in "aab")]) == 0
+    rbstorage.resume(merged := filled(count=0, **options), tmp_path / "b")
+    assert merged.dones[[2, 5]].all()
+    assert (merged.timeouts[[2, 5]] == (not options)).all()
+
+
+def test_a_buffer_shows_its_rows():
+    assert "no rows" in repr(filled(count=0)) and "rows=10 of 16" in repr(filled())
 
 
 def test_loading_a_model_leaves_its_run_alone(tmp_path):

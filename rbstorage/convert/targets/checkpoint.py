@@ -15,6 +15,7 @@ from rbstorage.adapter.compat import writers
 from rbstorage.adapter.storage import SafeMemmapStorage
 from rbstorage.convert.source import Progress, Source, Values
 from rbstorage.errors import StorageWarning
+from rbstorage.format.durability.checksums import NUMBER
 from rbstorage.format.ids import ID
 from rbstorage.format.manifest import checksums_column
 from rbstorage.format.schema import Leaf
@@ -57,7 +58,7 @@ class CheckpointTarget:
             for steps, values in source.batches(list(source.fields)):
                 self._put(storage, steps.start * source.width, values)
                 progress(steps.stop / source.steps)
-            save_checkpoint(storage, directory)
+            save_checkpoint(storage, directory, (source.before_gaps + 1) * source.width - 1)
 
     @contextlib.contextmanager
     def _storage(self, directory: Path) -> Iterator[SafeMemmapStorage]:
@@ -86,8 +87,10 @@ class CheckpointTarget:
         storage._store.write(write)
 
 
-def save_checkpoint(storage: SafeMemmapStorage, directory: Path) -> None:
-    """Fill `directory` with the files of a plain buffer on `storage`."""
+def save_checkpoint(storage: SafeMemmapStorage, directory: Path, before_cuts: np.ndarray) -> None:
+    """Fill `directory` with the files of a plain buffer, whose cuts follow these rows."""
+    store = storage._store
+    store.set_restarts(tuple(store.records()[before_cuts, NUMBER].tolist()))
     rb = ReplayBuffer(storage=storage)
     writers.restore_write_count(rb.writer, storage)
     rb.dumps(directory)
