@@ -57,7 +57,7 @@ class ReadOnlyStorage(FinishedStoreBacked):
         """Tell a new buffer's sampler of the rows, and of any gaps between them."""
         store, readers = self._store, buffers.episode_readers(rb)
         for reader in readers:
-            reader.read_truncation_too(store.readable.by_key)
+            reader.read_truncation_too(store.readable.columns)
         if needed := self._left_out_for(rb):
             store.show_only({*store.schema.by_key, *needed})
         rows = rows_oldest_first(store)

@@ -170,6 +170,7 @@ class ArrayBuffer(SavesItself):
                 such as "episode" and "env_id".
             end_key: the key of the flag that ends an episode, or a list of them. None takes the
                 usual names, such as "done" and "terminated". "truncated" counts in either case.
+                With `[]`, no flag does.
 
         Returns:
             The dict that was written, and the rows' "index". Each array is new, and starts with the

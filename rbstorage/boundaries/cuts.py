@@ -7,13 +7,15 @@ which would tell a loss that no reward follows.
 
 import itertools
 import math
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from rbstorage.boundaries.keys import (
     PADDING_ID,
+    is_end_flag,
+    says_terminated,
     scalar_columns,
     usual_ends,
     with_companions,
@@ -52,8 +54,8 @@ class ReadsEpisodes(Protocol):
     @property
     def flag_keys(self) -> list[Key]: ...
 
-    def read_truncation_too(self, stored: Container[Key]) -> None:
-        """If it reads only "terminated", have it read a flag beside that."""
+    def read_truncation_too(self, columns: Sequence[Column]) -> None:
+        """If it reads only flags that may mean "terminated", have it read one that a cut sets."""
 
 
 def rows_oldest_first(store: Store | ReadOnlyStore) -> np.ndarray:
@@ -107,31 +109,31 @@ def _refuse_blind_readers(readers: Sequence[ReadsEpisodes], schema: Schema) -> N
 
 
 def end_flags(columns: Sequence[Column]) -> list[Column]:
-    """The usual flags that end a trajectory without saying that it terminated.
+    """Return the flags that a cut sets: they end an episode without saying that it terminated.
 
-    A top-level "done" is none: many training loops use it as "terminated". Nor has a row of several
-    steps any.
+    A "done" counts only under "next", since many training loops use it as "terminated". Rows of
+    several steps have none.
     """
     flags = [
-        c for c in columns if c.kind is None and c.field.key[-1:] in (("truncated",), ("done",))
+        column
+        for column in columns
+        if column.kind is None
+        and column.field.key[:1] == ("next",)
+        and column.field.key[-1] in ("truncated", "done")
     ]
-    flags = [column for column in flags if column.field.key[0] == "next"] or flags
+    usual = usual_ends(columns)
+    if not any(column in usual for column in flags):
+        flags = [column for column in usual if is_end_flag(column.field, only_truncation=True)]
     # A flag with many values in a nested key is one for each agent, and not for each step.
     outermost = (each for each in flags if each.field.key[:-1] in ((), ("next",)))
-    if any(math.prod(each.row_shape) > 1 for each in outermost):
-        return []
-    if flags := [column for column in flags if column.field.key != ("done",)]:
-        return flags
-    time_limits = usual_ends(columns, only_truncation=True)
-    return [column for column in time_limits if math.prod(column.row_shape) == 1]
+    return [] if any(math.prod(each.row_shape) > 1 for each in outermost) else flags
 
 
 def rows_in_mid_episode(read: Read, rows: np.ndarray, columns: Sequence[Column]) -> np.ndarray:
     """Return those of `rows` that end no episode, by flags of which `columns` must have some."""
-    flags = end_flags(columns)
-    if done := [column for column in flags if column.field.key[-1] == "done"]:
+    if done := [column for column in end_flags(columns) if column.field.key[-1] == "done"]:
         return rows_without(read, rows, done, np.all)
-    return rows_without(read, rows, [*flags, *usual_ends(columns)], np.any)
+    return rows_without(read, rows, usual_ends(columns), np.any)
 
 
 def marks(schema: Schema, read: Read, readers: Sequence[ReadsEpisodes], cuts: Cuts) -> list[Patch]:
@@ -148,10 +150,10 @@ def marks(schema: Schema, read: Read, readers: Sequence[ReadsEpisodes], cuts: Cu
         ids = next((scalars[key] for key in reader.id_keys if key in scalars), None)
         if ids is not None:
             id_columns[ids] = id_columns.get(ids, False) or reader.is_fragmented
-        reader.read_truncation_too(schema.by_key)
+        reader.read_truncation_too(schema.columns)
         flags = [scalars[key] for key in reader.flag_keys if key in scalars]
         if flags and not any(column in usual for column in flags):
-            own = [column for column in flags if column.field.key[-1] != "terminated"]
+            own = [column for column in flags if not says_terminated(column.field.key)]
             unfinished = rows_without(read, rows, flags, np.any)
             if len(unfinished) and not own and not (ids and reader.prefers_ids):
                 raise _only_terminated_error(flags[0].field.key)
@@ -181,8 +183,8 @@ def _only_terminated_error(key: Key) -> SchemaError:
     return SchemaError(
         f"An episode was cut off, but the sampler ends episodes only at {show_key(key)}, which "
         'would tell a loss that no reward follows. No row was changed. Store a "done" flag '
-        "beside it, or trajectory ids. If the environments go on from where they were, pass "
-        "truncate=False."
+        "beside it, or trajectory ids, which Episodes.save adds to saved rows. If you resume, and "
+        "the environments go on from where they were, pass truncate=False."
     )
 
 
@@ -206,6 +208,10 @@ def _spare_ids(column: Column) -> range:
 def _with_all_ids_spare(ids: np.ndarray, column: Column, after: np.ndarray) -> np.ndarray:
     """A fragmented sampler joins equal ids wherever they lie, so none may recur after a cut."""
     stop = after[-1] + 1
+    # Ids that rise at every cut, as in a merge, cannot recur: a collector only counts up.
+    stretches = [each[each != PADDING_ID] for each in np.split(ids, after + 1)]
+    if all(a.size and b.size and a.max() < b.min() for a, b in itertools.pairwise(stretches)):
+        return ids
     places = np.unique(ids[:stop], return_inverse=True)[1].reshape(stop, -1)
     places = places + after.searchsorted(np.arange(stop))[:, None] * ids.size
     distinct, places = np.unique(places, return_inverse=True)
@@ -249,7 +255,7 @@ def set_end_flags(
         is_cut = is_cut & ~flags[key].all(-1)
     if not is_cut.any():
         return []
-    usable = [key for key in present if key[-1] != "terminated"]
+    usable = [key for key in present if not says_terminated(key)]
     if not usable:
         raise ValueError(
             "These rows do not continue the unfinished episode before them in their shard, as "

@@ -11,8 +11,11 @@ from rbstorage.store import Schema
 END_FLAGS = ("done", "terminated", "truncated")
 # What Stable-Baselines3, CleanRL, D4RL, Dreamer and users' own loops call them.
 _TRUNCATION = r"trunc(ated|ations?)?|time_?outs?"
-_END = rf"dones?|term(inated|inations?|inals?)?|is_last|{_TRUNCATION}"
-_OF_THE_EPISODE = r"((is|was|next|episode|ep|env|game)_)*({})(_flags?)?"
+_TERMINATION = r"term(inated|inations?|inals?)?"
+_END = rf"dones?|is_last|{_TERMINATION}|{_TRUNCATION}"
+# What may stand before and after those in the name of a bool that is about the whole episode.
+_BEFORE = r"((is|was|has|hit|real|all|next|episode|ep|env|game|time_?limit)[_.])*"
+_AFTER = r"(_(flags?|bool|state|step))?"
 # Flags on the first step of an episode, as Dreamer and torchrl have them.
 START_KEYS = (("is_first",), ("is_init",))
 NEXT_DONE, NEXT_TRUNCATED = ("next", "done"), ("next", "truncated")
@@ -44,20 +47,15 @@ PADDING_ID = -1
 
 
 def is_end_flag(field: Field, *, only_truncation: bool = False) -> bool:
-    """Whether its name is a usual one: "done" or "episode_done", but not "subtask_done".
-
-    A bool may say that it marks a time limit by any word of its name, unless that has a "not".
-    """
-    words, name = _TRUNCATION if only_truncation else _END, _name(field.key)
-    if re.fullmatch(rf"(is_)?({words})", name):
-        return True
-    if field.dtype != "bool" or _has_word(name, "no[nt]?"):
-        return False
-    return _has_word(name, _TRUNCATION) or bool(re.fullmatch(_OF_THE_EPISODE.format(words), name))
+    """Whether its name is a usual one. A bool may be "episode_done", but not "subtask_done"."""
+    words = _TRUNCATION if only_truncation else _END
+    before, after = (_BEFORE, _AFTER) if field.dtype == "bool" else ("(is_)?", "")
+    return bool(re.fullmatch(f"{before}({words}){after}", _name(field.key)))
 
 
-def _has_word(name: str, words: str) -> bool:
-    return bool(re.search(rf"(?<![a-z])({words})(?![a-z])", name))
+def says_terminated(key: Key) -> bool:
+    """Whether the name of a flag says that no reward follows."""
+    return bool(re.fullmatch(f"{_BEFORE}{_TERMINATION}{_AFTER}", _name(key)))
 
 
 def usual_ends(columns: Sequence[Column], *, only_truncation: bool = False) -> list[Column]:
@@ -69,14 +67,19 @@ def usual_ends(columns: Sequence[Column], *, only_truncation: bool = False) -> l
         and column.row_bytes
         and is_end_flag(column.field, only_truncation=only_truncation)
     }
-    if NEXT_DONE in flags:
-        # Others are of the step before, or a source's own: robomimic's "dones" means success.
-        return [flags[key] for key in (NEXT_DONE, NEXT_TRUNCATED) if key in flags]
     own = [key for key in flags if next_key(key, flags) not in flags]
-    # A nested flag may be that of one agent.
+    # Beside ("next", "done"), another "dones" is a source's own: robomimic's means success.
+    # A nested flag may be that of one agent, or of a part of the task.
     outermost = [key for key in own if key[:-1] in ((), ("next",))]
-    in_info = [key for key in own if key[:-1] in (("info",), ("infos",))]
-    return [flags[key] for key in (outermost + in_info if outermost else own)]
+    main = [key for key in (NEXT_DONE, NEXT_TRUNCATED) if key in own] if NEXT_DONE in own else []
+    others = [key for key in own if _is_of_whole_episode(flags[key].field)]
+    return [flags[key] for key in dict.fromkeys((main or outermost or own) + others)]
+
+
+def _is_of_whole_episode(flag: Field) -> bool:
+    """Whether it counts at any depth. Time limits are often kept among an environment's infos."""
+    says_so = is_end_flag(flag, only_truncation=True) or "episode" in _name(flag.key)
+    return says_so and flag.dtype == "bool" and math.prod(flag.shape) == 1
 
 
 def is_maker(field: Field) -> bool:

@@ -9,7 +9,6 @@ from rbstorage.boundaries.keys import (
     COUNTER_KEYS,
     START_KEYS,
     USUAL_ID_KEYS,
-    is_end_flag,
     is_maker,
     scalar_columns,
     usual_ends,
@@ -59,8 +58,9 @@ def signs_of_episodes(schema: Schema, id_key: Any, end_key: Any, place: object) 
         makers = present([WRITER_KEY])
     named_ends = [] if end_key is None else _columns_named(schema, "end_key", end_key)
     for column in named_ends:
-        if column.kind is not None:
-            raise ValueError(f"{show_key(column.field.key)} holds text, so it is no end flag.")
+        if column.kind is not None or column in ids:
+            what = "ids" if column in ids else "text"
+            raise ValueError(f"{show_key(column.field.key)} holds {what}, so it is no end flag.")
     if end_key is not None and not named_ends:
         return EpisodeSigns(makers, ids, [], [], [])
     ends = named_ends + usual_ends(schema.columns, only_truncation=end_key is not None)
@@ -101,12 +101,7 @@ def values_at(
 def has_ended(store: Store | ReadOnlyStore, rows: np.ndarray, signs: EpisodeSigns) -> np.ndarray:
     """Return whether a flag or a counter parts each of `rows` from the next on the last axis."""
     is_parted = np.zeros(rows[..., 1:].shape, bool)
-    for column, flags in zip(signs.ends, values_at(store, rows, signs.ends), strict=True):
-        if "int" in column.field.dtype and not is_end_flag(column.field) and flags.max() > 1:
-            raise ValueError(
-                f"end_key is {show_key(column.field.key)}, which holds {flags.max()}, but a flag "
-                "is 0 or 1. If it numbers the episodes, give it as id_key=."
-            )
+    for flags in values_at(store, rows, signs.ends):
         is_parted |= flags[..., :-1, :].any(axis=-1)
     for flags in values_at(store, rows, signs.starts):
         is_parted |= flags[..., 1:, :].any(axis=-1)

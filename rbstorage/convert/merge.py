@@ -71,9 +71,9 @@ class Merged(Source):
             self._flags = [self._new_flag.key]
         super().__init__(first.path, shape, fields.values())
 
-        # Where ids and flags both show the cuts, a list could only make a sampler change the ids.
-        if not (groups and self._flags):
-            self.before_gaps = np.array(self._starts[1:], np.int64) - 1
+        cuts = [start - 1 for start in self._starts[1:]]
+        ends_in_cut = sources[-1].steps - 1 in sources[-1].before_gaps
+        self.before_gaps = np.array(cuts + [steps - 1] * ends_in_cut, np.int64)
         for source in reversed(sources):
             self.stacks |= source.stacks
         self.shares_all = any(source.shares_all for source in sources)
@@ -85,8 +85,9 @@ class Merged(Source):
             )
         elif is_unmarked:
             self.notes.append(
-                "The rows have no usual end flag and no usual key of trajectory ids, so nothing "
-                "marks where a source ends or rows were lost. If a key holds ids, add --id-key."
+                "The rows have no usual key of trajectory ids, and no usual end flag of one value, "
+                "so nothing marks where a source ends or rows were lost. If a key holds ids, add "
+                "--id-key."
             )
 
     def read(self, steps: range, keys: Sequence[Key], env: int | None = None) -> Values:

@@ -108,7 +108,10 @@ class SB3Restart(ArrayRestart):
             return
         cuts = mark_cuts(store, (), False if self._truncate is False else None)
         dones, timeouts = store.schema.by_key["dones",], store.schema.by_key["timeouts",]
-        rows = cuts.rows[cuts.after].reshape(-1)
-        rows = rows[store.read(rows, [dones])[0] == 0]
+        rows = cuts.rows.reshape(-1)
+        # A timeout without a done is a cut that `convert` has marked.
+        is_done, is_cut = (values != 0 for values in store.read(rows, [dones, timeouts]))
+        is_cut.reshape(cuts.rows.shape)[cuts.after] = True
+        rows = rows[is_cut & ~is_done]
         ones, has_timeouts = np.ones(len(rows), dones.dtype), not self._buffer.optimize_memory_usage
         store.patch_durably(rows, {dones: ones, timeouts: ones * has_timeouts})

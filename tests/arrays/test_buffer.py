@@ -210,7 +210,7 @@ def test_no_window_reaches_across_the_first_step_of_an_episode():
 
 
 @pytest.mark.parametrize("name", ["trunc", "is_truncated", "TimeLimit.truncated", "episode_done"])
-def test_flags_are_known_by_a_word_of_their_name(name):
+def test_a_flag_of_the_whole_episode_may_be_nested(name):
     buffer, numbers = ArrayBuffer(9), np.arange(6)
     others = {"done": numbers < 0, "terminal_reward": numbers, "abandoned": numbers >= 0}
     buffer.extend({"number": numbers, "info": {name: numbers % 3 == 2}, **others})

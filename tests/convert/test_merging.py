@@ -1,3 +1,5 @@
+import inspect
+
 import numpy as np
 import pytest
 import torch
@@ -214,10 +216,75 @@ def test_numpy_rows_keep_every_cut(cli, tmp_path, name, n_envs, flags):
                 assert sum(each[key][-1].item() for key in set(each.keys()) - {"index"}) <= 1
 
 
-def test_no_slice_joins_two_sources_whatever_the_samplers_keys(cli, tmp_path):
-    sources = [with_ids(tmp_path / str(n), torch.zeros(3).long(), "demo", 9 * n) for n in range(2)]
-    convert(cli, *sources, tmp_path / "c")
-    assert_no_slice_jumps(tmp_path / "c", traj_key="demo")
+def unset(*keys):
+    rows = TensorDict(step=torch.arange(4), demo=torch.zeros(4).long(), batch_size=[4])
+    return rows.update({key: torch.zeros(4, 1, dtype=torch.bool) for key in keys})
+
+
+@pytest.mark.parametrize("has_ids", [False, True])
+@pytest.mark.parametrize(
+    ("flags", "keys"),
+    [
+        ([], {"traj_key": "demo"}),
+        ([("next", "done")], {"traj_key": "demo"}),
+        (["done"], {"end_key": "done", "truncated_key": None}),
+        (["done", "truncated"], {"end_key": "done", "truncated_key": None}),
+    ],
+)
+def test_no_slice_joins_two_sources_by_the_samplers_own_keys(cli, tmp_path, flags, keys, has_ids):
+    rows = unset(*flags).update({"episode_id": torch.zeros(4).long()} if has_ids else {})
+    convert(cli, path := memmap(tmp_path / "a", rows), path, tmp_path / "b")
+    assert_no_slice_jumps(tmp_path / "b", **keys)
+
+
+def test_a_sampler_does_not_make_a_cut_terminal(cli, tmp_path):
+    convert(cli, path := memmap(tmp_path / "a", unset("terminal")), path, tmp_path / "b")
+    with pytest.raises(rbstorage.SchemaError, match=r'only at "terminal".*Episodes\.save'):
+        rbstorage.open(tmp_path / "b", sampler=SliceSampler(slice_len=2, end_key="terminal"))
+    rbstorage.Episodes(tmp_path / "b").save(tmp_path / "c")
+    assert_no_slice_jumps(tmp_path / "c", traj_key="episode_id")
+
+
+def test_a_fragmented_sampler_leaves_the_ids_of_a_merge(cli, tmp_path):
+    if "fragmented" not in inspect.signature(SliceSampler.__init__).parameters:
+        pytest.skip("This torchrl has no fragmented sampler.")
+    rows = unset().set("episode", torch.zeros(4).long()).set("step_count", torch.arange(4))
+    convert(cli, path := memmap(tmp_path / "a", rows), path, tmp_path / "b")
+    sampler = SliceSampler(slice_len=2, traj_key="episode", fragmented=True)
+    ids = rbstorage.open(tmp_path / "b", sampler=sampler).storage[:]["episode"]
+    assert ids.tolist() == [0] * 4 + [1] * 4
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+@pytest.mark.parametrize(
+    ("end", "time_limit", "other"),
+    [
+        ("dones", ("extras", "time_outs"), "sensor_timeout"),
+        ("done", "truncated", ("agents", "done")),
+        ("terminated", "truncated", ("subtask", "done")),
+    ],
+)
+def test_an_export_sets_the_flag_that_is_read(cli, tmp_path, end, time_limit, other, is_terminal):
+    rows = unset(end, time_limit, other)
+    rows[end][-1] = is_terminal
+    convert(cli, path := memmap(tmp_path / "a", rows), path, tmp_path / "b", "--to", "memmap")
+    rows[time_limit][-1] = not is_terminal
+    assert_same(read(tmp_path / "b", "memmap"), torch.cat([rows.clone(), rows.clone()]))
+    convert(cli, tmp_path / "b", tmp_path / "c")
+    assert rbstorage.Episodes(tmp_path / "c").lengths.tolist() == [4, 4]
+
+
+def test_a_restart_after_the_last_step_is_kept(cli, tmp_path):
+    rows = {"done": np.zeros(3, bool)}
+    with rbstorage.ArrayBuffer(9, scratch_dir=tmp_path / "run") as buffer:
+        buffer.extend(rows)
+    with rbstorage.ArrayBuffer(9, scratch_dir=tmp_path / "run") as buffer:
+        rbstorage.resume(buffer)
+    convert(cli, tmp_path / "run", tmp_path / "copy")
+    with rbstorage.ArrayBuffer(9) as buffer:
+        rbstorage.resume(buffer, tmp_path / "copy", truncate=False)
+        buffer.extend(rows)
+        assert {*buffer.sample(50, length=3)["index"][:, 0].tolist()} == {0, 3}
 
 
 @pytest.mark.parametrize("make", [checkpoint, stock])

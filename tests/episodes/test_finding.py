@@ -168,13 +168,18 @@ def test_rows_that_do_not_show_their_episodes(found):
         {"env_id": [0, 0, 0, 1, 1, 1], "done": flags("......")},
         {"step_count": [4, 5, 6, 0, 1, 2]},
         {"is_first": flags("...x..")},
-        {"game_done": flags("..x...")},
+        *(
+            {name: flags("..x..."), "truncated": flags("......")}
+            for name in ("game_done", "real_done", "has_terminated", "done_bool", "is_last_step")
+        ),
+        {"terminated": flags("......"), "extras": {"time_outs": flags("..x...")}},
+        {"next": {"done": flags("......")}, "truncated": flags("..x...")},
         {"done": flags("......"), "was_truncated": flags("..x...")},
         {"done": flags("......"), "info": {"TimeLimit.truncated": flags("..x...")}},
         {"next": {"done": flags("..x...")}, "dones": flags("xxxxxx")},
         *(
             {"done": flags("..x..."), name: flags("xx.xxx")}
-            for name in ("not_done", "subtask_done", "long_term", "not_truncated", "no_timeout")
+            for name in ("not_done", "subtask_done", "long_term", "not_truncated", "ik_timeout")
         ),
     ],
     ids=" ".join,
@@ -187,5 +192,5 @@ def test_an_array_buffers_windows_go_by_the_same_keys(found, rows):
 
 
 def test_ids_that_are_named_as_a_flag(found):
-    with pytest.raises(ValueError, match=r'"demo", which holds 2.*id_key='):
-        found({"demo": [0, 1, 2]}, end_key="demo")
+    with pytest.raises(ValueError, match='"episode" holds ids'):
+        found({"episode": [0, 1, 2]}, end_key="episode")

@@ -162,10 +162,12 @@ def test_a_loaded_buffer_goes_on_in_its_scratch_dir_unless_that_is_taken(tmp_pat
 
 
 @pytest.mark.parametrize("options", [{}, OPTIMIZED])
-def test_a_merge_ends_each_source_as_a_restart_does(tmp_path, options):
+@pytest.mark.parametrize("by_way_of", ["rbstorage", "memmap"])
+def test_a_merge_ends_each_source_as_a_restart_does(tmp_path, options, by_way_of):
     rbstorage.save(source := filled(count=3, **options), tmp_path / "a")
     assert not source.dones[2].any()
-    assert main(["convert", *(str(tmp_path / name) for name in "aab")]) == 0
+    assert main(["convert", *(str(tmp_path / name) for name in "aam"), "--to", by_way_of]) == 0
+    assert main(["convert", str(tmp_path / "m"), str(tmp_path / "b")]) == 0
     rbstorage.resume(merged := filled(count=0, **options), tmp_path / "b")
     assert merged.dones[[2, 5]].all()
     assert (merged.timeouts[[2, 5]] == (not options)).all()

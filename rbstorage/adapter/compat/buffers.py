@@ -1,7 +1,7 @@
 """A replay buffer's private parts: its members, transforms and hooks, and what reads episodes."""
 
 import os
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from torchrl.data import (
     TensorDictMaxValueWriter,
 )
 
-from rbstorage.boundaries import NEXT_DONE, SAMPLER_ID_KEYS
+from rbstorage.boundaries import NEXT_DONE, SAMPLER_ID_KEYS, end_flags, says_terminated
 from rbstorage.errors import damage_error
 from rbstorage.format.manifest import Column
 from rbstorage.format.paths import BUFFER_METADATA
@@ -86,13 +86,14 @@ class EpisodeReader:
         keys = getattr(self._part, "end_keys", None)
         return as_keys(keys or [getattr(self._part, self._flag_attribute, NEXT_DONE)])
 
-    def read_truncation_too(self, stored: Container[Key]) -> None:
-        """If it reads only "terminated", which no cut may set, have it read a flag beside it."""
+    def read_truncation_too(self, columns: Sequence[Column]) -> None:
+        """If it reads only flags that may mean "terminated", have it read one that a cut sets."""
         keys = self.flag_keys
-        if not keys or any(key[-1] != "terminated" for key in keys):
+        if not keys or not all(says_terminated(key) or key == ("done",) for key in keys):
             return
-        usual = ((*keys[0][:-1], name) for name in ("done", "truncated"))
-        beside = [key for key in usual if key in stored and key != ("done",)]
+        marked = (column.field.key for column in end_flags(columns))
+        beside = [key for key in marked if key[:-1] == keys[0][:-1]]
+        beside.sort(key=lambda key: key[-1] != "done")
         if beside and hasattr(self._part, "end_keys"):
             self._part.end_keys = tuple(map(unravel_key, (*keys, beside[0])))
         elif beside and beside[0][-1] == "done":

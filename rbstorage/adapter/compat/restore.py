@@ -117,7 +117,7 @@ class _Load:
         store.bump_revision()
         for rb in self.buffers_on(storage):
             for reader in episode_readers(rb):
-                reader.read_truncation_too(store.schema.by_key)
+                reader.read_truncation_too(store.schema.columns)
             storage._show_restarts(rb)
             known = saved if self.is_loading(rb) else unchanged
             _follow_writer(rb, storage, known, is_as_saved=self.is_loading(rb) and change is None)
